@@ -1,0 +1,1 @@
+"""CUDA source, compiled by NVRTC on first use."""

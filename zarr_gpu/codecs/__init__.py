@@ -1,0 +1,1 @@
+"""Codecs, each with a host form and, where it pays, a device form."""

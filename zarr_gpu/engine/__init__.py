@@ -1,0 +1,1 @@
+"""Carries out plans: locate, fetch, decode and gather, and the reverse."""

@@ -1,0 +1,38 @@
+"""What the engine knows of an array."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from zarr_gpu.codecs.layout import Layout, bind_layout
+from zarr_gpu.metadata.model import ArrayMetadata
+from zarr_gpu.options import Options
+from zarr_gpu.stores.base import Store
+from zarr_gpu.tables import Table
+
+
+@dataclass(frozen=True, eq=False)
+class StoredArray:
+    store: Store
+    path: str  # within the store, with no slash at either end
+    metadata: ArrayMetadata
+    options: Options
+
+    @cached_property
+    def layout(self) -> Layout:
+        return bind_layout(self.metadata, self.name)
+
+    @property
+    def name(self) -> str:
+        return f"{self.store.name}/{self.path}" if self.path else self.store.name
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.path}/" if self.path else ""
+
+    def keys(self, objects: Table) -> list[str]:
+        """The keys of rows of coordinates in `metadata.grid`."""
+        return self.metadata.key_encoding.keys(self.prefix, objects)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredArray, (self.store, self.path, self.metadata, self.options)

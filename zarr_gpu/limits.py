@@ -1,0 +1,16 @@
+"""Limits on input. What is past one is refused before memory is taken."""
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+# Consolidated metadata takes about 1 KiB a node, so this holds some 250,000 nodes.
+MAX_METADATA_BYTES = 256 * MiB
+# Real documents nest about 10 deep; Python's parser and our own walks recurse.
+MAX_METADATA_DEPTH = 100
+# NumPy holds 64 axes, and a selection may add its own.
+MAX_RANK = 32
+# A chunk is decoded whole. Several codecs stop at 2 GiB.
+MAX_CHUNK_BYTES = 16 * GiB
+# An index is read whole, at 16 bytes an entry.
+MAX_SHARD_ENTRIES = 1 << 24
+# Nothing in the metadata bounds a chunk of strings; the vlen codecs count in 32 bits.
+MAX_VARIABLE_CHUNK_BYTES = 2 * GiB

@@ -1,0 +1,1 @@
+"""Metadata documents to one plain model, and back."""

@@ -1,0 +1,49 @@
+"""One plain model of an array, whichever format it was stored in."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from zarr_gpu.metadata.grid import ChunkGrid
+from zarr_gpu.tables import Shape, Table, Values
+
+
+@dataclass(frozen=True)
+class CodecSpec:
+    name: str
+    configuration: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class KeyEncoding:
+    name: Literal["default", "v2", "n5"]
+    separator: str
+
+    def keys(self, prefix: str, chunks: Table) -> list[str]:
+        """The key of each row of grid coordinates. `prefix` is empty or ends in a slash."""
+        parts = ["c"] * (self.name == "default") + ["%d"] * chunks.shape[1]
+        template = prefix.replace("%", "%%") + (self.separator.join(parts) or "0")
+        rows = chunks[:, ::-1] if self.name == "n5" else chunks
+        return [template % tuple(row) for row in rows.tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayMetadata:
+    """`codecs` is in encoding order.
+
+    For v3 it is the document's list. For v2 it is `transpose` if the order is F, then each filter and the
+    compressor as `numcodecs.<id>`. For N5 it is one `n5` codec, configured by the `compression` object.
+    """
+
+    format: Literal[2, 3, "n5"]
+    shape: Shape
+    dtype: np.dtype[Any]  # in native byte order; StringDType for text and object for other variable-length items
+    stored_dtype: np.dtype[Any]  # with the byte order that a v2 or N5 document gives; `dtype` in v3
+    grid: ChunkGrid  # of stored objects: shards, where there are any
+    key_encoding: KeyEncoding
+    fill: Values  # 0-d, of `dtype`; zero or empty where the document has null
+    codecs: tuple[CodecSpec, ...]
+    dimension_names: tuple[str | None, ...] | None
+    attributes: dict[str, Any]
+    document: dict[str, Any]  # as stored, so that a rewrite keeps what we do not know

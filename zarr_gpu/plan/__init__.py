@@ -1,0 +1,1 @@
+"""Selections to tables of chunks and pieces. NumPy only."""

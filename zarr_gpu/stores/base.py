@@ -1,0 +1,133 @@
+"""The batched interface that every store serves.
+
+Keys are relative and use "/". Stores can be pickled, shared by threads, and used after a fork.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.tables import Bytes, Flags, Table
+
+Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
+Parts: TypeAlias = Sequence[Buffer]
+
+WHOLE = -1  # as a request's size
+ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
+FOUND, MISSING, CHANGED, NO_ROOM = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """A row is a range, a suffix (`start` is minus `size`) or a whole object (`start` 0, `size` WHOLE).
+
+    A range of no bytes asks only for the object's status, size and version.
+    """
+
+    keys: Sequence[str]  # distinct; each has at least one row
+    object: Table  # each row's index into `keys`; sorted
+    start: Table
+    size: Table
+    version: Table | None = None  # per key: answer CHANGED if the object now has another, or is gone
+    limit_bytes: int | None = None  # a whole object larger than this is NO_ROOM, however large the buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """All the found rows of one key come from one version of its object."""
+
+    status: Table  # per row; MISSING only for a definite not-found
+    offset: Table  # per row, in the buffer
+    size: Table  # per row; less than asked where the object ends first; for NO_ROOM, the room needed
+    object_size: Table  # per key
+    version: Table  # per key
+    settled: Flags  # per key: the version may be remembered after this snapshot, as no later content can share it
+
+
+class Reader(ABC):
+    @abstractmethod
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        """Fills `buffer` from its start, without gaps, so ranges fit if their sizes' sum does.
+
+        `threads` is how many cores the call may use; a slow store keeps its requests in flight together
+        regardless. Failures raise `StoreError`.
+        """
+
+
+class Upload(ABC):
+    """An object that is written in steps, and seen by no reader before `commit`."""
+
+    @abstractmethod
+    def append(self, parts: Parts) -> None:
+        """The parts may be reused when this returns."""
+
+    @abstractmethod
+    def commit(self, head: Buffer = b"") -> None:
+        """Replaces the object, as `Writer.replace` does. `head` fills the bytes that `begin` kept free."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Discards the upload; does nothing after `commit`."""
+
+
+class Writer(ABC):
+    """Each change is atomic, and ordered with other writers' changes of its key. Threads may share a writer."""
+
+    @abstractmethod
+    def begin(self, key: str, head_bytes: int = 0) -> Upload: ...
+
+    @abstractmethod
+    def replace(self, key: str, parts: Parts | None) -> None:
+        """Stores the joined parts without reading the old object, or deletes it for None."""
+
+    @abstractmethod
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        """Replaces the object by `change(old)`, with no other writer's change lost in between.
+
+        `change` may be called more than once. An old object past the limit raises `ObjectTooLargeError`.
+        """
+
+
+class ObjectTooLargeError(ValueError):
+    """The caller knows what the object should have been, and reports it."""
+
+
+class Store(Reader):
+    #: Requests worth keeping in flight together, or 0 where cores and not latency bound the rate.
+    concurrency: int = 0
+    #: Two ranges of an object are cheaper as one request when no more than this lies between them.
+    gap_bytes: int = 0
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """For messages and reprs; free of credentials."""
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        """The reader for one read, shared by its threads. Where it can, it keeps to the versions it first saw."""
+        return nullcontext(self)
+
+    @abstractmethod
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        """Whole small objects, None where missing. One past the limit raises `ObjectTooLargeError`."""
+
+    @abstractmethod
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        """The names of the objects and of the folders directly under `prefix`, which is empty or ends in a slash."""
+
+    @abstractmethod
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """The key and size of every object under `prefix`."""
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        """With `durable`, every change has reached stable storage when the context ends."""
+        raise ReadOnlyError(f"{self.name} cannot be written to")
+
+    def delete_tree(self, prefix: str, durable: bool = True) -> None:
+        """Deletes every object under `prefix`."""
+        with self.writing(durable) as writer:
+            for key, _ in list(self.list_sizes(prefix)):
+                writer.replace(key, None)

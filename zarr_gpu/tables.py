@@ -1,0 +1,52 @@
+"""Operations on the integer tables that every stage takes and returns."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
+Values: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def offsets_of(sizes: Table) -> Table:
+    """Where each item starts when they lie back to back."""
+    return sizes.cumsum() - sizes
+
+
+def run_starts(*columns: Values) -> Flags:
+    """True for each row that differs from the one before it."""
+    starts = np.empty(len(columns[0]), bool)
+    starts[:1] = True
+    np.not_equal(columns[0][1:], columns[0][:-1], out=starts[1:])
+    for column in columns[1:]:
+        starts[1:] |= column[1:] != column[:-1]
+    return starts
+
+
+def expand(counts: Table) -> tuple[Table, Table]:
+    """For `counts[i]` items of each owner `i`: every item's owner, and its number within the owner."""
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
+
+
+def sort_rows(columns: Sequence[Table], count: int) -> tuple[Table, Flags]:
+    """The stable order that sorts `count` rows of non-negative columns, and which sorted rows start a new value."""
+    if not count or not len(columns):
+        return np.arange(count), np.arange(count) == 0
+    spans = [int(column.max()) + 1 for column in columns]
+    if math.prod(spans) >= 1 << 63:
+        order = np.lexsort(columns[::-1])
+        return order, run_starts(*(column[order] for column in columns))
+    key: Values = columns[0]
+    for column, span in zip(columns[1:], spans[1:], strict=True):
+        key = key * span + column
+    if math.prod(spans) <= 1 << 16:
+        key = key.astype(np.uint16)  # NumPy sorts 16-bit keys by radix
+    order = key.argsort(kind="stable")
+    return order, run_starts(key[order])
