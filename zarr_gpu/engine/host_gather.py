@@ -1,0 +1,97 @@
+"""Copies a plan's pieces between chunks and NumPy arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.engine.target import Target, castable
+from zarr_gpu.plan.pieces import Picks, Plan, Run
+from zarr_gpu.tables import Bytes, Shape, Values
+
+Key = tuple[Any, ...]
+
+
+class PieceCopier:
+    """Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those.
+
+    Both sides are transposed to put picks first, where NumPy leaves the dimensions of index arrays.
+    """
+
+    def __init__(self, plan: Plan, values: Values, scaling: Target | None = None) -> None:
+        picks = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Picks)]
+        runs = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Run)]
+        dims = [dim for dim, _ in picks + runs]
+        further = range(values.ndim - len(dims))
+        axes = [axis for _, kind in picks for axis in kind.axes]
+        axes += [kind.axis for _, kind in runs if kind.axis is not None]
+        self._plan, self._picks, self._runs = plan, picks, runs
+        self._dims = [*dims, *(len(dims) + axis for axis in further)]
+        self._axes = [*axes, *(len(axes) + axis for axis in further)]
+        self._values = values.transpose(self._dims)
+        self._scaling = None
+        if scaling is not None and scaling.scale is not None and scaling.offset is not None:
+            self._scaling = [self._spread(table, scaling) for table in (scaling.scale, scaling.offset)]
+
+    def _spread(self, per_channel: Values, target: Target) -> Values:
+        shape = [-1 if dim == target.channel_dim else 1 for dim in self._dims]
+        return np.broadcast_to(per_channel.astype(target.working_dtype).reshape(shape), self._values.shape)
+
+    def gather(self, row: int, chunk: Values) -> None:
+        source = chunk.transpose(self._axes)
+        for chunk_key, values_key in self._pieces(row):
+            self._store(values_key, source[chunk_key])
+
+    def fill(self, row: int, value: Values) -> None:
+        """As if the chunk held `value` throughout."""
+        for _, values_key in self._pieces(row):
+            self._store(values_key, value)
+
+    def scatter(self, row: int, chunk: Values) -> None:
+        destination = chunk.transpose(self._axes)
+        # Where a dimension repeats one item of the chunk, its last value is the one that stays.
+        last = [slice(None)] * len(self._picks) + [slice(-1 if run.axis is None else 0, None) for _, run in self._runs]
+        for chunk_key, values_key in self._pieces(row):
+            destination[chunk_key] = self._values[values_key][tuple(last)]
+
+    def place_of(self, row: int, shape: Shape, memory_axes: Shape, dtype: np.dtype[Any]) -> Bytes | None:
+        """The part of the values that is, byte for byte, the whole decoded chunk, if there is one."""
+        first, end = self._plan.first_piece[row : row + 2].tolist()
+        if self._picks or self._scaling or end - first != 1 or dtype != self._values.dtype or dtype.hasobject:
+            return None
+        counts, targets, key = self._plan.count[first].tolist(), self._plan.target[first].tolist(), []
+        for (_, run), count, target in zip(self._runs, counts, targets, strict=True):
+            if count != (1 if run.axis is None else shape[run.axis]) or (run.step != 1 and count > 1):
+                return None
+            key.append(target if run.axis is None else slice(target, target + count))
+        place = self._values[(*key, ...)].transpose([self._axes.index(axis) for axis in memory_axes])
+        return place.reshape(-1).view(np.uint8) if place.flags.c_contiguous else None
+
+    def _store(self, key: Key, piece: Values) -> None:
+        if self._scaling is None and piece.dtype == self._values.dtype:
+            self._values[key] = piece
+            return
+        with np.errstate(all="ignore"):
+            if self._scaling is not None:
+                scale, offset = self._scaling
+                piece = piece.astype(scale.dtype) * scale[key]
+                piece += offset[key]
+            self._values[key] = castable(piece, self._values.dtype)
+
+    def _pieces(self, row: int) -> Iterator[tuple[Key, Key]]:
+        """The key into the chunk and the key into the values, for each of the chunk's pieces."""
+        plan = self._plan
+        pieces = slice(*plan.first_piece[row : row + 2].tolist())
+        tables = plan.start[pieces].tolist(), plan.count[pieces].tolist(), plan.target[pieces].tolist()
+        for starts, counts, targets in zip(*tables, strict=True):
+            chunk_key: list[Any] = []
+            values_key: list[Any] = []
+            for place, (dim, picks) in enumerate(self._picks, 1):
+                points = (slice(starts[dim], starts[dim] + counts[dim]), *[None] * (len(self._picks) - place))
+                chunk_key += [column[points] for column in picks.local]
+                values_key.append(picks.position[points])
+            for dim, run in self._runs:
+                stop = starts[dim] + counts[dim] * run.step
+                chunk_key.append(None if run.axis is None else slice(starts[dim], stop if stop >= 0 else None, run.step))
+                values_key.append(slice(targets[dim], targets[dim] + counts[dim]))
+            yield tuple(chunk_key), tuple(values_key)
