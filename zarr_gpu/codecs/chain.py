@@ -1,0 +1,152 @@
+"""A list of codecs, bound to a data type: chunks to bytes and back."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes
+from zarr_gpu.codecs.raw import Raw
+from zarr_gpu.codecs.registry import bind_codec, naming
+from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
+from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
+from zarr_gpu.limits import MAX_CHUNK_BYTES
+from zarr_gpu.metadata.model import CodecSpec
+from zarr_gpu.tables import Bytes, Shape, Values
+
+# Real chains have up to five codecs.
+MAX_CODECS = 64
+# A rectilinear grid may have any number of chunk shapes.
+CACHED_SHAPES = 1024
+
+
+class Chain:
+    """Thread-safe. Shapes and chunks are in the array's axes.
+
+    `axes` lists those axes from slowest to fastest in a decoded chunk, whose type is `stored_dtype`.
+    `stages` are the codecs that remain after that, in encoding order.
+    """
+
+    def __init__(self, axes: Shape, stored_dtype: np.dtype[Any], stages: Sequence[Codec]) -> None:
+        self.axes = axes
+        self.stored_dtype = stored_dtype
+        self.stages = tuple(stages)
+        self._to_array_axes = unpermute(tuple(range(len(axes))), axes)
+        self.forms = lru_cache(CACHED_SHAPES)(self._find_forms)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for chains that decode alike."""
+        return self.axes, self.stored_dtype, tuple((type(s), s.name, repr(s.configuration)) for s in self.stages)
+
+    def _find_forms(self, shape: Shape) -> tuple[Form, ...]:
+        """The input of each stage, then the stored form."""
+        forms = [_checked(Form.array(self.stored_dtype, permute(shape, self.axes)))]
+        for stage in self.stages:
+            forms.append(_form_after(stage, forms[-1]))
+        return tuple(forms)
+
+    def stored_limit(self, shape: Shape) -> int:
+        """No valid stored chunk is larger."""
+        return self.forms(shape)[-1].limit
+
+    def check_writable(self, shape: Shape) -> None:
+        for stage, form in zip(self.stages, self.forms(shape), strict=False):
+            with naming(f"codec {stage.name!r}"):
+                stage.check_writable(form)
+
+    def decode(self, data: Bytes, shape: Shape, scratch: Bytes | None = None) -> Values:
+        """The chunk, which may be a view of `data` or of `scratch` (bytes of exactly the decoded size)."""
+        return self._decode(data, shape, scratch).transpose(self._to_array_axes)
+
+    def decode_into(self, data: Bytes, shape: Shape, target: Bytes) -> None:
+        """Leaves the decoded bytes in `target`, which has exactly their size."""
+        values = self._decode(data, shape, target)
+        if not np.may_share_memory(values, target):
+            target[:] = as_bytes(values)
+
+    def _decode(self, data: Bytes, shape: Shape, out: Bytes | None) -> Values:
+        forms = self.forms(shape)
+        if not len(data):
+            raise CorruptChunkError("is empty")
+        values = forms[-1].conform(data)
+        position = len(self.stages)
+        try:
+            while position:
+                position -= 1
+                form = forms[position]
+                values = form.conform(self.stages[position].decode(values, form, None if position else out))
+        except (MemoryError, UnsupportedError):
+            raise
+        except CorruptChunkError as error:
+            name = self.stages[position].name
+            raise CorruptChunkError(f"{name} {error}") from error.__cause__
+        except Exception as error:  # each library has its own classes
+            raise CorruptChunkError(f"{self.stages[position].name} failed: {error}") from error
+        return values
+
+    def encode(self, chunk: Values) -> Bytes:
+        """The stored bytes, which may be a view of `chunk`."""
+        forms = self.forms(chunk.shape)
+        values = chunk.transpose(self.axes).astype(self.stored_dtype, order="C", copy=False)
+        for stage, form in zip(self.stages, forms[1:], strict=True):
+            values = stage.encode(values)
+            if form.shape is not None:
+                values = form.conform(values)
+            elif values.nbytes > form.limit:
+                raise ValueError(f"{stage.name} makes {values.nbytes} bytes of a chunk, past the limit of {form.limit}")
+        return as_bytes(values)
+
+
+def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = None) -> Chain:
+    """`source` is in the order `axes`, which transposes outside this list have left."""
+    if len(specs) > MAX_CODECS:
+        raise MetadataError(f"{len(specs)} codecs are past the limit of {MAX_CODECS}")
+    axes = tuple(range(len(source.form.array_shape))) if axes is None else axes
+    stored_dtype = _checked(source.form).dtype
+    stages: list[Codec] = []
+    if source.format == 2:
+        specs = [CodecSpec("bytes"), *specs] if Raw.has_unused_bits(stored_dtype) else specs
+    for spec in specs:
+        codec = bind_codec(spec, source)
+        if source.format == 3:
+            _check_place(codec, source, spec)
+        if isinstance(codec, Transpose) and not stages:
+            axes = permute(axes, codec.order)
+        elif isinstance(codec, Raw) and codec.is_cast and not stages:
+            stored_dtype = codec.encoded_dtype
+        elif not (isinstance(codec, Raw) and codec.is_cast and codec.encoded_dtype == codec.dtype):
+            stages.append(codec)
+        source = source_after(codec, source)
+    if source.form.dtype.hasobject:
+        raise MetadataError("items of variable length need a codec that turns them into bytes, such as vlen-utf8")
+    if source.format == 3 and not source.serialized:
+        raise MetadataError("codecs has no array-to-bytes codec, such as bytes")
+    return Chain(axes, stored_dtype, stages)
+
+
+def source_after(codec: Codec, source: Source) -> Source:
+    with naming(f"codec {codec.name!r}"):
+        fill = codec.encoded_fill(source.fill)
+    serialized = source.serialized or codec.kind == "serializer"
+    return replace(source, form=_form_after(codec, source.form), fill=fill, serialized=serialized)
+
+
+def _check_place(codec: Codec, source: Source, spec: CodecSpec) -> None:
+    if (codec.kind == "bytes") != source.serialized:
+        place = "after" if source.serialized else "before"
+        raise MetadataError(f"codec {spec.name!r} cannot come {place} the array-to-bytes codec")
+
+
+def _form_after(codec: Codec, form: Form) -> Form:
+    with naming(f"codec {codec.name!r}"):
+        return _checked(codec.encoded_form(form))
+
+
+def _checked(form: Form) -> Form:
+    size = 0 if form.shape is None else form.count * form.dtype.itemsize
+    if size > MAX_CHUNK_BYTES:
+        raise MetadataError(f"a chunk of {size} bytes is past the limit of {MAX_CHUNK_BYTES}")
+    return form

@@ -1,0 +1,48 @@
+"""Codecs that add a 32-bit checksum."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import fastcrc
+
+from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join
+from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.errors import CorruptChunkError
+from zarr_gpu.tables import Bytes, Values
+
+CHECKSUM_BYTES = 4
+# The function, and where its value goes by default. Each reads in place and releases the GIL.
+CHECKSUMS: dict[str, tuple[Callable[[Any], int], str]] = {
+    "crc32c": (fastcrc.crc32.iscsi, "end"),
+    "crc32": (fastcrc.crc32.iso_hdlc, "start"),
+    "adler32": (zlib.adler32, "start"),
+}
+
+
+class Checksum(Codec):
+    def configure(self, settings: Settings, source: Source) -> None:
+        self._compute, default = CHECKSUMS[self.name]
+        choices = ("start", "end") if settings.legacy else (default,)
+        self._at_end = settings.choice("location", choices, default) == "end"
+
+    def encoded_bytes(self, decoded_bytes: Size) -> Size:
+        return decoded_bytes + CHECKSUM_BYTES
+
+    def encode(self, values: Values) -> Values:
+        data = as_bytes(values)
+        checksum = self._compute(data).to_bytes(CHECKSUM_BYTES, "little")
+        return join(data, checksum) if self._at_end else join(checksum, data)
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        data = as_bytes(values)
+        if len(data) < CHECKSUM_BYTES:
+            raise CorruptChunkError(f"has {len(data)} bytes, too few for a checksum")
+        if self._at_end:
+            payload, stored = data[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
+        else:
+            stored, payload = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
+        found, expected = self._compute(payload), int.from_bytes(stored.data, "little")
+        if found != expected:
+            raise CorruptChunkError(f"is {found:#010x}, expected {expected:#010x}")
+        return payload
