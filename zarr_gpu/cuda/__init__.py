@@ -1,1 +1,1 @@
-"""The only code that imports CuPy, nvCOMP or kvikio, and only at first use."""
+"""The only code that imports CuPy or nvCOMP, and only once a GPU is asked for."""

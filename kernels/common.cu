@@ -1,0 +1,51 @@
+// Comes before every other file of a program. A kernel takes one struct, has a one-dimensional grid and
+// includes no header, so that both NVRTC and the tests' g++ compile it.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#ifdef __CUDACC__
+#define DYNAMIC_SHARED(type, name) extern __shared__ __align__(16) type name[]
+#endif
+
+// Lets the host assert that its mirror of a kernel's struct has the right size.
+template <class Kernel> struct ArgumentOf;
+template <class Argument> struct ArgumentOf<void(Argument)> { static constexpr u64 bytes = sizeof(Argument); };
+
+constexpr u32 WARP = 32, ALL_LANES = 0xffffffffu;
+
+DEVICE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+DEVICE u32 lane_id() { return threadIdx.x % WARP; }
+DEVICE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }  // so the compiler sees it is uniform
+DEVICE u32 lanes_through_mine() { return ALL_LANES >> (WARP - 1 - lane_id()); }
+
+DEVICE u32 warp_inclusive_sum(u32 value) {
+    for (u32 step = 1; step < WARP; step *= 2) {
+        u32 below = __shfl_up_sync(ALL_LANES, value, step);
+        if (lane_id() >= step) value += below;
+    }
+    return value;
+}
+
+// Any status from REFUSED up sends the chunk to the host decoder.
+constexpr i32 SOUND = 0, ABSENT = 1, REFUSED = 2;
+
+// The chunks of a wave at one stage. Only the bytes of SOUND rows may be read.
+struct Rows {
+    const u8* const* addresses;
+    const u64* sizes;
+    i32* statuses;
+    u64 count;
+
+    METHOD bool sound(u64 row) const { return statuses[row] == SOUND; }
+    METHOD void refuse(u64 row, i32 status = REFUSED) const { atomicCAS(statuses + row, SOUND, status); }
+};

@@ -1,0 +1,131 @@
+"""Arrays of NumPy, CuPy, PyTorch and JAX, taken in and handed over without a copy."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.cuda import startup
+from zarr_gpu.cuda.devices import Gpu, numbered
+from zarr_gpu.errors import UnsupportedError
+
+FRAMEWORKS = ("numpy", "cupy", "torch", "jax")
+_DLPACK_ON_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_device_array(value: Any) -> bool:
+    """Whether it is in GPU memory, whichever library owns it."""
+    if isinstance(value, np.ndarray | type):
+        return False
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_ON_GPU
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy or CuPy view. On a GPU, the current stream waits for the producer's."""
+    if isinstance(value, np.ndarray) or _is_instance(value, "cupy", "ndarray"):
+        return value
+    if _is_instance(value, "torch", "Tensor"):
+        return _from_torch(value.detach())
+    if is_device_array(value):
+        cupy = startup.start()
+        return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def gpu_of(array: Any) -> Gpu:
+    return numbered(array.device.id)
+
+
+def address_of(array: Any) -> int:
+    return array.data.ptr
+
+
+def export(array: Any, framework: str | None) -> Any:
+    """A NumPy or CuPy array that is ready on the current stream, as the framework's, ready on that one's stream."""
+    if framework is None:
+        return array
+    if framework not in FRAMEWORKS:
+        raise ValueError(f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}")
+    if isinstance(array, np.ndarray):
+        return _export_from_host(array, framework)
+    if framework == "cupy":
+        return array
+    gpu = gpu_of(array)
+    if framework == "numpy":
+        return gpu.download(array)
+    with gpu.activate():  # CuPy orders an export after the current stream of the current device
+        return _import("torch").from_dlpack(array) if framework == "torch" else _jax_for(array).from_dlpack(array)
+
+
+@contextmanager
+def consumer_stream(gpu: Gpu | None, framework: str | None) -> Iterator[None]:
+    """Makes the framework's stream the current one, for allocating what will be exported to it.
+
+    CuPy reuses an array's memory as soon as it is dropped, which is safe only on the stream that allocated it.
+    JAX needs nothing: it holds an array until its work is done.
+    """
+    if gpu is None or framework != "torch":
+        yield
+        return
+    stream = _ForeignStream(_import("torch").cuda.current_stream(gpu.number))
+    with gpu.activate(), gpu.xp.cuda.Stream.from_external(stream):
+        yield
+
+
+class _ForeignStream:
+    """Only recent versions of PyTorch have the stream protocol themselves."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._stream.cuda_stream
+
+
+def _import(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UnsupportedError(f"framework={name!r} needs the package {name}: {error}") from error
+
+
+def _from_torch(tensor: Any) -> Any:
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("this tensor is a lazy conjugate or negative; call resolve_conj() and resolve_neg() on it")
+    if tensor.is_cuda:
+        return startup.start().from_dlpack(tensor)
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:  # PyTorch and NumPy share it only as bits
+        return tensor.view(torch.int16).numpy().view(import_module("ml_dtypes").bfloat16)
+    return tensor.numpy()
+
+
+def _export_from_host(array: Any, framework: str) -> Any:
+    if framework == "numpy":
+        return array
+    if framework == "cupy":
+        return numbered(None).upload(array)
+    if framework == "jax":
+        return _jax_for(array).asarray(array)
+    torch = _import("torch")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _jax_for(array: Any) -> Any:
+    jax = _import("jax")
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise ValueError(f"JAX would cut {array.dtype} to 32 bits; ask for a smaller dtype, or set jax_enable_x64")
+    return jax.numpy

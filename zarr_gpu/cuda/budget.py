@@ -1,0 +1,208 @@
+"""Lends workspaces under one memory budget per process and device, and keeps them between reads."""
+
+import operator
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self, TypeAlias
+from weakref import WeakKeyDictionary
+
+from zarr_gpu.cuda.arenas import roomy
+from zarr_gpu.cuda.startup import forked_after_start
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.limits import GiB, MiB
+
+if TYPE_CHECKING:
+    from zarr_gpu.cuda.devices import Gpu
+
+Sizes: TypeAlias = tuple[int, int]  # device and pinned bytes
+
+# Three waves of 128 MiB with zstd's scratch, which leaves most of the GPU to the model.
+_limit: Sizes = (2 * GiB, 512 * MiB)
+# Below this, not even the tables of a wave would fit.
+_SMALLEST_BUDGET = 1 * MiB
+
+
+def _total(workspaces: Iterable[Workspace]) -> Sizes:
+    held = [work.held for work in workspaces]
+    return sum(device for device, _ in held), sum(pinned for _, pinned in held)
+
+
+def _fits(sizes: Sizes, room: Sizes) -> bool:
+    return sizes[0] <= room[0] and sizes[1] <= room[1]
+
+
+class _Lender:
+    """The workspaces of one device."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._idle: list[Workspace] = []
+        # What each was asked for. Weak, so that a lease lost to Ctrl-C does not block the next for ever.
+        self._lent: WeakKeyDictionary[Workspace, Sizes] = WeakKeyDictionary()
+        self._contended = False
+        self._changed = threading.Condition()
+
+    def held(self) -> Sizes:
+        with self._changed:
+            return _total([*self._idle, *self._lent])
+
+    def lend(self, need: Sizes, block: bool) -> Workspace | None:
+        with self._changed:
+            while self._lent and not _fits(need, self._room()):
+                self._contended = True
+                if not block:
+                    return None
+                self._changed.wait(1)
+            work, room = self._choose(need), self._room()
+            work.resize(*map(_size_for, need, work.held, room))
+            self._lent[work] = need
+            self.trim()
+            return work
+
+    def take_back(self, work: Workspace, reusable: bool) -> None:
+        with self._changed:
+            need = self._lent.pop(work)
+            if reusable:
+                if self._contended:  # one that is much too large for its waves must not keep the others out
+                    work.resize(*map(_shrunk, need, work.held, _limit))
+                self._idle.append(work)
+            self._contended = self._contended and bool(self._lent)
+            self.trim()
+            self._changed.notify_all()
+
+    def trim(self, everything: bool = False) -> None:
+        """Frees idle workspaces, the longest idle first, until the rest are within the budget."""
+        with self._changed:
+            while self._idle and (everything or not _fits(self.held(), _limit)):
+                self._idle.pop(0).resize(0, 0)
+
+    def _room(self) -> Sizes:
+        device, pinned = _total(self._lent)
+        return _limit[0] - device, _limit[1] - pinned
+
+    def _choose(self, need: Sizes) -> Workspace:
+        """The smallest idle workspace that is large enough, or else the largest, or a new one."""
+        if not self._idle:
+            return Workspace(self._gpu)
+        large_enough = [work for work in self._idle if _fits(need, work.held)]
+        by_size = operator.attrgetter("held")
+        work = min(large_enough, key=by_size) if large_enough else max(self._idle, key=by_size)
+        self._idle.remove(work)
+        return work
+
+
+def _size_for(need: int, held: int, room: int) -> int:
+    return held if need <= held <= room else max(need, min(roomy(need), room))
+
+
+def _shrunk(need: int, held: int, limit: int) -> int:
+    return roomy(need) if held > max(2 * roomy(need), limit // 3) else held
+
+
+# Kept in a forked child, where freeing the parent's memory would fail.
+_lenders: dict[int, _Lender] = {}
+
+
+def _lender(gpu: "Gpu") -> _Lender:
+    return _lenders.get(gpu.number) or _lenders.setdefault(gpu.number, _Lender(gpu))
+
+
+class Lease:
+    def __init__(self, work: Workspace) -> None:
+        self.work = work
+        self._released = False
+
+    def release(self) -> None:
+        """Waits for the workspace's stream and gives it back. A second call does nothing."""
+        if self._released or forked_after_start():
+            return
+        self._released, reusable = True, False
+        try:
+            self.work.reset()
+            reusable = True
+        finally:
+            _lender(self.work.gpu).take_back(self.work, reusable)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, block: bool = True) -> Lease | None:
+    """A workspace with this much memory, once the budget has room; one larger than the budget runs alone.
+
+    Raises MemoryError if the device is short. With `block=False`, gives None in both cases: a caller that holds
+    a lease must not wait for another.
+    """
+    need = int(device_bytes), int(pinned_bytes)
+    work = _lender(gpu).lend(need, block)
+    if work is None:
+        return None
+    taken = Lease(work)
+    try:
+        _claim(work, need)
+    except BaseException as error:
+        work.resize(0, 0)
+        taken.release()
+        if block or not isinstance(error, MemoryError):
+            raise
+        return None
+    return taken
+
+
+def _claim(work: Workspace, need: Sizes) -> None:
+    try:
+        work.claim()
+    except MemoryError:
+        free_idle(work.gpu)
+        with work.gpu.activate():
+            work.gpu.xp.get_default_memory_pool().free_all_blocks()
+        work.resize(need[0], work.held[1])
+        work.claim()
+
+
+def limits(gpu: "Gpu") -> Sizes:
+    """The device and pinned bytes that all leases together should plan for: the budget, or less if less is free."""
+    device_bytes = min(_limit[0], _lender(gpu).held()[0] + gpu.free_bytes() * 3 // 4)
+    return _without_headroom(device_bytes), pinned_limit()
+
+
+def pinned_limit() -> int:
+    return _without_headroom(_limit[1])
+
+
+def _without_headroom(nbytes: int) -> int:
+    return nbytes * 7 // 8
+
+
+def free_idle(gpu: "Gpu") -> None:
+    _lender(gpu).trim(everything=True)
+
+
+def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | None = None) -> None:
+    """Sets the most scratch memory that this process uses for each GPU. Results and caches do not count.
+
+    The defaults are 2 GiB on the device and 512 MiB of pinned host memory. What is left out stays as it is.
+    """
+    global _limit
+    wanted = (
+        _limit[0] if device_bytes is None else operator.index(device_bytes),
+        _limit[1] if pinned_bytes is None else operator.index(pinned_bytes),
+    )
+    if min(wanted) < _SMALLEST_BUDGET:
+        raise ValueError(f"a memory budget must be at least {_SMALLEST_BUDGET:,} bytes, not {min(wanted):,}")
+    _limit = wanted
+    for lender in _usable_lenders():
+        lender.trim()
+
+
+def release_memory() -> None:
+    """Gives back the device and pinned scratch memory that no read or write is using now."""
+    for lender in _usable_lenders():
+        lender.trim(everything=True)
+
+
+def _usable_lenders() -> list[_Lender]:
+    return [] if forked_after_start() else list(_lenders.values())

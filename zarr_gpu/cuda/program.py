@@ -1,0 +1,119 @@
+"""CUDA source from `kernels/`, compiled by NVRTC at first launch. CuPy keeps the result on disk."""
+
+import ctypes
+import operator
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from zarr_gpu.errors import DeviceError
+
+if TYPE_CHECKING:
+    from zarr_gpu.cuda.devices import Gpu
+
+# CuPy adds -ftz=true: plain float32 arithmetic flushes subnormals to zero. `kernels/numbers.cu` does not.
+OPTIONS = ("--std=c++17",)
+
+# Every program of the modules imported so far.
+PROGRAMS: list["Program"] = []
+
+
+class Program:
+    """Files that are compiled together, after `common.cu` and the constants, each a `constexpr unsigned`.
+
+    Declare all of its kernels before launching one, or it is compiled again for each.
+    """
+
+    def __init__(self, files: Sequence[str], constants: Mapping[str, int] | None = None) -> None:
+        self.files = ("common.cu", *files)
+        self.constants = {name: operator.index(value) for name, value in (constants or {}).items()}
+        self.kernels: dict[str, Kernel] = {}
+        self._modules: dict[str, Any] = {}  # by source
+        self._lock = threading.Lock()
+        PROGRAMS.append(self)
+
+    def __repr__(self) -> str:
+        return f"Program({self.files[1:]}, {self.constants})"
+
+    def kernel(self, name: str, arguments: type[ctypes.Structure], prefer_shared: bool = False) -> "Kernel":
+        """`arguments` mirrors the kernel's struct. `prefer_shared` trades the L1 cache for shared memory."""
+        return self.kernels.setdefault(name, Kernel(self, name, arguments, prefer_shared))
+
+    def source(self) -> str:
+        from importlib.resources import files
+
+        folder = files("zarr_gpu.kernels")
+        lines = [f"constexpr unsigned {name}{{{int(value)}}};" for name, value in self.constants.items()]
+        lines += [f'#line 1 "{name}"\n{folder.joinpath(name).read_text("utf-8")}' for name in self.files]
+        for name, kernel in sorted(self.kernels.items()):
+            size = ctypes.sizeof(kernel.arguments)
+            lines.append(f'static_assert(ArgumentOf<decltype({name})>::bytes == {size}, "the host struct differs");')
+        return "\n".join(lines) + "\n"
+
+    def load(self, cupy: Any, name: str) -> Any:
+        """CuPy's kernel object, loaded on the current device."""
+        with self._lock:
+            source = self.source()
+            if source not in self._modules:
+                self._modules[source] = cupy.RawModule(code=source, options=OPTIONS)
+            try:
+                return self._modules[source].get_function(name)
+            except (cupy.cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
+                raise DeviceError(
+                    f"cannot compile {self.files[-1]}, which needs NVRTC from the cuda12 or cuda13 extra: {error}"
+                ) from error
+
+
+@dataclass
+class _Loaded:
+    kernel: Any
+    pointer: int
+    shared_bytes: int = 0  # the most dynamic shared memory that it has been allowed
+
+
+class Kernel:
+    def __init__(self, program: Program, name: str, arguments: type[ctypes.Structure], prefer_shared: bool) -> None:
+        self.program, self.name, self.arguments = program, name, arguments
+        self._prefer_shared = prefer_shared
+        self._names = {field[0] for field in arguments._fields_}
+        self._integers = {field[0] for field in arguments._fields_ if getattr(field[1], "_type_", 0) in {*"bBhHiIlLqQ"}}
+        self._loaded: dict[int, _Loaded] = {}  # by device
+        self._lock = threading.Lock()
+
+    def launch(
+        self, gpu: "Gpu", stream: Any, blocks: int, threads: int, shared_bytes: int, fields: dict[str, Any]
+    ) -> None:
+        """Goes to the driver directly, since a wave may take hundreds of launches. The GPU must be active."""
+        if not blocks:  # CUDA refuses an empty grid
+            return
+        loaded = self._loaded.get(gpu.number)
+        if loaded is None or shared_bytes > loaded.shared_bytes:
+            loaded = self._prepare(gpu, shared_bytes)
+        argument = self._pack(fields)
+        pointers = ctypes.c_void_p(ctypes.addressof(argument))
+        shape = (int(blocks), 1, 1, int(threads), 1, 1, int(shared_bytes))
+        gpu.xp.cuda.driver.launchKernel(loaded.pointer, *shape, stream.ptr, ctypes.addressof(pointers), 0)
+
+    def _pack(self, fields: dict[str, Any]) -> ctypes.Structure:
+        """ctypes alone would drop a misspelt field, and wrap an integer that is too large."""
+        if not self._names.issuperset(fields):
+            raise TypeError(f"{self.name} has no field {sorted(fields.keys() - self._names)}")
+        argument = self.arguments(**fields)
+        for name in self._integers.intersection(fields):
+            if getattr(argument, name) != fields[name]:
+                raise OverflowError(f"{fields[name]} does not fit the field {name} of {self.name}")
+        return argument
+
+    def _prepare(self, gpu: "Gpu", shared_bytes: int) -> _Loaded:
+        with self._lock:
+            if gpu.number not in self._loaded:
+                kernel = self.program.load(gpu.xp, self.name)
+                if self._prefer_shared:
+                    kernel.preferred_shared_memory_carveout = 100
+                self._loaded[gpu.number] = _Loaded(kernel, kernel.kernel.ptr)
+            loaded = self._loaded[gpu.number]
+            if shared_bytes > loaded.shared_bytes:
+                loaded.kernel.max_dynamic_shared_size_bytes = int(shared_bytes)
+                loaded.shared_bytes = shared_bytes
+            return loaded
