@@ -16,6 +16,8 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest $(PYTEST_ARGS)
 # These need a server or large packages, and have targets of their own.
 ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain)
+# `make test` skips the pages whose examples need large packages.
+DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
 BORROWED = .venv-borrowed
 OLDEST = .venv-oldest
@@ -56,10 +58,10 @@ test-gpu-borrowed:
 	$(BORROWED)/bin/python -m pytest $(PYTEST_ARGS) --gpu $(ORDINARY_TESTS)
 
 test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
-	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote
+	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)
 
 test-frameworks: compiler $(call with,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
-	$(PYTEST) tests/frameworks
+	$(PYTEST) tests/frameworks $(DOCS_TESTS)
 
 test-toolchain: $(call with,test $(or $(CUDA_EXTRA),cuda13)) ## Check the GPU code against the real CuPy, nvCOMP and NVRTC; needs no GPU
 	$(PYTEST) tests/toolchain
