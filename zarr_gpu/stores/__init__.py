@@ -1,1 +1,7 @@
 """Where stored bytes live."""
+
+from zarr_gpu.stores.base import Store
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.memory import MemoryStore
+
+__all__ = ["LocalStore", "MemoryStore", "Store"]

@@ -4,7 +4,7 @@ Keys are relative and use "/". Stores can be pickled, shared by threads, and use
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -14,6 +14,7 @@ from zarr_gpu.tables import Bytes, Flags, Table
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
 Parts: TypeAlias = Sequence[Buffer]
+Guard: TypeAlias = Callable[[], None]
 
 WHOLE = -1  # as a request's size
 ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
@@ -52,8 +53,8 @@ class Reader(ABC):
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         """Fills `buffer` from its start, without gaps, so ranges fit if their sizes' sum does.
 
-        `threads` is how many cores the call may use; a slow store keeps its requests in flight together
-        regardless. Failures raise `StoreError`.
+        Rows may lie in any order. `threads` is how many cores the call may use; a slow store keeps its
+        requests in flight together regardless. Failures raise `StoreError`.
         """
 
 
@@ -65,7 +66,7 @@ class Upload(ABC):
         """The parts may be reused when this returns."""
 
     @abstractmethod
-    def commit(self, head: Buffer = b"") -> None:
+    def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
         """Replaces the object, as `Writer.replace` does. `head` fills the bytes that `begin` kept free."""
 
     @abstractmethod
@@ -80,8 +81,12 @@ class Writer(ABC):
     def begin(self, key: str, head_bytes: int = 0) -> Upload: ...
 
     @abstractmethod
-    def replace(self, key: str, parts: Parts | None) -> None:
-        """Stores the joined parts without reading the old object, or deletes it for None."""
+    def replace(self, key: str, parts: Parts | None, guard: Guard | None = None) -> None:
+        """Stores the joined parts without reading the old object, or deletes it for None.
+
+        `guard` is called, perhaps more than once, with no other writer's change of the key between its
+        last call and this one. If it raises, nothing changes.
+        """
 
     @abstractmethod
     def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
@@ -95,6 +100,11 @@ class ObjectTooLargeError(ValueError):
     """The caller knows what the object should have been, and reports it."""
 
 
+def check_size(key: str, size: int, limit_bytes: int) -> None:
+    if size > limit_bytes:
+        raise ObjectTooLargeError(f"{key} has {size} bytes; the limit is {limit_bytes}")
+
+
 class Store(Reader):
     #: Requests worth keeping in flight together, or 0 where cores and not latency bound the rate.
     concurrency: int = 0
@@ -105,6 +115,20 @@ class Store(Reader):
     @abstractmethod
     def name(self) -> str:
         """For messages and reprs; free of credentials."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """Equal for stores of one class that hold the same objects; free of credentials."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
 
     def snapshot(self) -> AbstractContextManager[Reader]:
         """The reader for one read, shared by its threads. Where it can, it keeps to the versions it first saw."""

@@ -1,0 +1,5 @@
+"""A store that is a folder of files."""
+
+from zarr_gpu.stores.local.store import LocalStore
+
+__all__ = ["LocalStore"]

@@ -1,0 +1,136 @@
+"""Opening stored files, telling their versions apart, and reading from them."""
+
+import errno
+import os
+import stat
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from zarr_gpu.errors import StoreError
+from zarr_gpu.limits import GiB, KiB, MiB
+from zarr_gpu.stores.local import linux
+from zarr_gpu.tables import Bytes, Table, expand, offsets_of, run_starts
+from zarr_gpu.threads import parallel_map
+
+# Long reads are cut to this, so that all cores copy from the page cache.
+PIECE_BYTES = 2 * MiB
+# Threads that make reads shorter than this one by one spend their time waiting for the GIL.
+SHORT_READ_BYTES = 128 * KiB
+# Fewer reads than this are quicker one by one than through a table.
+FEW_READS = 16
+# macOS refuses a read or write of 2 GiB.
+MAX_CALL_BYTES = 1 * GiB
+
+# The kernel's file times move in ticks of up to 10 ms; some file systems keep only every second second.
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_020_000_000
+
+
+def failure(path: str, error: OSError) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    failed = StoreError(f"{path}: {error.strerror or error}")
+    failed.errno = error.errno
+    return failed
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    size: int
+    modified_ns: int
+    version: int
+    unsettled_ns: int  # how long other content could still get the same version
+
+
+def describe(descriptor: int) -> OpenFile:
+    now = time.time_ns()
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL, "is not a regular file")
+    size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    tick = _TICK_NS if changed % 10_000_000 else _COARSE_TICK_NS
+    version = hash((status.st_dev, status.st_ino, size, modified, changed)) or 1
+    return OpenFile(descriptor, size, modified, version, min(tick, max(0, changed + tick - now)))
+
+
+def open_file(path: str) -> OpenFile:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would block
+    try:
+        return describe(descriptor)
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+def confirm_absent(path: str, root: str, sound_folders: set[str]) -> None:
+    """Raises if `path` was not found for any reason but that it was never written or was deleted.
+
+    `root`, unless empty, has to exist. `sound_folders` remembers what has been looked at.
+    """
+    walked = []
+    while path not in sound_folders:
+        try:
+            is_link = stat.S_ISLNK(os.lstat(path).st_mode)
+        except FileNotFoundError:
+            if path == root:
+                raise OSError(errno.ENOENT, "the store's folder is gone") from None
+            path = os.path.dirname(path)
+            walked.append(path)
+            continue
+        if is_link and not os.path.exists(path):
+            raise OSError(errno.ENOENT, f"{path} is a link to nothing") from None
+        break
+    sound_folders.update(walked)
+
+
+def read_into(descriptor: int, start: int, target: Bytes, threads: int = 1) -> None:
+    if threads > 1 and len(target) > PIECE_BYTES:
+        pieces = range(0, len(target), PIECE_BYTES)
+        parallel_map(lambda at: read_into(descriptor, start + at, target[at : at + PIECE_BYTES]), pieces, threads)
+        return
+    done = 0
+    while done < len(target):
+        count = os.preadv(descriptor, [target[done : done + MAX_CALL_BYTES]], start + done)
+        if not count:
+            raise OSError(errno.EIO, "the file was cut short while it was read")
+        done += count
+
+
+def read_whole(file: OpenFile) -> Bytes:
+    data = np.empty(file.size, np.uint8)
+    read_into(file.descriptor, 0, data)
+    return data
+
+
+class TableReadError(Exception):
+    """`args` are the descriptor and its `OSError`."""
+
+
+def read_table(descriptors: Table, starts: Table, sizes: Table, offsets: Table, buffer: Bytes, threads: int) -> None:
+    """Makes every read, each to its offset in `buffer`, in batches of about equal bytes."""
+    if not (buffer.flags.c_contiguous and buffer.flags.writeable):  # the kernel is given bare addresses
+        raise ValueError("the buffer must be contiguous and writable")
+    row, piece = expand(-(-sizes // PIECE_BYTES))
+    if not len(row):
+        return
+    skipped = piece * PIECE_BYTES
+    descriptors, starts, offsets = descriptors[row], starts[row] + skipped, offsets[row] + skipped
+    sizes = np.minimum(sizes[row] - skipped, PIECE_BYTES)
+    addresses = offsets + buffer.ctypes.data
+    batch_bytes = min(PIECE_BYTES, max(4 * SHORT_READ_BYTES, int(sizes.sum()) // threads))
+    firsts = run_starts(offsets_of(sizes) // batch_bytes, np.arange(len(row)) // linux.BATCH_READS)
+    edges = [*np.flatnonzero(firsts).tolist(), len(row)]
+
+    def read(batch: int) -> None:
+        rows = slice(edges[batch], edges[batch + 1])
+        done = linux.read_batch(descriptors[rows], starts[rows], sizes[rows], addresses[rows])
+        if (short := done < sizes[rows]).any():
+            rest = np.stack([descriptors[rows], starts[rows] + done, offsets[rows] + done, sizes[rows] - done], 1)
+            for descriptor, start, offset, size in rest[short].tolist():
+                try:
+                    read_into(descriptor, start, buffer[offset : offset + size])
+                except OSError as error:
+                    raise TableReadError(descriptor, error) from None
+
+    parallel_map(read, range(len(edges) - 1), min(threads, 1 + int(sizes.sum()) // batch_bytes))

@@ -1,0 +1,115 @@
+"""The calls that only Linux has. Each says when it cannot be made, and the caller then keeps to POSIX."""
+
+import ctypes
+import errno
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from zarr_gpu.tables import Table
+from zarr_gpu.threads import PerProcess
+
+# All processes share 65,536 slots by default (fs.aio-max-nr), and each busy thread takes this many.
+BATCH_READS = 256
+
+_SYSCALLS = {
+    "x86_64": {"io_setup": 206, "io_destroy": 207, "io_getevents": 208, "io_submit": 209},
+    "aarch64": {"io_setup": 0, "io_destroy": 1, "io_getevents": 4, "io_submit": 2},
+}
+_numbers = _SYSCALLS.get(os.uname().machine) if sys.platform == "linux" and sys.maxsize > 1 << 32 else None
+
+# The 64-bit words of linux/aio_abi.h. Opcode 0 is a read; the descriptor is the upper half of its word.
+_IOCB_WORDS, _DATA, _DESCRIPTOR, _BUFFER, _SIZE, _START = 8, 0, 2, 3, 4, 5
+_EVENT_WORDS, _RESULT = 4, 2
+
+
+@functools.cache
+def _syscall() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).syscall
+    function.argtypes = [ctypes.c_long] * 6
+    function.restype = ctypes.c_long
+    return function
+
+
+def _call(name: str, a: int, b: int = 0, c: int = 0, d: int = 0) -> int:
+    return _syscall()(_numbers[name], a, b, c, d, 0) if _numbers else -1
+
+
+class _Queue:
+    """A kernel context with its tables, used by one thread at a time."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self._blocks = np.zeros((BATCH_READS, _IOCB_WORDS), np.int64)
+        self._blocks[:, _DATA] = np.arange(BATCH_READS)
+        self._pointers = self._blocks.ctypes.data + self._blocks.strides[0] * np.arange(BATCH_READS)
+        self._events = np.zeros((BATCH_READS, _EVENT_WORDS), np.int64)
+
+    def read(self, descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
+        blocks = self._blocks[: len(sizes)]
+        blocks[:, _DESCRIPTOR], blocks[:, _BUFFER] = descriptors << 32, addresses
+        blocks[:, _SIZE], blocks[:, _START] = sizes, starts
+        waiting = _call("io_submit", self.context, len(sizes), self._pointers.ctypes.data)
+        done = np.zeros(len(sizes), np.int64)
+        while waiting > 0:
+            count = _call("io_getevents", self.context, waiting, waiting, self._events.ctypes.data)
+            if count >= 0:
+                done[self._events[:count, _DATA]] = self._events[:count, _RESULT]
+                waiting -= count
+            elif (number := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(number, os.strerror(number))
+        return np.maximum(done, 0)
+
+
+# Destroying a context takes tens of milliseconds, so they are kept. A forked child has none.
+_idle = PerProcess(list[_Queue])
+
+
+def _take_queue() -> _Queue | None:
+    try:
+        return _idle().pop()
+    except IndexError:
+        context = ctypes.c_long(0)
+        return _Queue(context.value) if _call("io_setup", BATCH_READS, ctypes.addressof(context)) == 0 else None
+
+
+def read_batch(descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
+    """Tries up to `BATCH_READS` reads in one call, free of the GIL. Returns the bytes that each got.
+
+    A read that fails gets 0, as do all where the kernel or a sandbox refuses.
+    """
+    queue = _take_queue()
+    if queue is None:
+        return np.zeros(len(sizes), np.int64)
+    try:
+        done = queue.read(descriptors, starts, sizes, addresses)
+    except BaseException:
+        _call("io_destroy", queue.context)  # waits, so nothing writes to the buffer later
+        raise
+    _idle().append(queue)
+    return done
+
+
+@functools.cache
+def _can_name_files() -> bool:
+    return hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
+
+
+def open_unnamed(folder: str) -> int | None:
+    """A file that vanishes with its process unless it is given a name; None where there is no such thing."""
+    if not _can_name_files():
+        return None
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError as error:
+        if error.errno in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
+            return None
+        raise
+
+
+def link_unnamed(descriptor: int, path: str) -> None:
+    # A folder descriptor, which the absolute path overrides, makes Python call linkat and follow the link.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)

@@ -1,0 +1,102 @@
+"""Locks that order the writers of one file, across threads and processes, and leave nothing on disk.
+
+The lock is `flock`, which belongs to the open file description, on the file that is about to be replaced.
+That alone loses updates, since a waiter wakes up holding a file that has lost its name. So the holder checks
+that the name still leads to its file, whose inode cannot be reused while it is open, and otherwise starts again.
+"""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class _Descriptors:
+    """A forked child shares its parent's locks, and would keep them if the parent died; so it closes these."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._forks_begun = self._forks_ended = 0
+        os.register_at_fork(before=self._begin_fork, after_in_parent=self._end_fork, after_in_child=self._in_child)
+
+    def _begin_fork(self) -> None:
+        self._forks_begun += 1
+
+    def _end_fork(self) -> None:
+        self._forks_ended += 1
+
+    def _in_child(self) -> None:
+        self._forks_ended = self._forks_begun
+        while self._open:
+            os.close(self._open.pop())
+
+    def open(self, path: str, flags: int) -> int:
+        while True:
+            ended = self._forks_ended
+            descriptor = os.open(path, flags | os.O_NONBLOCK)
+            self._open.add(descriptor)
+            if self._forks_begun == ended:
+                return descriptor
+            self.close(descriptor)  # a child may have got it before it was listed
+
+    def close(self, descriptor: int) -> None:
+        if descriptor in self._open:
+            try:
+                _flock(descriptor, fcntl.LOCK_UN)
+            finally:
+                self._open.remove(descriptor)
+                os.close(descriptor)
+
+
+_descriptors = _Descriptors()
+
+
+class Held(NamedTuple):
+    descriptor: int
+    exclusive: bool  # False on a file system that has no locks
+
+
+def _flock(descriptor: int, operation: int) -> bool:
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return False
+    return True
+
+
+def _acquire(path: str) -> Held | None:
+    flags = os.O_RDONLY  # replacing a file takes no right to write to it
+    while True:
+        try:
+            descriptor = _descriptors.open(path, flags)
+        except FileNotFoundError:
+            return None
+        try:
+            exclusive = _flock(descriptor, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return Held(descriptor, exclusive)
+        except BaseException as error:
+            number = getattr(error, "errno", None)
+            if number == errno.EBADF and flags == os.O_RDONLY:
+                flags = os.O_RDWR  # NFS locks only what is open for writing
+            elif number not in (errno.ENOENT, errno.ESTALE):
+                _descriptors.close(descriptor)
+                raise
+        _descriptors.close(descriptor)
+
+
+@contextmanager
+def locked(path: str) -> Iterator[Held | None]:
+    """Holds the file now at `path` until it is replaced or the context ends; None if there is no file."""
+    held = _acquire(path)
+    try:
+        yield held
+    finally:
+        if held:
+            _descriptors.close(held.descriptor)

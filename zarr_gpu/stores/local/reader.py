@@ -1,0 +1,191 @@
+"""Fetching from files, each as it was when a read first saw it."""
+
+import os
+import resource
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Answers, Reader, Requests
+from zarr_gpu.stores.filling import Filling
+from zarr_gpu.stores.keys import check_keys
+from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
+from zarr_gpu.tables import Bytes, offsets_of
+from zarr_gpu.threads import PerProcess, parallel_map
+
+# Files that one fetch has open at once, beyond those that its snapshot holds.
+_PASSING_FILES = 32
+# However high the limit on descriptors, no more are held.
+_MAX_HELD_FILES = 4096
+
+_held_in_process = PerProcess(set[int])
+
+
+def _may_hold(changing: bool) -> bool:
+    """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    share = _MAX_HELD_FILES if limit == resource.RLIM_INFINITY else min(_MAX_HELD_FILES, limit // 4)
+    return len(_held_in_process()) < (share if changing else share // 2)
+
+
+class LocalReader(Reader):
+    """As a context, it holds open the files that are read by range, so that a rename does not change them."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._held: dict[str, OpenFile] = {}
+        self._holding = False
+        self._sound_folders: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._holding = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holding = False
+            held, self._held = self._held, {}
+        for file in held.values():
+            _held_in_process().discard(file.descriptor)
+            os.close(file.descriptor)
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        check_keys(requests.keys)
+        if len(requests.object) > len(requests.keys) + FEW_READS and requests.size.min() != WHOLE:
+            return self._fetch_table(requests, buffer, threads)
+        filling = Filling(requests, buffer)
+        keys = requests.keys
+        if threads <= 1 or len(keys) <= 1:
+            for index, key in enumerate(keys):
+                self._fetch_key(key, index, filling, threads)
+            return filling.answers()
+        row_bytes = self._typical_row_bytes(requests, buffer)
+        if row_bytes < SHORT_READ_BYTES:
+            threads = 2 if len(keys) > 4 * FEW_READS else 1
+        each = -(-threads // len(keys))
+        parallel_map(lambda index: self._fetch_key(keys[index], index, filling, each), range(len(keys)), threads)
+        return filling.answers()
+
+    def _typical_row_bytes(self, requests: Requests, buffer: Bytes) -> int:
+        if requests.size[0] != WHOLE:
+            return int(requests.size.sum()) // len(requests.size)
+        try:
+            return os.stat(f"{self._root}/{requests.keys[len(requests.keys) // 2]}").st_size
+        except OSError:  # reported when it is opened
+            return len(buffer) // len(requests.keys)
+
+    def _open(self, key: str, ranged: bool, expected: int) -> tuple[OpenFile | None, bool]:
+        """The file, and whether the caller has to close it."""
+        if (file := self._held.get(key)) is not None:
+            # Losing its name moves a file's ctime; only a tool that writes in place moves these.
+            now = files.describe(file.descriptor)
+            if (now.size, now.modified_ns) != (file.size, file.modified_ns):
+                file = self._held[key] = now
+            return file, False
+        path = f"{self._root}/{key}"
+        try:
+            file = files.open_file(path)
+        except FileNotFoundError:
+            files.confirm_absent(path, self._root, self._sound_folders)
+            return None, False
+        if not (ranged and self._holding):
+            return file, True
+        with self._lock:
+            if key not in self._held:
+                if not (
+                    self._holding and _may_hold(file.unsettled_ns > 0 or expected not in (ANY_VERSION, file.version))
+                ):
+                    return file, True
+                self._held[key] = file
+                _held_in_process().add(file.descriptor)
+                return file, False
+            os.close(file.descriptor)  # another thread was first
+            return self._held[key], False
+
+    def _close(self, passing: Sequence[OpenFile], ranged: bool) -> None:
+        """An inode is not reused while it is open. Once the clock has moved on, its next file gets another version."""
+        try:
+            if ranged and self._holding and (wait_ns := max((file.unsettled_ns for file in passing), default=0)):
+                time.sleep(wait_ns / 1e9)
+        finally:
+            for file in passing:
+                os.close(file.descriptor)
+
+    def _fetch_key(self, key: str, index: int, filling: Filling, threads: int) -> None:
+        ranged = filling.is_ranged(index)
+        try:
+            file, passing = self._open(key, ranged, filling.expected[index])
+            if file is None:
+                filling.missing(index)
+                return
+            try:
+                for start, target in filling.found(index, file.size, file.version, not file.unsettled_ns):
+                    files.read_into(file.descriptor, start, target, threads)
+            finally:
+                if passing:
+                    self._close([file], ranged)
+        except OSError as error:
+            raise failure(f"{self._root}/{key}", error) from None
+
+    def _fetch_table(self, requests: Requests, buffer: Bytes, threads: int) -> Answers:
+        """Many ranges, with no Python per row."""
+        table = _RangeTable(requests, buffer)
+        opened: list[OpenFile | None] = []
+        passing: list[OpenFile] = []
+        try:
+            for index, key in enumerate(requests.keys):
+                file, must_close = self._open(key, True, int(table.expected[index]))
+                opened.append(file)
+                if file and must_close:
+                    passing.append(file)
+                if len(passing) == _PASSING_FILES or index == len(requests.keys) - 1:
+                    table.read(index + 1 - len(opened), opened, threads)
+                    closing, opened, passing = passing, [], []
+                    self._close(closing, ranged=True)
+        except OSError as error:
+            raise failure(f"{self._root}/{key}", error) from None
+        except files.TableReadError as error:
+            descriptor, cause = error.args
+            key = requests.keys[index + 1 - len(opened) + [file and file[0] for file in opened].index(descriptor)]
+            raise failure(f"{self._root}/{key}", cause) from None
+        finally:
+            self._close(passing, ranged=False)
+        return table.answers
+
+
+class _RangeTable:
+    """What `Filling` does, for the rows of many keys at once."""
+
+    def __init__(self, requests: Requests, buffer: Bytes) -> None:
+        keys = len(requests.keys)
+        self._requests, self._buffer, self._used = requests, buffer, 0
+        self.expected = np.zeros(keys, np.int64) if requests.version is None else requests.version
+        status, offset, size = np.zeros((3, len(requests.object)), np.int64)
+        object_size, version = np.zeros((2, keys), np.int64)
+        self.answers = Answers(status, offset, size, object_size, version, np.zeros(keys, bool))
+
+    def read(self, first_key: int, opened: Iterable[OpenFile | None], threads: int) -> None:
+        requests, answers = self._requests, self.answers
+        absent = OpenFile(-1, 0, 0, ANY_VERSION, 1)
+        descriptors, sizes, _, versions, unsettled = np.array([file or absent for file in opened], np.int64).T
+        keys = slice(first_key, first_key + len(sizes))
+        answers.object_size[keys], answers.version[keys], answers.settled[keys] = sizes, versions, unsettled == 0
+        changed = (self.expected[keys] != ANY_VERSION) & (self.expected[keys] != versions)
+
+        rows = slice(*requests.object.searchsorted([keys.start, keys.stop]))
+        owner = requests.object[rows] - first_key
+        status = np.where(changed, CHANGED, np.where(descriptors < 0, MISSING, FOUND))[owner]
+        end, start = np.where(changed, 0, sizes)[owner], requests.start[rows]
+        start = np.where(start < 0, np.maximum(end + start, 0), start)
+        size = np.maximum(np.minimum(requests.size[rows], end - start), 0)
+        fits = (self._used + size.cumsum() <= len(self._buffer)) | (size == 0)
+        taken = size * fits
+        offset = self._used + offsets_of(taken)
+        self._used += int(taken.sum())
+        answers.status[rows], answers.offset[rows], answers.size[rows] = np.where(fits, status, NO_ROOM), offset, size
+        files.read_table(descriptors[owner], start, taken, offset, self._buffer, threads)

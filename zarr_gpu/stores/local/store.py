@@ -1,0 +1,143 @@
+"""The store itself: small reads, listings and deletion."""
+
+import errno
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from zarr_gpu.limits import KiB
+from zarr_gpu.stores.base import Answers, Reader, Requests, Store, Writer, check_size
+from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
+from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local.reader import LocalReader
+from zarr_gpu.stores.local.staging import HIDDEN_SUFFIX
+from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
+from zarr_gpu.tables import Bytes
+from zarr_gpu.threads import core_count, parallel_map
+
+
+class LocalStore(Store):
+    """A folder, which is made at the first write. A relative path is settled now."""
+
+    # The kernel copies about this much in the time that one more read takes.
+    gap_bytes = 4 * KiB
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._root = os.path.realpath(os.path.expanduser(path))
+
+    @property
+    def root(self) -> Path:
+        return Path(self._root)
+
+    @property
+    def name(self) -> str:
+        return self._root
+
+    @property
+    def identity(self) -> Hashable:
+        return self._root
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return LocalReader(self._root)
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        return LocalReader(self._root).fetch(requests, buffer, threads)
+
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        check_keys(keys)
+        sound_folders: set[str] = set()
+        return [self._read(key, limit_bytes, sound_folders) for key in keys]
+
+    def _read(self, key: str, limit_bytes: int, sound_folders: set[str]) -> bytes | None:
+        """Unlike a chunk, a document is looked for where there may be no store, or under a stray file."""
+        path = f"{self._root}/{key}"
+        try:
+            try:
+                file = files.open_file(path)
+            except FileNotFoundError:
+                files.confirm_absent(path, "", sound_folders)
+                return None
+            try:
+                check_size(key, file.size, limit_bytes)
+                return files.read_whole(file).tobytes()
+            finally:
+                os.close(file.descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG):
+                return None
+            raise files.failure(path, error) from None
+
+    def _folder(self, prefix: str) -> str:
+        check_prefix(prefix)
+        return f"{self._root}/{prefix.removesuffix('/')}" if prefix else self._root
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        folder = self._folder(prefix)
+        objects, folders = list[str](), list[str]()
+        with reporting(folder):
+            for entry in _entries(folder):
+                if entry.is_dir():
+                    folders.append(entry.name)
+                elif not entry.name.endswith(HIDDEN_SUFFIX):
+                    objects.append(entry.name)
+        return sorted(objects), sorted(folders)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        folder = self._folder(prefix)
+        with reporting(folder):
+            yield from _walk(folder, prefix, frozenset())
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        return LocalWriter(self._root, durable)
+
+    def delete_tree(self, prefix: str, durable: bool = True) -> None:
+        """Links are removed and not followed. The store's own folder stays."""
+        folder = self._folder(prefix)
+        with reporting(folder):
+            if os.path.islink(folder):
+                os.unlink(folder)
+            elif os.path.isdir(folder):
+                _empty(folder, core_count())
+                if prefix:
+                    os.rmdir(folder)
+        if durable:
+            sync_folders({os.path.dirname(folder) if prefix else folder})
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str, int]]:
+    """Follows links to folders, as reads do, but none twice on one path."""
+    for entry in _entries(folder):
+        if entry.is_dir():
+            if not entry.is_symlink():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", links)
+            elif entry.inode() not in links:
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", links | {entry.inode()})
+        elif not entry.name.endswith(HIDDEN_SUFFIX):
+            with suppress(FileNotFoundError):  # deleted since
+                yield prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()).st_size
+
+
+def _empty(folder: str, threads: int) -> None:
+    """Documents go last, so that what an interruption leaves is still a node and can be overwritten."""
+    entries = _entries(folder)
+    each = threads // max(1, sum(entry.is_dir(follow_symlinks=False) for entry in entries))
+
+    def remove(entry: os.DirEntry[str]) -> None:
+        with suppress(FileNotFoundError):
+            if not entry.is_dir(follow_symlinks=False):
+                os.unlink(entry)
+            else:
+                _empty(entry.path, max(1, each))
+                os.rmdir(entry)
+
+    parallel_map(remove, [entry for entry in entries if entry.name not in DOCUMENT_NAMES], threads)
+    parallel_map(remove, [entry for entry in entries if entry.name in DOCUMENT_NAMES], 1)

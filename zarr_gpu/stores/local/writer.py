@@ -1,0 +1,139 @@
+"""Atomic, durable and ordered changes of files."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Self
+
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer, check_size
+from zarr_gpu.stores.keys import check_keys
+from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local.locks import Held, locked
+from zarr_gpu.stores.local.staging import StagedFile, sync_folder, write_at
+from zarr_gpu.threads import parallel_map
+
+# Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
+_SYNC_THREADS = 16
+
+
+@contextmanager
+def reporting(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # one of ours, or the caller's own
+            raise
+        raise files.failure(path, error) from None
+
+
+def sync_folders(folders: set[str]) -> None:
+    def sync(folder: str) -> None:
+        with reporting(folder):
+            sync_folder(folder)
+
+    parallel_map(sync, list(folders), _SYNC_THREADS if len(folders) > 2 else 1)
+
+
+class LocalWriter(Writer):
+    def __init__(self, root: str, durable: bool) -> None:
+        self._root, self.durable = root, durable
+        self.changed_folders: set[str] = set()
+        self.uploads: set[Upload] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for upload in list(self.uploads):
+            upload.abort()
+        if self.durable:
+            sync_folders(self.changed_folders)
+
+    def _path(self, key: str) -> str:
+        check_keys([key])
+        return f"{self._root}/{key}"
+
+    def begin(self, key: str, head_bytes: int = 0) -> Upload:
+        return _LocalUpload(self, self._path(key), head_bytes)
+
+    def replace(self, key: str, parts: Parts | None, guard: Guard | None = None) -> None:
+        path = self._path(key)
+        with reporting(path):
+            if parts is not None:
+                with self._staged(path, parts) as staged:
+                    staged.publish(guard)
+                return
+            with locked(path) as held:
+                if guard:
+                    guard()
+                if held or os.path.islink(path):
+                    self._delete(path)
+
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        path = self._path(key)
+        with reporting(path):
+            while True:
+                with locked(path) as held:
+                    if held:
+                        self._rewrite(path, change(_read_held(key, held, limit_bytes)))
+                        return
+                files.confirm_absent(path, "", set())
+                if (parts := change(None)) is None:
+                    return
+                with self._staged(path, parts) as staged:
+                    if staged.publish_new():
+                        return
+
+    def _rewrite(self, path: str, parts: Parts | None) -> None:
+        if parts is None:
+            self._delete(path)
+            return
+        with self._staged(path, parts) as staged:
+            staged.publish_over(exclusive=True)
+
+    def _delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        self.changed_folders.add(os.path.dirname(path))
+
+    @contextmanager
+    def _staged(self, path: str, parts: Parts) -> Iterator[StagedFile]:
+        with closing(StagedFile(path, self.changed_folders)) as staged:
+            write_at(staged.descriptor, parts, 0)
+            staged.flush(self.durable)
+            self.changed_folders.add(staged.folder)
+            yield staged
+
+
+def _read_held(key: str, held: Held, limit_bytes: int) -> Buffer:
+    if not held.exclusive:
+        raise OSError(errno.ENOLCK, "changing part of a file needs locks; mount the file system with flock support")
+    file = files.describe(held.descriptor)
+    check_size(key, file.size, limit_bytes)
+    return files.read_whole(file).data
+
+
+class _LocalUpload(Upload):
+    def __init__(self, writer: LocalWriter, path: str, head_bytes: int) -> None:
+        self._writer, self._end = writer, head_bytes
+        with reporting(path):
+            self._staged = StagedFile(path, writer.changed_folders)
+        writer.uploads.add(self)
+
+    def append(self, parts: Parts) -> None:
+        with reporting(self._staged.path):
+            self._end = write_at(self._staged.descriptor, parts, self._end)
+
+    def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
+        with reporting(self._staged.path):
+            write_at(self._staged.descriptor, [head], 0)
+            self._staged.flush(self._writer.durable)
+            self._writer.changed_folders.add(self._staged.folder)
+            self._staged.publish(guard)
+        self.abort()
+
+    def abort(self) -> None:
+        self._writer.uploads.discard(self)
+        with reporting(self._staged.path):
+            self._staged.close()

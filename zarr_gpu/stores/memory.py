@@ -1,0 +1,117 @@
+"""A store in host memory."""
+
+import itertools
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.limits import MiB
+from zarr_gpu.stores.base import Answers, Parts, Reader, Requests, Store, Writer, check_size
+from zarr_gpu.stores.filling import Filling
+from zarr_gpu.stores.keys import children
+from zarr_gpu.stores.writers import LockingWriter
+from zarr_gpu.tables import Bytes
+from zarr_gpu.threads import parallel_map
+
+# A thread is worth waking for a copy of this size.
+_PIECE_BYTES = 2 * MiB
+
+_versions = itertools.count(1)
+
+
+class MemoryStore(Store):
+    """Objects in a mapping of keys to bytes: a new dict, or the caller's, which is used in place."""
+
+    def __init__(self, objects: MutableMapping[str, Any] | None = None) -> None:
+        self.objects: MutableMapping[str, Any] = {} if objects is None else objects
+        # Holding a value keeps its identity from being reused, so a change behind our back is noticed.
+        self._seen: dict[str, tuple[bytes, int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryStore, (self.objects,)
+
+    @property
+    def name(self) -> str:
+        return f"memory:{id(self.objects):x}"
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.objects)
+
+    def _versioned(self, key: str) -> tuple[bytes, int] | None:
+        value = self.objects.get(key)
+        if value is None:
+            self._seen.pop(key, None)
+            return None
+        if not (isinstance(value, bytes) and isinstance(self.objects, dict)):
+            data = _as_bytes(value)  # may change in place, or be made anew for each look-up
+            return data, hash(data) or 1
+        seen = self._seen.get(key)
+        if seen is None or seen[0] is not value:
+            seen = self._seen[key] = value, next(_versions)
+        return seen
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return nullcontext(_Snapshot(self))
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        return _Snapshot(self).fetch(requests, buffer, threads)
+
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        values = [None if (value := self.objects.get(key)) is None else _as_bytes(value) for key in keys]
+        for key, value in zip(keys, values, strict=True):
+            check_size(key, len(value or b""), limit_bytes)
+        return values
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        return children(list(self.objects), prefix)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for key in list(self.objects):
+            if key.startswith(prefix) and (value := self.objects.get(key)) is not None:
+                yield key, len(_as_bytes(value))
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        return nullcontext(_MemoryWriter(self))
+
+
+def _as_bytes(value: Any) -> bytes:
+    """A dict that zarr-python filled holds its Buffer objects."""
+    if isinstance(value, bytes):
+        return value
+    return value.to_bytes() if hasattr(value, "as_numpy_array") else memoryview(value).tobytes()
+
+
+class _Snapshot(Reader):
+    def __init__(self, store: MemoryStore) -> None:
+        self._store = store
+        self._held: dict[str, tuple[bytes, int]] = {}
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        filling = Filling(requests, buffer)
+        copies: list[tuple[Bytes, Bytes]] = []
+        for index, key in enumerate(requests.keys):
+            found = self._held.get(key) or self._store._versioned(key)
+            if found is None:
+                filling.missing(index)
+                continue
+            data, version = self._held.setdefault(key, found) if filling.is_ranged(index) else found
+            source = np.frombuffer(data, np.uint8)
+            for start, target in filling.found(index, len(data), version, settled=True):
+                copies.append((target, source[start : start + len(target)]))
+        threads = min(threads, 1 + sum(len(target) for target, _ in copies) // _PIECE_BYTES)
+        parallel_map(lambda copy: np.copyto(*copy), copies, threads)
+        return filling.answers()
+
+
+class _MemoryWriter(LockingWriter):
+    _store: MemoryStore
+
+    def _put(self, key: str, parts: Parts | None) -> None:
+        if parts is None:
+            self._store.objects.pop(key, None)
+        else:
+            self._store.objects[key] = b"".join(parts)
+        self._store._seen.pop(key, None)
