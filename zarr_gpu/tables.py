@@ -50,3 +50,13 @@ def sort_rows(columns: Sequence[Table], count: int) -> tuple[Table, Flags]:
         key = key.astype(np.uint16)  # NumPy sorts 16-bit keys by radix
     order = key.argsort(kind="stable")
     return order, run_starts(key[order])
+
+
+def cut_by_weight(weights: Values, limit: float) -> list[tuple[int, int]]:
+    """(begin, end) of successive groups of items, each as heavy as the limit allows and of at least one item."""
+    through, groups, begin, before = weights.cumsum(dtype=float), [], 0, 0.0
+    while begin < len(through):
+        end = max(int(through.searchsorted(before + limit, "right")), begin + 1)
+        groups.append((begin, end))
+        begin, before = end, through[end - 1]
+    return groups

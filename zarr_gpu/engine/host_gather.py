@@ -54,10 +54,14 @@ class PieceCopier:
         for chunk_key, values_key in self._pieces(row):
             destination[chunk_key] = self._values[values_key][tuple(last)]
 
-    def place_of(self, row: int, shape: Shape, memory_axes: Shape, dtype: np.dtype[Any]) -> Bytes | None:
-        """The part of the values that is, byte for byte, the whole decoded chunk, if there is one."""
+    def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
+        """Whether decoded chunks of this type could lie in the values as they are."""
+        return not (self._picks or self._scaling or dtype.hasobject) and dtype == self._values.dtype
+
+    def place_of(self, row: int, shape: Shape, memory_axes: Shape) -> Bytes | None:
+        """Given `may_hold_chunks`: the part of the values that is, byte for byte, the whole chunk, if any is."""
         first, end = self._plan.first_piece[row : row + 2].tolist()
-        if self._picks or self._scaling or end - first != 1 or dtype != self._values.dtype or dtype.hasobject:
+        if end - first != 1:
             return None
         counts, targets, key = self._plan.count[first].tolist(), self._plan.target[first].tolist(), []
         for (_, run), count, target in zip(self._runs, counts, targets, strict=True):
@@ -92,6 +96,8 @@ class PieceCopier:
                 values_key.append(picks.position[points])
             for dim, run in self._runs:
                 stop = starts[dim] + counts[dim] * run.step
-                chunk_key.append(None if run.axis is None else slice(starts[dim], stop if stop >= 0 else None, run.step))
+                chunk_key.append(
+                    None if run.axis is None else slice(starts[dim], stop if stop >= 0 else None, run.step)
+                )
                 values_key.append(slice(targets[dim], targets[dim] + counts[dim]))
             yield tuple(chunk_key), tuple(values_key)

@@ -1,6 +1,6 @@
 """What the engine knows of an array."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ class StoredArray:
     path: str  # within the store, with no slash at either end
     metadata: ArrayMetadata
     options: Options
+    #: Names this array in caches, without keeping its store alive.
+    identity: object = field(default_factory=object, init=False, repr=False)
 
     @cached_property
     def layout(self) -> Layout:

@@ -15,7 +15,7 @@ Indexer: TypeAlias = Callable[[Any, Shape], Selection]
 _VALID = "only integers, slices, ..., None and integer or boolean arrays are valid indices"
 
 
-def numpy_index(key: Any, shape: Shape) -> Selection:
+def numpy_index(key: Any, shape: Shape, points_first: bool = False) -> Selection:
     """Index arrays broadcast together, and their dimensions come first unless they stand side by side."""
     given = _terms(key)
     terms = _cover(given, shape)
@@ -23,7 +23,7 @@ def numpy_index(key: Any, shape: Shape) -> Selection:
         return _outer_selection(terms, shape, given)
     pointwise = [place for place, term in enumerate(given) if isinstance(term, int | np.ndarray)]
     leading = next(place for place, (term, _) in enumerate(terms) if isinstance(term, int | np.ndarray))
-    before = leading if pointwise[-1] - pointwise[0] + 1 == len(pointwise) else 0
+    before = leading if not points_first and pointwise[-1] - pointwise[0] + 1 == len(pointwise) else 0
     points_shape, points = _points(terms, shape)
     maps: dict[int, AxisMap] = {}
     lengths: list[int] = []
@@ -39,6 +39,10 @@ def numpy_index(key: Any, shape: Shape) -> Selection:
     for axis, table in points.items():
         maps[axis] = _placed(table, before + len(points_shape) - table.ndim, len(lengths) + len(points_shape))
     return Selection((*lengths[:before], *points_shape, *lengths[before:]), tuple(maps[a] for a in range(len(shape))))
+
+
+def points_index(key: Any, shape: Shape) -> Selection:
+    return numpy_index(key, shape, points_first=True)
 
 
 def outer_index(key: Any, shape: Shape) -> Selection:

@@ -1,0 +1,81 @@
+"""Brings a wave's chunks onto the device through pinned memory, as stored or as the host decoded them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from zarr_gpu.codecs.device.shard_index import chunk_rows
+from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.engine.fetch import Fetched, fetch_part
+from zarr_gpu.engine.host_read import decode_on_host
+from zarr_gpu.engine.locate import Entries, Part
+from zarr_gpu.stores.base import FOUND, MISSING
+from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
+from zarr_gpu.threads import core_count, parallel_map
+
+# The gather kernel moves 16 bytes at a time where it can.
+_ALIGNMENT = 16
+
+
+def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
+    """Chunks that changed or did not fit come as refused."""
+    rooms = np.array([part.located.room_bytes[part.rows].sum() for part in parts])
+    address, pinned = work.allocate(int(rooms.sum())), work.pinned(int(rooms.sum()))
+    places = [
+        slice(start, start + room) for start, room in zip(offsets_of(rooms).tolist(), rooms.tolist(), strict=True)
+    ]
+    threads = max(1, core_count() // len(parts))
+    in_flight = max(part.located.job.stored.store.concurrency for part in parts)
+    answers = parallel_map(lambda i: fetch_part(parts[i], pinned[places[i]], threads), range(len(parts)), in_flight)
+    columns = []
+    for place, (status, offset, size) in zip(places, answers, strict=True):
+        size = np.where(status == FOUND, size, 0)
+        if used_bytes := int(np.max(offset + size, where=status == FOUND, initial=0)):
+            work.copy_in(address + place.start, pinned[place][:used_bytes])
+        columns.append((status, address + place.start + offset, size))
+    fetched = Fetched(*np.concatenate(columns, axis=1))
+    statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
+    rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
+    within = parts[0].located.within
+    return _chunks_of_shards(work, parts[0], within, rows) if isinstance(within, Entries) else rows
+
+
+def _chunks_of_shards(work: Workspace, part: Part, entries: Entries, shards: Rows) -> Rows:
+    located = part.located
+    shard, opens = located.object[part.rows] - located.object[part.begin], located.opens_request[part.rows]
+    level, entry_counts = located.job.stored.layout.levels[0], entries.entry_count[part.rows][opens]
+    return chunk_rows(work, level, shards, entry_counts, shard, entries.entry[part.rows], located.room_bytes[part.rows])
+
+
+class _PinnedSink:
+    def __init__(self, part: Part, pinned: Bytes, starts: Table, statuses: Values) -> None:
+        self._chain, self._begin = part.located.job.stored.layout.chain, part.begin
+        self._pinned, self._starts, self._statuses = pinned, starts, statuses
+
+    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
+        start = self._starts[row - self._begin]
+        self._chain.decode_into(data, shape, self._pinned[start : start + len(scratch)])
+        self._statuses[row - self._begin] = SOUND
+
+    def absent(self, row: int) -> None:
+        self._statuses[row - self._begin] = ABSENT
+
+
+def load_decoded(work: Workspace, parts: Sequence[Part]) -> Rows:
+    """Chunks that changed come as refused."""
+    sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
+    starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REFUSED)
+    total_bytes = int(starts[-1] + sizes[-1])
+    address, pinned = work.allocate(total_bytes), work.pinned(total_bytes)
+    firsts = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
+    sinks = [_PinnedSink(part, pinned, starts[i:], statuses[i:]) for part, i in zip(parts, firsts, strict=True)]
+    decode_on_host(list(zip(parts, sinks, strict=True)))
+    if len(sound := np.flatnonzero(statuses == SOUND)):
+        low, high = int(starts[sound[0]]), int(starts[sound[-1]] + sizes[sound[-1]])
+        work.copy_in(address + low, pinned[low:high])
+    return _upload_rows(work, address + starts, np.where(statuses == SOUND, sizes, 0), statuses)
+
+
+def _upload_rows(work: Workspace, addresses: Table, sizes: Table, statuses: Values) -> Rows:
+    return Rows(len(sizes), work.upload(addresses), work.upload(sizes), work.upload(statuses.astype(np.int32)), sizes)

@@ -1,0 +1,118 @@
+"""Reads into GPU memory. Each wave is loaded, stored or decoded, then gathered and checked."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from zarr_gpu.codecs.device.decoding import DeviceDecoder
+from zarr_gpu.cuda import budget
+from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.cuda.rows import ABSENT, REFUSED
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.engine.device_gather import fill_pieces, gather
+from zarr_gpu.engine.device_load import load_decoded, load_stored
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.locate import Entries, Located, Part
+from zarr_gpu.engine.waves import Costs, run_waves
+from zarr_gpu.plan.pieces import Picks, Plan
+from zarr_gpu.tables import Table, Values, offsets_of
+
+# A chunk's rows in the tables of the stages, and its alignment.
+_ROW_BYTES = 256
+
+
+def _piece_bytes(plan: Plan) -> int:
+    """A piece's row in the gather kernel's table."""
+    return 64 + 32 * len(plan.dims)
+
+
+def chunk_costs(job: Job, decoder: DeviceDecoder | None, loaded_bytes: Table) -> Costs:
+    """`loaded_bytes` is what crosses the bus for each chunk."""
+    plan = job.plan
+    piece_bytes = np.full(len(plan.row), _piece_bytes(plan))
+    for dim, kind in enumerate(plan.dims):
+        if isinstance(kind, Picks):
+            piece_bytes += plan.count[:, dim] * 8 * (len(kind.axes) + 1)
+    pinned_bytes = loaded_bytes + np.add.reduceat(piece_bytes, plan.first_piece[:-1]) + _ROW_BYTES
+    scratch_bytes = 0 if decoder is None else decoder.scratch_bytes(job.decoded_bytes)
+    return Costs(job.decoded_bytes, pinned_bytes + scratch_bytes, pinned_bytes)
+
+
+class DeviceRead:
+    """Jobs whose chunks decode alike, and so share waves. Without a decoder, the host decodes them."""
+
+    def __init__(self, gpu: Gpu, decoder: DeviceDecoder | None, jobs: Sequence[Located]) -> None:
+        self._gpu, self._decoder, self._jobs = gpu, decoder, jobs
+        counts = np.array([len(located.object) for located in jobs])
+        self._first_rows, self._row_count = offsets_of(counts), int(counts.sum())
+        # A pool may hand out the result's memory while the caller's stream still uses it.
+        self._allocated = gpu.mark()
+        # One wave at a time has all the cores, which staggers the lanes. Slow stores want all lanes at once.
+        is_slow = decoder is not None and any(located.job.stored.store.concurrency for located in jobs)
+        self._loading: AbstractContextManager[object] = nullcontext() if is_slow else threading.Lock()
+
+    def run(self) -> None:
+        costs, units = self._costs()
+        bounds = [*units.tolist(), self._row_count]
+        run_waves(self._gpu, costs, lambda work, begin, end: self._run_wave(work, bounds[begin], bounds[end]))
+
+    def _costs(self) -> tuple[Costs, Table]:
+        """The costs of the units, and the first row of each. A unit is a chunk, or a shard that is fetched whole."""
+        columns, opens = [], []
+        for located in self._jobs:
+            job = located.job
+            costs = chunk_costs(job, self._decoder, job.decoded_bytes if self._decoder is None else located.room_bytes)
+            columns.append((costs.decoded_bytes, costs.device_bytes, costs.pinned_bytes))
+            whole_shards = isinstance(located.within, Entries)
+            opens.append(located.opens_request if whole_shards else np.ones(len(located.object), bool))
+        units = np.flatnonzero(np.concatenate(opens))
+        return Costs(*np.add.reduceat(np.concatenate(columns, axis=1), units, axis=1)), units
+
+    def _parts(self, begin: int, end: int) -> list[Part]:
+        low, high = self._first_rows.searchsorted([begin + 1, end]).tolist()
+        return [
+            Part(located, max(begin - first, 0), min(end - first, len(located.object)))
+            for located, first in zip(
+                self._jobs[low - 1 : high], self._first_rows[low - 1 : high].tolist(), strict=True
+            )
+        ]
+
+    def _run_wave(self, work: Workspace, begin: int, end: int) -> None:
+        parts = self._parts(begin, end)
+        with self._loading:
+            rows = load_decoded(work, parts) if self._decoder is None else load_stored(work, parts)
+        if self._decoder is not None:
+            decoded_bytes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
+            rows = self._decoder.decode(work, rows, decoded_bytes)
+        work.wait_for(self._allocated)
+        first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
+        for part, first_row in zip(parts, first_rows, strict=True):
+            job, stored = part.located.job, part.located.job.stored
+            plan, shapes = job.plan.part(part.begin, part.end), job.shapes[part.rows]
+            gather(work, plan, rows, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
+        statuses = work.download(rows.statuses, rows.count, np.int32)
+        work.wait()
+        if statuses.any():
+            for part, first_row in zip(parts, first_rows, strict=True):
+                _note_statuses(part, statuses[first_row : first_row + part.end - part.begin])
+
+
+def _note_statuses(part: Part, statuses: Values) -> None:
+    located = part.located
+    located.refused[located.object[part.rows][statuses >= REFUSED]] = True
+    for row in np.flatnonzero(statuses == ABSENT)[:1].tolist():
+        located.check_may_be_absent(part.begin + row)
+
+
+def pad_on_device(gpu: Gpu, jobs: Sequence[Job]) -> None:
+    padded = [(job.padding, job.target) for job in jobs if job.padding is not None and len(job.padding.plan.chunks)]
+    if not padded:
+        return
+    table_bytes = sum(len(padding.plan.row) * _piece_bytes(padding.plan) + _ROW_BYTES for padding, _ in padded)
+    with budget.lease(gpu, table_bytes, table_bytes) as lease:
+        lease.work.wait_for(gpu.mark())
+        for padding, target in padded:
+            fill_pieces(lease.work, padding.plan, padding.value, target)
+        lease.work.wait()

@@ -1,0 +1,76 @@
+"""Says what a read would do, from its plan and the shard indexes, without fetching a chunk."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from zarr_gpu.engine import routes
+from zarr_gpu.engine.job import Field, Job, field_dtype
+from zarr_gpu.engine.locate import Located, Ranges, locate
+from zarr_gpu.engine.results import gpu_for
+from zarr_gpu.engine.shard_indexes import ABSENT
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.target import Target
+from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.base import FOUND, Requests
+
+
+@dataclass(frozen=True)
+class Explanation:
+    device: str
+    route: str  # where chunks are decoded: "device" or "host"
+    reason: str
+    chunks: int
+    missing_chunks: int
+    requests: int  # for chunks, with neighbours merged; shard indexes are not counted
+    stored_bytes: int
+    decoded_bytes: int
+    wanted_bytes: int
+
+    @property
+    def amplification(self) -> float:
+        """Stored bytes read per byte wanted."""
+        return self.stored_bytes / max(self.wanted_bytes, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.chunks:,} chunks ({self.missing_chunks:,} missing) in {self.requests:,} requests\n"
+            f"{self.stored_bytes:,} bytes read and {self.decoded_bytes:,} decoded for {self.wanted_bytes:,} wanted: "
+            f"{self.amplification:.3g} read per byte wanted\n"
+            f"{self.route} route to {self.device}: {self.reason}"
+        )
+
+
+def explain(stored: StoredArray, selection: Selection, field: Field) -> Explanation:
+    dtype = field_dtype(stored.metadata.dtype, field)
+    plan, gpu = plan_selection(selection, stored.layout.grid), gpu_for(stored, dtype.base)
+    job = Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype.base), plan.shape + dtype.shape)), field)
+    route = routes.Route("the result is a NumPy array" if len(plan.chunks) else "nothing is selected")
+    found, requests, stored_bytes = 0, 0, 0
+    if len(plan.chunks):
+        route = route if gpu is None else routes.choose_route(gpu, [job])
+        with stored.store.snapshot() as reader:
+            found, requests, stored_bytes = _traffic(locate(job, reader, use_cache=False))
+    return Explanation(
+        device="cpu" if gpu is None else repr(gpu),
+        route=route.name,
+        reason=route.reason,
+        chunks=len(plan.chunks),
+        missing_chunks=len(plan.chunks) - found,
+        requests=requests,
+        stored_bytes=stored_bytes,
+        decoded_bytes=int(job.decoded_bytes.sum()),
+        wanted_bytes=selection.size * dtype.itemsize,
+    )
+
+
+def _traffic(located: Located) -> tuple[int, int, int]:
+    """Chunks that are stored, requests, and bytes."""
+    if isinstance(located.within, Ranges):
+        present = located.within.start != ABSENT
+        return int(present.sum()), int(located.opens_request[present].sum()), int(located.room_bytes[present].sum())
+    nothing = np.zeros_like(located.object)
+    answers = located.reader.fetch(Requests(located.keys, located.object, nothing, nothing), np.empty(0, np.uint8))
+    present = answers.status == FOUND
+    return int(present.sum()), len(located.keys), int(answers.object_size[present].sum())

@@ -1,0 +1,58 @@
+"""One array's share of a read."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.target import Target
+from zarr_gpu.plan.pieces import Plan
+from zarr_gpu.tables import Table, Values
+
+Field: TypeAlias = str | list[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    plan: Plan
+    value: Values  # 0-d, of the target's type
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    stored: StoredArray
+    plan: Plan
+    target: Target
+    field: Field = None
+    padding: Padding | None = None
+
+    @cached_property
+    def shapes(self) -> Table:
+        """Of each chunk."""
+        return self.stored.layout.grid.shapes_of(self.plan.chunks)
+
+    @cached_property
+    def decoded_bytes(self) -> Table:
+        """Of each chunk; for variable-length types, of its references alone."""
+        return self.shapes.prod(axis=1) * self.stored.metadata.dtype.itemsize
+
+    @property
+    def likely_stored_bytes(self) -> Table:
+        """Room for each chunk if it did not compress at all."""
+        return self.decoded_bytes + self.decoded_bytes // 64 + 256
+
+    def take(self, rows: Table) -> "Job":
+        """The job for these chunks alone, in this order."""
+        return replace(self, plan=self.plan.take(rows), padding=None)
+
+
+def field_dtype(dtype: np.dtype[Any], field: Field) -> np.dtype[Any]:
+    """The type that selecting a field, or a list of them, gives."""
+    if field is None:
+        return dtype
+    for name in [field] if isinstance(field, str) else field:
+        if name not in (dtype.names or ()):
+            raise IndexError(f"{dtype} has no field {name!r}")
+    return dtype[field] if isinstance(field, str) else np.dtype([(name, dtype[name]) for name in field])

@@ -1,0 +1,141 @@
+"""Turns a job's chunks into byte ranges, in the order in which they are stored."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.placement import Placement, describe_chunk, place_chunks
+from zarr_gpu.engine.shard_indexes import ABSENT, IndexWalk
+from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
+from zarr_gpu.stores.base import WHOLE, Reader
+from zarr_gpu.tables import Flags, Table, run_starts, sort_rows
+
+
+class Ranges(NamedTuple):
+    """Chunks within shards whose indexes the host has read."""
+
+    start: Table  # or ABSENT
+    size: Table
+    version: Table  # per key
+
+
+class Entries(NamedTuple):
+    """Chunks within shards that go to the device whole, index and all."""
+
+    entry: Table
+    entry_count: Table
+
+
+@dataclass(eq=False)
+class Located:
+    """Tables have a row per chunk of the job, unless they say per key. Without `within`, a chunk is a whole object."""
+
+    job: Job
+    reader: Reader
+    keys: list[str]
+    object: Table  # index into `keys`; sorted
+    changed: Flags  # per key: replaced during the read, so all its chunks must be read again
+    within: Ranges | Entries | None = None
+    refused: Flags = field(init=False)  # per key: the device left a chunk of it to the host
+
+    def __post_init__(self) -> None:
+        self.refused = np.zeros_like(self.changed)
+
+    @cached_property
+    def opens_request(self) -> Flags:
+        """False where a chunk can share the request of the one before it."""
+        opens = run_starts(self.object)
+        if isinstance(self.within, Ranges):
+            opens |= (self._gaps < 0) | (self._gaps > self.job.stored.store.gap_bytes)
+            opens[1:] |= self.within.start[:-1] == ABSENT
+        return opens
+
+    @cached_property
+    def _gaps(self) -> Table:
+        assert isinstance(self.within, Ranges)
+        start, size, _ = self.within
+        gaps = start.copy()
+        gaps[1:] -= (start + size)[:-1]
+        return gaps
+
+    @cached_property
+    def room_bytes(self) -> Table:
+        """What each chunk takes of a buffer. For whole objects it is a guess."""
+        if isinstance(self.within, Ranges):
+            return self.within.size + np.where(self.opens_request, 0, self._gaps)
+        room = self.job.likely_stored_bytes
+        if self.within is not None:
+            room += np.where(
+                self.opens_request, self.job.stored.layout.levels[0].index_bytes(self.within.entry_count), 0
+            )
+        return room
+
+    @cached_property
+    def limit_bytes(self) -> int:
+        """No valid stored chunk is larger."""
+        layout = self.job.stored.layout
+        return layout.chain.stored_limit(layout.grid.largest_shape)
+
+    def job_for(self, objects: Flags) -> Job:
+        """What is left to do for the flagged keys."""
+        return self.job.take(np.flatnonzero(objects[self.object]))
+
+    def damage(self, row: int, cause: object) -> CorruptChunkError:
+        return CorruptChunkError(f"{describe_chunk(self.job.stored, self.job.plan.chunks[row])}: {cause}")
+
+    def check_stored_size(self, row: int, size: int) -> None:
+        if size > self.limit_bytes:
+            raise self.damage(row, f"{size} bytes are stored, and such a chunk takes at most {self.limit_bytes}")
+
+    def check_may_be_absent(self, row: int) -> None:
+        if self.job.stored.options.missing == "raise":
+            where = describe_chunk(self.job.stored, self.job.plan.chunks[row])
+            raise NodeNotFoundError(f'{where}: it is not stored, and missing="raise"')
+
+
+class Part(NamedTuple):
+    """A stretch of located chunks."""
+
+    located: Located
+    begin: int
+    end: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.begin, self.end)
+
+
+def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool = False) -> Located:
+    stored, count = job.stored, len(job.plan.chunks)
+    if not stored.layout.levels:
+        return Located(job, reader, stored.keys(job.plan.chunks), np.arange(count), np.zeros(count, bool))
+    placement = place_chunks(stored.layout, job.plan.chunks)
+    order, opens = sort_rows(list(placement.objects.T), count)
+    keys, object_of = stored.keys(placement.objects[order[opens]]), opens.cumsum() - 1
+    if whole_shards:
+        entries = Entries(placement.entries[0][order], placement.entry_counts[0][order])
+        return Located(job.take(order), reader, keys, object_of, np.zeros(len(keys), bool), entries)
+    walk = IndexWalk(stored, reader, keys, object_of, use_cache)
+    order = _walk_levels(walk, job, placement, order, opens)
+    by_start = np.lexsort((walk.start, object_of))
+    start = walk.start[by_start]
+    ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version)
+    located = Located(job.take(order[by_start]), reader, keys, object_of, walk.changed, ranges)
+    largest = int(ranges.size.argmax())
+    located.check_stored_size(largest, int(ranges.size[largest]))
+    return located
+
+
+def _walk_levels(walk: IndexWalk, job: Job, placement: Placement, order: Table, opens: Flags) -> Table:
+    """Returns the order of the chunks in the walk's tables."""
+    levels = job.stored.layout.levels
+    if len(levels) > 1:
+        order, _ = sort_rows([*placement.objects.T, *placement.entries[:-1]], len(order))
+    for level, entries, shapes in zip(levels, placement.entries, placement.index_shapes, strict=True):
+        walk.descend(level, opens, entries[order], shapes[order])
+        if level is not levels[-1]:
+            opens = opens | run_starts(entries[order])
+    return order

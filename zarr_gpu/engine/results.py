@@ -1,0 +1,125 @@
+"""Makes the array that a read fills, or checks the caller's, and the job that fills it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zarr_gpu.cuda.arrays import address_of, as_array, gpu_of
+from zarr_gpu.cuda.devices import Gpu, resolve
+from zarr_gpu.engine.job import Field, Job, Padding, field_dtype
+from zarr_gpu.engine.read import read_jobs
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.target import Target, check_cast
+from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
+from zarr_gpu.plan.pieces import Plan
+from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.tables import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class PendingRead:
+    """Run `job`, alone or among others, and then take `result()`."""
+
+    job: Job
+    values: Any  # NumPy or CuPy, of the result's shape
+    out: Any = None  # as the caller gave it
+
+    def run(self) -> Any:
+        read_jobs([self.job])
+        return self.result()
+
+    def result(self) -> Any:
+        if self.out is None:
+            return self.values
+        filled = self.job.target.values
+        if filled.size and _address(filled) != _address(self.values):  # its strides did not allow the plan's shape
+            self.values[...] = filled.reshape(self.values.shape)
+        if self.out is not self.values and not isinstance(self.values, np.ndarray):
+            gpu_of(self.values).synchronize()  # its owner's stream is unknown
+        return self.out
+
+
+def prepare_selection(
+    stored: StoredArray,
+    selection: Selection,
+    field: Field = None,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    to_host: bool = False,
+) -> PendingRead:
+    # The result comes first: one that is too large for memory fails at once, and its plan would be large too.
+    values = _result_array(stored, selection.shape, field, out, dtype, to_host)
+    plan = plan_selection(selection, stored.layout.grid)
+    return PendingRead(Job(stored, plan, _target(values, len(selection.shape), plan), field), values, out)
+
+
+def prepare_boxes(
+    stored: StoredArray,
+    boxes: Boxes,
+    field: Field = None,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    pad: Any = None,
+) -> PendingRead:
+    values = _result_array(stored, boxes.result_shape, field, out, dtype)
+    plan = plan_boxes(boxes, stored.layout.grid)
+    padding = None if pad is None else Padding(plan_padding(boxes, plan), _pad_value(pad, values.dtype))
+    target = _target(values, len(boxes.result_shape), plan)
+    return PendingRead(Job(stored, plan, target, field, padding), values, out)
+
+
+def gpu_for(stored: StoredArray, dtype: np.dtype[Any]) -> Gpu | None:
+    """Where the array's results of this type go."""
+    gpu = resolve(stored.options.device)
+    return gpu if gpu is not None and gpu.holds(dtype) else None
+
+
+def _result_array(
+    stored: StoredArray, shape: Shape, field: Field, out: Any, dtype: DTypeLike | None, to_host: bool = False
+) -> Any:
+    source = field_dtype(stored.metadata.dtype, field)
+    shape += source.shape
+    if out is None:
+        wanted = source.base if dtype is None else np.dtype(dtype)
+        wanted = wanted if wanted.isnative else wanted.newbyteorder("=")
+        check_cast(source.base, wanted)
+        gpu = None if to_host else gpu_for(stored, wanted)
+        return np.empty(shape, wanted) if gpu is None else gpu.empty(shape, wanted)
+    values = _writable_view(out)
+    if values.shape != shape:
+        raise ValueError(f"{stored.name}: out has shape {values.shape}, and the selection has {shape}")
+    if dtype is not None and np.dtype(dtype) != values.dtype:
+        raise ValueError(f"{stored.name}: out has type {values.dtype}, and dtype is {np.dtype(dtype)}")
+    check_cast(source.base, values.dtype)
+    return values
+
+
+def _writable_view(out: Any) -> Any:
+    if not (hasattr(out, "__dlpack__") or hasattr(out, "__cuda_array_interface__")):
+        raise TypeError(f"out must be a NumPy, CuPy or DLPack array, not {type(out).__name__}")
+    values = as_array(out)
+    repeats = any(size > 1 and not stride for size, stride in zip(values.shape, values.strides, strict=True))
+    if (repeats and values.size) or (isinstance(values, np.ndarray) and not values.flags.writeable):
+        raise ValueError("out is read-only, or repeats its items by broadcasting")
+    return values
+
+
+def _target(values: Any, rank: int, plan: Plan) -> Target:
+    """Axes past `rank` are those of a record's field."""
+    plain = np.asarray(values) if isinstance(values, np.ndarray) else values  # a subclass may reshape in its own way
+    return Target(plain.reshape(plan.shape + values.shape[rank:]))
+
+
+def _pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
+    try:
+        value = np.array(pad.item() if isinstance(pad, np.number) else pad, dtype).reshape(())
+    except (ValueError, OverflowError, TypeError) as error:
+        raise ValueError(f"pad={pad!r} is not a value of {dtype}: {error}") from None
+    return value
+
+
+def _address(values: Any) -> int:
+    return values.ctypes.data if isinstance(values, np.ndarray) else address_of(values)

@@ -1,0 +1,102 @@
+"""Chooses how a read reaches the GPU. The constants are measurements on an H100 beside 16 Xeon cores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.device.decoding import DeviceDecoder, device_decoder
+from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.engine import waves
+from zarr_gpu.engine.device_gather import can_convert
+from zarr_gpu.engine.device_read import chunk_costs
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.placement import place_chunks
+from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.tables import Table, sort_rows
+from zarr_gpu.threads import core_count
+
+# Decoded bytes a second: one host core by compressor, one core's copy from the page cache, files to the device.
+_CORE_RATES = {"zstd": 0.44e9, "lz4": 0.75e9}
+_COPY_RATE, _DEVICE_RATE = 5e9, 45e9
+# Opening and reading one small file, which no second thread speeds up.
+_HOST_CHUNK_SECONDS = 8e-6
+# A small read on the device takes 2 ms, of which zstd's serial stage is 1.2.
+_WAVE_SECONDS = 0.8e-3
+# A wave waits for its slowest stream: (bytes, seconds) for one zstd chunk, and for checking and decoding LZ4.
+_SERIAL_SECONDS = {
+    "zstd": ((0, 64 * KiB, 256 * KiB), (0.0, 1.2e-3, 2.3e-3)),
+    "lz4": ((0, 64 * KiB, 1 * MiB, 1024 * MiB), (0.0, 4.5e-3, 42e-3, 42.0)),
+}
+# Blosc's streams in its default blocks.
+_BLOSC_STREAM_BYTES = 128 * KiB
+# A result this much smaller than a wave is gathered on the host and crosses the bus in one copy.
+_SMALL_RESULT_SHARE = 32
+# Shards go to the device whole only if a wave holds this many, since waves cannot divide them.
+_SHARDS_PER_WAVE = 4
+
+
+@dataclass(frozen=True)
+class Route:
+    reason: str
+    decoder: DeviceDecoder | None = None  # None: the host decodes
+    gathers_on_device: bool = False
+
+    @property
+    def name(self) -> str:
+        return "host" if self.decoder is None else "device"
+
+
+def prefers_device(chain: Chain, decoded_bytes: Table) -> bool:
+    """The cost model: whether the device would be done with these chunks before the host."""
+    total_bytes, stream_bytes = int(decoded_bytes.sum()), int(decoded_bytes.max())
+    core_seconds, serial_seconds = total_bytes / _COPY_RATE, 0.0
+    for stage in chain.stages:
+        compressor = stage.name
+        if stage.name == "blosc":
+            compressor = stage.configuration["cname"].removesuffix("hc")
+            stream_bytes = min(stream_bytes, _BLOSC_STREAM_BYTES)
+        core_seconds += total_bytes / _CORE_RATES.get(compressor, _COPY_RATE)
+        if compressor in _SERIAL_SECONDS:
+            serial_seconds += float(np.interp(stream_bytes, *_SERIAL_SECONDS[compressor]))
+    host_seconds = core_seconds / min(core_count(), len(decoded_bytes)) + _HOST_CHUNK_SECONDS * len(decoded_bytes)
+    rounds = 1 + total_bytes // (waves.WAVE_BYTES * waves.LANES)
+    return rounds * (_WAVE_SECONDS + serial_seconds) + total_bytes / _DEVICE_RATE < host_seconds
+
+
+def choose_route(gpu: Gpu, jobs: Sequence[Job]) -> Route:
+    """For jobs of one chain, one type and one `decode` option, each with at least one chunk."""
+    stored = jobs[0].stored
+    chain, wish = stored.layout.chain, stored.options.decode
+    if jobs[0].field is not None or not can_convert(stored.metadata.dtype, jobs[0].target.values.dtype):
+        return Route(f"the GPU cannot convert {stored.metadata.dtype}")
+    if wish == "host":
+        reason = 'decode="host"'
+    elif wish == "auto" and not prefers_device(chain, np.concatenate([job.decoded_bytes for job in jobs])):
+        reason = "the host is quicker for these chunks"
+    elif (decoder := device_decoder(chain, trusted=wish == "nvcomp")) is None:
+        reason = f"{' + '.join(stage.name for stage in chain.stages)} has no device form"
+    elif not _chunks_fit(gpu, jobs, decoder):
+        reason = "decoding one chunk would exceed the memory budget"
+    else:
+        return Route("the device is quicker for these chunks" if wish == "auto" else f'decode="{wish}"', decoder, True)
+    is_small = sum(job.target.values.nbytes for job in jobs) * _SMALL_RESULT_SHARE <= waves.WAVE_BYTES
+    return Route(reason, None, not is_small and _chunks_fit(gpu, jobs, None))
+
+
+def _chunks_fit(gpu: Gpu, jobs: Sequence[Job], decoder: DeviceDecoder | None) -> bool:
+    costs = [chunk_costs(job, decoder, job.likely_stored_bytes) for job in jobs]
+    return all(waves.fits(gpu, int(cost.device_bytes.max()), int(cost.pinned_bytes.max())) for cost in costs)
+
+
+def wants_whole_shards(job: Job) -> bool:
+    """Many small shards of which every chunk is wanted: reading their indexes first would double the requests."""
+    layout, shard_shape = job.stored.layout, job.stored.metadata.grid.largest_shape
+    if len(layout.levels) != 1 or layout.levels[0].index_format is None:
+        return False
+    if np.prod(shard_shape, dtype=float) * job.stored.metadata.dtype.itemsize * _SHARDS_PER_WAVE > waves.WAVE_BYTES:
+        return False
+    placement = place_chunks(layout, job.plan.chunks)
+    order, opens = sort_rows(list(placement.objects.T), len(placement.objects))
+    return int(placement.entry_counts[0][order[opens]].sum()) == len(order)

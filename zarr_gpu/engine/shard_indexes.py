@@ -1,0 +1,156 @@
+"""Looks chunks up in their shards' indexes, which are kept between reads."""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from zarr_gpu.codecs.sharding import ShardLevel, check_entries
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.errors import CorruptChunkError
+from zarr_gpu.limits import MiB
+from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, WHOLE, Reader, Requests
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, cut_by_weight, run_starts
+from zarr_gpu.threads import PerProcess
+
+ABSENT = -1  # as a chunk's start
+
+# At 16 bytes an entry, the indexes of 2 TiB in chunks of 256 KiB.
+CACHE_BYTES = 128 * MiB
+# What the key and the Python objects of a cached index take.
+_ENTRY_OVERHEAD_BYTES = 500
+# Indexes are fetched and dropped in batches, so that a read of many shards does not hold them all.
+_BATCH_BYTES = 32 * MiB
+
+
+class _Index(NamedTuple):
+    version: int
+    entries: Table
+
+
+class IndexCache:
+    """The least recently used go first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._indexes: OrderedDict[Hashable, _Index] = OrderedDict()
+        self._held_bytes = 0
+
+    def get(self, name: Hashable) -> _Index | None:
+        with self._lock:
+            if (index := self._indexes.get(name)) is not None:
+                self._indexes.move_to_end(name)
+            return index
+
+    def replace(self, name: Hashable, index: _Index | None) -> None:
+        with self._lock:
+            self._drop(name)
+            if index is not None:
+                self._indexes[name] = index
+                self._held_bytes += index.entries.nbytes + _ENTRY_OVERHEAD_BYTES
+            while self._held_bytes > CACHE_BYTES:
+                self._drop(next(iter(self._indexes)))
+
+    def _drop(self, name: Hashable) -> None:
+        if (index := self._indexes.pop(name, None)) is not None:
+            self._held_bytes -= index.entries.nbytes + _ENTRY_OVERHEAD_BYTES
+
+
+_cache = PerProcess(IndexCache)
+
+
+class _Shard(NamedTuple):
+    """A shard, or a shard within one, and the rows of the chunks that are wanted from it."""
+
+    object: int
+    start: int
+    size: int
+    rows: slice
+    index_shape: Shape
+
+
+class IndexWalk:
+    """Narrows each chunk's byte range from its whole object, one level of sharding at a time.
+
+    A cached index is trusted only as far as the fetch of a chunk, which names its version, will test it.
+    """
+
+    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table, use_cache: bool) -> None:
+        self._stored, self._reader, self._keys, self._object, self._use_cache = (
+            stored,
+            reader,
+            keys,
+            object_of,
+            use_cache,
+        )
+        self.start, self.size = np.zeros_like(object_of), np.full_like(object_of, WHOLE)
+        self.version = np.full(len(keys), ANY_VERSION)
+        self.changed = np.zeros(len(keys), bool)
+
+    def descend(self, level: ShardLevel, opens_shard: Flags, entries: Table, index_shapes: Table) -> None:
+        """Chunks of one shard are neighbours, and `opens_shard` marks the first of each."""
+        first = np.flatnonzero(opens_shard)
+        bounds = [*first.tolist(), len(entries)]
+        columns = self._object[first].tolist(), self.start[first].tolist(), self.size[first].tolist()
+        shards = map(_Shard, *columns, map(slice, bounds, bounds[1:]), map(tuple, index_shapes[first].tolist()))
+        unknown = [shard for shard in shards if shard.start != ABSENT and not self._from_cache(shard, entries)]
+        if not unknown:
+            return
+        index_bytes = np.array([level.index_bytes(math.prod(shard.index_shape)) for shard in unknown])
+        for begin, end in cut_by_weight(index_bytes, _BATCH_BYTES):
+            self._from_store(level, unknown[begin:end], index_bytes[begin:end], entries)
+
+    def _name(self, shard: _Shard) -> Hashable:
+        return self._stored.identity, self._keys[shard.object], shard.start, shard.size, shard.index_shape
+
+    def _from_cache(self, shard: _Shard, entries: Table) -> bool:
+        index = _cache().get(self._name(shard)) if self._use_cache else None
+        if index is None or (shard.size != WHOLE and index.version != self.version[shard.object]):
+            return False
+        found = index.entries[entries[shard.rows]]
+        present = np.count_nonzero(found[:, 0] != ABSENT)
+        if present < (len(found) if self._stored.options.missing == "raise" else 1):
+            return False
+        self._narrow(shard, index.version, found)
+        return True
+
+    def _from_store(self, level: ShardLevel, shards: list[_Shard], index_bytes: Table, entries: Table) -> None:
+        object_of, start, size = np.array([shard[:3] for shard in shards]).T
+        asked = np.where(size == WHOLE, index_bytes, np.minimum(index_bytes, size))
+        if not level.index_at_start:
+            start = start + np.maximum(size, 0) - asked
+        opens = run_starts(object_of)
+        objects, key_of = object_of[opens], opens.cumsum() - 1
+        requests = Requests([self._keys[i] for i in objects.tolist()], key_of, start, asked, self.version[objects])
+        buffer = np.empty(asked.sum(), np.uint8)
+        answers = self._reader.fetch(requests, buffer)
+        columns = answers.status.tolist(), answers.offset.tolist(), answers.size.tolist(), key_of.tolist()
+        for shard, status, offset, length, key in zip(shards, *columns, strict=True):
+            index = None
+            if status == FOUND:
+                shard_bytes = int(answers.object_size[key]) if shard.size == WHOLE else shard.size
+                table = self._parse(level, shard, buffer[offset : offset + length], shard_bytes)
+                version = int(answers.version[key])
+                self._narrow(shard, version, table[entries[shard.rows]])
+                index = _Index(version, table) if version != ANY_VERSION and answers.settled[key] else None
+            else:
+                self.start[shard.rows] = ABSENT
+                self.changed[shard.object] |= status != MISSING or shard.size != WHOLE
+            _cache().replace(self._name(shard), index)
+
+    def _parse(self, level: ShardLevel, shard: _Shard, data: Bytes, shard_bytes: int) -> Table:
+        try:
+            table = level.decode_index(data, shard.index_shape)
+            check_entries(table, shard_bytes)
+        except CorruptChunkError as error:
+            key = self._keys[shard.object].removeprefix(self._stored.prefix)
+            raise CorruptChunkError(f"{self._stored.name}, shard {key}: {error}") from None
+        return table
+
+    def _narrow(self, shard: _Shard, version: int, found: Table) -> None:
+        self.version[shard.object] = version
+        self.start[shard.rows] = np.where(found[:, 0] == ABSENT, ABSENT, found[:, 0] + shard.start)
+        self.size[shard.rows] = found[:, 1]

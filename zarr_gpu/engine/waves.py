@@ -1,0 +1,81 @@
+"""Runs work on a GPU in waves under the memory budget, a few at a time so that their stages overlap."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from zarr_gpu.cuda import budget
+from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.tables import Table, Values, cut_by_weight
+from zarr_gpu.threads import parallel_map
+
+# Decoded bytes. On an H100, waves of 64 MiB lose up to 30%, and those of 256 MiB gain little.
+WAVE_BYTES = 128 * MiB
+# One wave is fetched while one crosses the bus and one is decoded.
+LANES = 3
+# What a wave's small tables take beyond their rows, each being padded and aligned.
+_FIXED_BYTES = 64 * KiB
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """A row per unit of work, which no wave divides."""
+
+    decoded_bytes: Table
+    device_bytes: Table
+    pinned_bytes: Table
+
+    def weights(self, gpu: Gpu) -> Values:
+        """Each unit's share of a full wave."""
+        device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in budget.limits(gpu))
+        shares = self.decoded_bytes / WAVE_BYTES, self.device_bytes / device_bytes, self.pinned_bytes / pinned_bytes
+        return np.maximum.reduce(shares)
+
+
+def fits(gpu: Gpu, device_bytes: int, pinned_bytes: int) -> bool:
+    """Whether one unit is within the budget when it has all of it."""
+    device_limit, pinned_limit = budget.limits(gpu)
+    return device_bytes + _FIXED_BYTES <= device_limit and pinned_bytes + _FIXED_BYTES <= pinned_limit
+
+
+def run_waves(gpu: Gpu, costs: Costs, run: Callable[[Workspace, int, int], None]) -> None:
+    """Calls `run(work, begin, end)` for stretches of the units, on several threads; it waits for its own stream.
+
+    A wave that runs out of memory is run again in smaller ones. `MemoryError` means that one unit alone does not fit.
+    """
+    weights = costs.weights(gpu)
+    total = float(weights.sum())
+    # Equal waves, rather than full ones and a small one that costs nearly as much time.
+    limit, lanes = min(1.0, total / max(math.ceil(total), 1) + float(weights.max())), LANES
+    left, short_of_memory = [(0, len(weights))], threading.Event()
+
+    def attempt(wave: tuple[int, int]) -> bool:
+        if short_of_memory.is_set():
+            return False
+        needs = (int(table[slice(*wave)].sum()) + _FIXED_BYTES for table in (costs.device_bytes, costs.pinned_bytes))
+        try:
+            with gpu.activate(), budget.lease(gpu, *needs) as lease:
+                run(lease.work, *wave)
+        except MemoryError:
+            short_of_memory.set()
+            return False
+        return True
+
+    while True:
+        waves = [(first + a, first + b) for first, end in left for a, b in cut_by_weight(weights[first:end], limit)]
+        left = [wave for wave, done in zip(waves, parallel_map(attempt, waves, lanes), strict=True) if not done]
+        if not left:
+            return
+        budget.release_memory()
+        short_of_memory.clear()
+        if divisible := [float(weights[begin:end].sum()) for begin, end in left if end - begin > 1]:
+            limit = max(divisible) / 2
+        elif lanes > 1:
+            lanes = 1
+        else:
+            raise MemoryError(f"GPU {gpu.number} has no room for one chunk and its scratch")
