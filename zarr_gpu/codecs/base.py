@@ -3,6 +3,7 @@
 import importlib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
@@ -13,6 +14,7 @@ import numpy as np
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
 from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, KiB
+from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Bytes, Shape, Table, Values
 
 Size = TypeVar("Size", int, Table)
@@ -90,6 +92,7 @@ class Source:
     fill: Values  # 0-d, as the array codecs before this one leave it
     format: Literal[2, 3, "n5"]
     serialized: bool = False  # whether an array-to-bytes codec came before
+    later: Sequence[CodecSpec] = ()  # the codecs after this one
 
 
 class Codec(ABC):

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numcodecs import blosc, lz4
+from numcodecs import blosc
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.lz4 import decode_block
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -159,5 +160,6 @@ def _snappy_to_raw(stream: Bytes, size: int) -> Bytes:
 def _lz4_to_snappy(stream: Bytes, size: int) -> Bytes:
     from cramjam import snappy
 
-    raw = lz4.decompress(WORD.pack(size) + stream.tobytes())
-    return wrap(min(raw, snappy.compress_raw(raw), key=len))
+    raw = decode_block(stream, size)
+    compressed = wrap(snappy.compress_raw(raw.tobytes()))
+    return compressed if len(compressed) < size else raw

@@ -9,10 +9,11 @@ import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes
 from zarr_gpu.codecs.raw import Raw
-from zarr_gpu.codecs.registry import bind_codec, naming
+from zarr_gpu.codecs.registry import bind_codec
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
 from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
+from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Bytes, Shape, Values
 
@@ -109,8 +110,8 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
     stages: list[Codec] = []
     if source.format == 2:
         specs = [CodecSpec("bytes"), *specs] if Raw.has_unused_bits(stored_dtype) else specs
-    for spec in specs:
-        codec = bind_codec(spec, source)
+    for position, spec in enumerate(specs):
+        codec = bind_codec(spec, replace(source, later=specs[position + 1 :]))
         if source.format == 3:
             _check_place(codec, source, spec)
         if isinstance(codec, Transpose) and not stages:

@@ -5,24 +5,22 @@ from typing import Any
 
 import numpy as np
 
-
-def is_extension(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__module__.startswith("ml_dtypes")
+from zarr_gpu.metadata.dtypes import is_small_type, kind_of
 
 
 def component(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Half of a complex number; any other type itself."""
-    if dtype.kind == "c" or (is_extension(dtype) and "complex" in dtype.name):
-        return np.dtype(float_info(dtype).dtype)
-    return dtype
+    """Half of a complex number, also of one that is held as a record; any other type itself."""
+    if dtype.names == ("real", "imag") and dtype["real"] == dtype["imag"]:
+        return dtype["real"]
+    return np.dtype(float_info(dtype).dtype) if kind_of(dtype) == "c" else dtype
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "iu" or (is_extension(dtype) and "int" in dtype.name)
+    return kind_of(dtype) in "iu"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or (is_extension(dtype) and "float" in dtype.name)
+    return kind_of(dtype) == "f"
 
 
 def integer_info(dtype: np.dtype[Any]) -> Any:
@@ -35,7 +33,7 @@ def float_info(dtype: np.dtype[Any]) -> Any:
 
 def used_bits(dtype: np.dtype[Any]) -> int:
     """How many of an item's bits carry its value."""
-    if is_extension(dtype) and dtype.itemsize == 1:
+    if is_small_type(dtype) and dtype.itemsize == 1:
         return (integer_info(dtype) if is_integer(dtype) else float_info(dtype)).bits
     return 8 * dtype.itemsize
 
@@ -48,7 +46,7 @@ def leaves(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
 
 
 def plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The same layout with unsigned integers for extension types, whose bytes NumPy does not reliably swap."""
+    """The same layout with unsigned integers for the types of ml_dtypes, whose bytes NumPy does not reliably swap."""
     if dtype.subdtype is not None:
         return np.dtype((plain(dtype.base), dtype.shape))
     if dtype.names is not None:
@@ -56,7 +54,7 @@ def plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
         formats = [plain(dtype[name]) for name in dtype.names]
         offsets = [dtype.fields[name][1] for name in dtype.names]
         return np.dtype({"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
-    if not is_extension(dtype):
+    if not is_small_type(dtype):
         return dtype
     part = np.dtype(f"u{component(dtype).itemsize}")
     return part if part.itemsize == dtype.itemsize else np.dtype([("real", part), ("imag", part)])

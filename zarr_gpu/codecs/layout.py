@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import MAX_CODECS, Chain, bind_chain
-from zarr_gpu.codecs.registry import bind_codec, naming
+from zarr_gpu.codecs.registry import bind_codec
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
 from zarr_gpu.codecs.shard_index import ShardLevel
 from zarr_gpu.codecs.sharding import Sharding
 from zarr_gpu.errors import MetadataError
+from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.grid import ChunkGrid, VaryingAxis
 from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec
 from zarr_gpu.tables import Shape

@@ -35,3 +35,8 @@ class Lz4(Codec):
         out = np.empty(size, BYTE) if out is None else out
         lz4.decompress(data, out)
         return out
+
+
+def decode_block(block: Bytes, size: int) -> Bytes:
+    """A bare block, inside another format. The caller has checked `size`."""
+    return wrap(lz4.decompress(size.to_bytes(HEADER_BYTES, "little") + block.tobytes()))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
+from zarr_gpu.metadata.fields import as_extension, as_list, may_ignore
 from zarr_gpu.metadata.model import CodecSpec
 
 REQUIRED: Any = object()
@@ -74,18 +75,7 @@ class Settings:
         return value
 
     def codecs(self, key: str) -> tuple[CodecSpec, ...]:
-        entries = self.get(key)
-        if not isinstance(entries, list | tuple):
-            raise self.invalid(key, "a list of codecs")
-        entries = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-        if not all(
-            isinstance(entry, dict)
-            and isinstance(entry.get("name"), str)
-            and isinstance(entry.get("configuration", {}), dict)
-            for entry in entries
-        ):
-            raise self.invalid(key, "a list of codecs")
-        return tuple(CodecSpec(entry["name"], entry.get("configuration", {})) for entry in entries)
+        return tuple(CodecSpec(*as_extension(entry, f"each of {key}")) for entry in as_list(self.get(key), key))
 
     def ignore_unknown(self) -> None:
         """For streams that describe themselves: writers of v2 add keys that matter only to their own encoder."""
@@ -97,7 +87,6 @@ class Settings:
     def finish(self) -> dict[str, Any]:
         """The configuration in force. A key that was never read may change what the bytes mean."""
         for key, value in self.given.items():
-            optional = isinstance(value, dict) and value.get("must_understand") is False
-            if key not in self._read and not optional and not self._ignore_unknown:
+            if key not in self._read and not may_ignore(value) and not self._ignore_unknown:
                 raise UnsupportedError(f"unknown configuration key {key!r:.80}")
         return self._read

@@ -13,11 +13,11 @@ import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, join
 from zarr_gpu.codecs.chain import Chain, bind_chain
-from zarr_gpu.codecs.registry import naming
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.limits import MAX_SHARD_ENTRIES
+from zarr_gpu.metadata.fields import naming
 from zarr_gpu.tables import Bytes, Shape, Values
 
 __all__ = ["ShardLevel", "Sharding", "check_entries"]

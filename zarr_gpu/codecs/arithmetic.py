@@ -1,0 +1,130 @@
+"""The v3 extensions `scale_offset` and `cast_value`."""
+
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.codecs import items
+from zarr_gpu.codecs.base import ElementCodec, Form, Source
+from zarr_gpu.codecs.casting import ROUNDINGS, cast, widen
+from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.errors import MetadataError
+from zarr_gpu.metadata.dtypes import parse_v3_dtype
+from zarr_gpu.metadata.fields import naming
+from zarr_gpu.metadata.fill import parse_fill
+from zarr_gpu.tables import Bytes, Values
+
+
+class Arithmetic(ElementCodec):
+    def encoded_fill(self, fill: Values) -> Values:
+        try:
+            return self.encode(fill).reshape(())
+        except ValueError as error:
+            raise MetadataError(f"cannot encode the fill value: {error}") from error
+
+
+class ScaleOffset(Arithmetic):
+    """(value - offset) * scale, in the array's own type."""
+
+    def configure(self, settings: Settings, source: Source) -> None:
+        _check_real(self.dtype)
+        self._offset, self._scale = (
+            settings.keep(key, widen(_scalar(settings.get(key, default), self.dtype, key)).item())
+            for key, default in (("offset", 0), ("scale", 1))
+        )
+        if not self._scale or not np.isfinite([float(self._scale), float(self._offset)]).all():
+            raise MetadataError("scale and offset must be finite, and scale must not be 0")
+
+    def encode(self, values: Values) -> Values:
+        values = values.ravel()
+        if items.is_integer(self.dtype):
+            wide = widen(values)
+            self._check_range(*((int(end) - self._offset) * self._scale for end in (wide.min(), wide.max())))
+            return ((wide - self._offset) * self._scale).astype(self.dtype)
+        with np.errstate(all="ignore"):
+            return self._finite(values, (values - self.dtype.type(self._offset)) * self.dtype.type(self._scale))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        values = values.ravel()
+        with np.errstate(all="ignore"):
+            if not items.is_integer(self.dtype):
+                return self._finite(values, values / self.dtype.type(self._scale) + self.dtype.type(self._offset))
+            wide = widen(values)
+            if (wide % self._scale).any():
+                raise ValueError(f"a value is no multiple of the scale {self._scale}")
+            self._check_range(*(int(end) // self._scale + self._offset for end in (wide.min(), wide.max())))
+            return (wide // self._scale + self._offset).astype(self.dtype)
+
+    def _check_range(self, *results: int) -> None:
+        limits = items.integer_info(self.dtype)
+        for result in results:
+            if not limits.min <= result <= limits.max:
+                raise ValueError(f"scale_offset gives {result}, which {self.dtype} cannot hold")
+
+    def _finite(self, values: Values, results: Values) -> Values:
+        finite = np.isfinite(results)
+        if not finite.all() and (np.isfinite(values) & ~finite).any():
+            raise ValueError(f"scale_offset gives a value that {self.dtype} cannot hold")
+        return results
+
+
+class CastValue(Arithmetic):
+    def configure(self, settings: Settings, source: Source) -> None:
+        self.encoded_dtype = parse_v3_dtype(settings.get("data_type"))
+        _check_real(self.dtype)
+        _check_real(self.encoded_dtype)
+        self._rounding = settings.choice("rounding", tuple(ROUNDINGS), "nearest-even")
+        rules = ("clamp", "wrap") if items.is_integer(self.encoded_dtype) else ("clamp",)
+        self._out_of_range = settings.choice("out_of_range", rules, None)
+        maps = settings.get("scalar_map", {})
+        if not isinstance(maps, dict) or maps.keys() - {"encode", "decode"}:
+            raise settings.invalid("scalar_map", "an object with encode and decode")
+        self._encode_map = _scalar_map(maps.get("encode", []), self.dtype, self.encoded_dtype)
+        self._decode_map = _scalar_map(maps.get("decode", []), self.encoded_dtype, self.dtype)
+        self._fill = source.fill
+
+    def check_writable(self, form: Form) -> None:
+        try:
+            back = self.decode(self.encode(self._fill), form, None)[0]
+        except ValueError as error:
+            raise MetadataError(f"cannot decode the fill value: {error}") from error
+        if not np.array_equal(widen(back), widen(self._fill), equal_nan=True):
+            raise MetadataError(f"the fill value {self._fill} would read back as {back}")
+
+    def encode(self, values: Values) -> Values:
+        return self._cast(values.ravel(), self._encode_map)
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        return self._cast(values.ravel(), self._decode_map)
+
+    def _cast(self, values: Values, scalar_map: tuple[Values, Values]) -> Values:
+        keys, results = scalar_map
+        if not len(keys):
+            return cast(values, results.dtype, self._rounding, self._out_of_range)
+        wide = widen(values)
+        nearest = keys.searchsorted(wide).clip(max=len(keys) - 1)
+        unmapped = (keys[nearest] != wide) & ~(np.isnan(keys[nearest]) & np.isnan(wide))
+        mapped = results[nearest]
+        mapped[unmapped] = cast(values[unmapped], results.dtype, self._rounding, self._out_of_range)
+        return mapped
+
+
+def _scalar_map(pairs: Any, source: np.dtype[Any], target: np.dtype[Any]) -> tuple[Values, Values]:
+    """Sorted keys, and what each maps to. Of equal keys the first counts."""
+    if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
+        raise MetadataError("scalar_map must hold lists of pairs")
+    keys = widen(np.array([_scalar(key, source, "scalar_map") for key, _ in pairs], source))
+    results = np.array([_scalar(result, target, "scalar_map") for _, result in pairs], target)
+    order = keys.argsort(kind="stable")
+    return keys[order], results[order]
+
+
+def _scalar(value: Any, dtype: np.dtype[Any], key: str) -> Values:
+    """Scalars are written like fill values."""
+    with naming(key):
+        return parse_fill(value, dtype)
+
+
+def _check_real(dtype: np.dtype[Any]) -> None:
+    if not (items.is_integer(dtype) or items.is_float(dtype)):
+        raise MetadataError(f"takes integers and floats, not {dtype}")

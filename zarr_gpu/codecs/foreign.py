@@ -1,0 +1,83 @@
+"""Any other codec that numcodecs knows, such as one that the user or a package has registered."""
+
+from typing import Any
+
+import numcodecs
+import numpy as np
+from numcodecs.compat import ensure_ndarray
+from numcodecs.errors import UnknownCodecError
+
+from zarr_gpu.codecs.base import Codec, Form, Size, Source
+from zarr_gpu.codecs.registry import LEGACY_PREFIX, find_codec
+from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.errors import MetadataError, UnsupportedError
+from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, MiB
+from zarr_gpu.tables import Bytes, Values
+
+# Nothing is known of its output. Image formats have large headers, and text takes several bytes for one.
+MAX_GROWTH, MAX_OVERHEAD_BYTES = 16, MiB
+
+
+class Foreign(Codec):
+    """It is given the chunk as an array, so that an image codec sees its shape. Its memory is not ours to bound."""
+
+    takes_objects = True
+
+    def configure(self, settings: Settings, source: Source) -> None:
+        configuration = {key: settings.keep(key, value) for key, value in settings.given.items()}
+        configuration["id"] = self.name.removeprefix(LEGACY_PREFIX)
+        self._codec = _get_codec(configuration)
+        if source.format == 3 and not source.serialized:
+            later = (find_codec(spec.name) for spec in source.later)
+            self.kind = "array" if any(codec and codec.kind == "serializer" for codec in later) else "serializer"
+
+    def encoded_bound(self, decoded_bytes: Size) -> Size:
+        return MAX_GROWTH * decoded_bytes + MAX_OVERHEAD_BYTES
+
+    def encoded_form(self, form: Form) -> Form:
+        if self.kind == "array":
+            return form
+        return Form.stream(min(self.encoded_bound(form.bound), max(2 * form.bound, MAX_VARIABLE_CHUNK_BYTES)))
+
+    def encode(self, values: Values) -> Values:
+        # A copy, because it may work in place.
+        return _as_array(self._codec.encode(values.astype(object if values.dtype.hasobject else values.dtype)))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        return _as_array(self._codec.decode(values.copy()))
+
+
+def _as_array(result: Any) -> Values:
+    """In the order of its memory, which is how zarr-python flattens it."""
+    values = result if isinstance(result, np.ndarray) else ensure_ndarray(result)
+    return values.T if values.flags.f_contiguous and not values.flags.c_contiguous else values
+
+
+def _get_codec(configuration: dict[str, Any]) -> Any:
+    refusal = UnsupportedError("is refused, because unpickling stored bytes would run whatever code they hold")
+    if _mentions_pickle(configuration):
+        raise refusal
+    try:
+        codec = numcodecs.get_codec(configuration)
+    except UnknownCodecError:
+        if configuration["id"].startswith("imagecodecs_"):
+            remedy = "install imagecodecs and call imagecodecs.numcodecs.register_codecs()"
+        else:
+            remedy = "install the package that has it, or call numcodecs.register_codec"
+        raise UnsupportedError(f"is unknown; {remedy}") from None
+    except ImportError as error:
+        raise UnsupportedError(f"needs a package: {error}") from error
+    except Exception as error:  # the constructor is other people's code
+        raise MetadataError(f"has an invalid configuration: {error}") from error
+    if isinstance(codec, numcodecs.Pickle):
+        raise refusal
+    return codec
+
+
+def _mentions_pickle(value: Any) -> bool:
+    """Anywhere: a codec may build others from its configuration, or pass on `allow_pickle`."""
+    if isinstance(value, dict):
+        return any(_mentions_pickle(item) or (item and _mentions_pickle(key)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_mentions_pickle, value))
+    return isinstance(value, str) and "pickle" in value.lower()

@@ -1,0 +1,50 @@
+"""The byte shuffle of HDF5 and numcodecs. As in HDF5, bytes after the last whole element stay in place."""
+
+import numpy as np
+
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes
+from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.errors import MetadataError
+from zarr_gpu.limits import MAX_CHUNK_BYTES
+from zarr_gpu.tables import Bytes, Values
+
+# NumPy copies along the target's last axis, which is slow if that is a few bytes long.
+MAX_COLUMN_COPIES = 16
+
+
+class Shuffle(Codec):
+    def configure(self, settings: Settings, source: Source) -> None:
+        item_bytes = 1 if source.fill.dtype.hasobject else source.fill.dtype.itemsize
+        # netCDF-C writes 0 and shuffles by the item size.
+        self._given = settings.integer("elementsize", 0, MAX_CHUNK_BYTES, item_bytes)
+        self._element_bytes = settings.keep("elementsize", self._given or item_bytes)
+
+    def encoded_bytes(self, decoded_bytes: Size) -> Size:
+        return decoded_bytes
+
+    def check_writable(self, form: Form) -> None:
+        if not self._given:
+            raise MetadataError("elementsize 0 means no shuffle to some readers; give the item size")
+        if (form.size or 0) % self._element_bytes:
+            raise MetadataError(f"elementsize {self._element_bytes} does not divide a chunk of {form.size} bytes")
+
+    def encode(self, values: Values) -> Values:
+        data = as_bytes(values)
+        return _transpose(data, len(data) // self._element_bytes, self._element_bytes, None)
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        data = as_bytes(values)
+        return _transpose(data, self._element_bytes, len(data) // self._element_bytes, out)
+
+
+def _transpose(data: Bytes, rows: int, columns: int, out: Bytes | None) -> Bytes:
+    out = np.empty(len(data), BYTE) if out is None else out
+    whole = rows * columns
+    source, target = data[:whole].reshape(rows, columns), out[:whole].reshape(columns, rows).T
+    if rows <= MAX_COLUMN_COPIES:
+        for row in range(rows):
+            target[row] = source[row]
+    else:
+        target[...] = source
+    out[whole:] = data[whole:]
+    return out

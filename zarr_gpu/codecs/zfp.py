@@ -1,0 +1,117 @@
+"""zfp: the v3 extension, whose streams have no header, and numcodecs' zfpy, whose streams have one."""
+
+import math
+
+import numpy as np
+
+from zarr_gpu.codecs import items, zfp_stream
+from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.codecs.zfp_stream import EXPONENT_BIAS, LENGTH_BITS, MAX_BITS, MAX_PRECISION, MIN_EXPONENT, Mode
+from zarr_gpu.errors import CorruptChunkError, UnsupportedError
+from zarr_gpu.tables import Bytes, Values
+
+LEGACY_MODES = {2: "fixed_rate", 3: "fixed_precision", 4: "fixed_accuracy", 5: "reversible"}
+PARAMETERS = {"fixed_rate": "rate", "fixed_precision": "precision", "fixed_accuracy": "tolerance"}
+# A block of floats starts with a flag and an exponent; with fewer bits the library overruns its buffer.
+MIN_BLOCK_BITS = {np.dtype(np.float32): 9, np.dtype(np.float64): 12}
+# zarrs, whose codec this is, counts a rate over a block of three axes, whatever the rank.
+EXTENSION_BLOCK_VALUES = 64
+
+
+class Zfp(Codec):
+    kind = "serializer"
+
+    def configure(self, settings: Settings, source: Source) -> None:
+        self._zfpy = require("zfpy")
+        self._has_header = settings.legacy
+        self._block_values = 4 ** max(len(source.form.array_shape), 1)
+        is_integer = items.is_integer(self.dtype) or self.dtype.kind in "mM"
+        if not (is_integer or items.is_float(self.dtype)) or not self.dtype.isnative:
+            raise UnsupportedError(f"takes real numbers in native byte order, not {self.dtype}")
+        self._wide = np.dtype(f"{'i' if is_integer else 'f'}{max(self.dtype.itemsize, 4)}")
+        # Narrow integers are centred on zero and moved to the top of 31 bits.
+        bits = items.used_bits(self.dtype)
+        self._shift = 31 - bits if is_integer and bits < 32 else 0
+        self._centre = 1 << bits - 1 if self._shift and not items.integer_info(self.dtype).min else 0
+        self._arguments: dict[str, float] | None = {}
+        self._mode = self._read_mode(settings)
+
+    def _read_mode(self, settings: Settings) -> Mode:
+        if settings.legacy:
+            settings.ignore_unknown()
+            name = LEGACY_MODES[settings.choice("mode", tuple(LEGACY_MODES), 4)]
+        else:
+            name = settings.choice("mode", (*LEGACY_MODES.values(), "expert"))
+        if name == "expert":
+            self._arguments = None
+            min_bits = max(settings.integer("minbits", 0, 1 << 15), 1)
+            return Mode(
+                min_bits,
+                min(settings.integer("maxbits", min_bits, (1 << 32) - 1), 1 << 15),
+                settings.integer("maxprec", 1, MAX_PRECISION),
+                max(settings.integer("minexp", -(1 << 31), (1 << 15) - 1 - EXPONENT_BIAS), -EXPONENT_BIAS),
+            )
+        if name == "reversible" or (settings.legacy and settings.number(PARAMETERS[name], -1) < 0):
+            return Mode(min_exponent=MIN_EXPONENT - 1)
+        if name == "fixed_precision":
+            precision = min(settings.integer("precision", 0, (1 << 32) - 1), MAX_PRECISION) or MAX_PRECISION
+            self._arguments = {"precision": precision}
+            return Mode(max_precision=precision)
+        value = settings.number(PARAMETERS[name])
+        if value < 0:
+            raise settings.invalid(PARAMETERS[name], "a number that is not negative")
+        if name == "fixed_accuracy":
+            self._arguments = {"tolerance": value}
+            return Mode(min_exponent=math.frexp(value)[1] - 1 if value else MIN_EXPONENT)
+        bits = value * (self._block_values if settings.legacy else EXTENSION_BLOCK_VALUES)
+        if bits > MAX_BITS:
+            raise settings.invalid("rate", f"at most {MAX_BITS} bits a block")
+        bits = max(math.floor(bits + 0.5), MIN_BLOCK_BITS.get(self._wide, 1))
+        self._arguments = {"rate": bits / self._block_values}
+        return Mode(bits, bits)
+
+    def encoded_form(self, form: Form) -> Form:
+        shape = form.array_shape or (1,)
+        if len(shape) > 4 or max(shape) > 1 << LENGTH_BITS // len(shape):
+            raise UnsupportedError(f"cannot hold a chunk of shape {shape}")
+        blocks = math.prod(-(-length // 4) for length in shape)
+        block_bits = max(self._mode.min_bits, 64 + self._block_values * (8 * self._wide.itemsize + 2))
+        return Form.stream(blocks * block_bits // 8 + 32)
+
+    def check_writable(self, form: Form) -> None:
+        if self._arguments is None:
+            raise UnsupportedError("zfp's expert mode can be read, but not written")
+        if self._has_header and self._wide != self.dtype:
+            raise UnsupportedError(
+                f"other readers take only signed integers and floats of 32 or 64 bits, not {self.dtype}"
+            )
+
+    def encode(self, values: Values) -> Values:
+        if self._arguments is None:
+            raise UnsupportedError("zfp's expert mode can be read, but not written")
+        wide = np.atleast_1d(values).astype(self._wide)
+        if self._shift:
+            wide = (wide - self._centre) << self._shift
+        elif self.dtype.kind == "u" and wide.min() < 0:
+            raise ValueError(f"zfp cannot store {values.max()}: it holds {self.dtype} as {self._wide}")
+        elif self._wide.kind == "f" and self._arguments and not np.isfinite(wide).all():
+            raise ValueError("zfp stores NaN and infinity only in reversible mode; they would spoil their neighbours")
+        return wrap(self._zfpy.compress_numpy(wide, write_header=self._has_header, **self._arguments))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        if self._has_header:
+            stream = as_bytes(values).tobytes()
+        else:
+            stream = zfp_stream.add_header(as_bytes(values), self._wide, form.shape or (1,), self._mode)
+        header = zfp_stream.read_header(stream)
+        # numcodecs' bitround hands on the bits of floats as integers.
+        if math.prod(header.shape) != form.count or header.dtype not in (self._wide, f"i{self._wide.itemsize}"):
+            raise CorruptChunkError(f"holds {header.shape} of {header.dtype}, expected {form.shape} of {self._wide}")
+        wide = zfp_stream.decompress(stream, header).view(self._wide)
+        if self._shift:
+            limits = items.integer_info(self.dtype)
+            wide = np.clip((wide >> self._shift) + self._centre, limits.min, limits.max)
+        elif self.dtype.kind == "u":
+            wide = np.maximum(wide, 0)
+        return wide.astype(self.dtype, copy=False)
