@@ -1,0 +1,51 @@
+"""The decompressors that nvCOMP provides: LZ4 behind our check, and zstd for data that the user trusts."""
+
+import ctypes
+
+from zarr_gpu.codecs.base import Size
+from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES
+from zarr_gpu.codecs.device.streams import Load, Outcome, Streams, stand_in
+from zarr_gpu.cuda import nvcomp
+from zarr_gpu.cuda.program import Program
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.limits import KiB
+
+# Each decodes to one zero byte: a token and a literal; a frame header and a raw block.
+LZ4_STAND_IN = bytes.fromhex("10 00")
+ZSTD_STAND_IN = bytes.fromhex("28b52ffd 20 01 090000 00")
+# A size, a status and a sink for each stream; they, the stand-in and nvCOMP's scratch are five allocations.
+STREAM_BYTES, FIXED_BYTES = 13, 5 * ALLOCATION_BYTES + len(ZSTD_STAND_IN)
+
+
+class Lz4Check(ctypes.Structure):
+    _fields_ = (("streams", Streams),)
+
+
+_CHECK_LZ4 = Program(["stream_table.cu", "lz4_check.cu"]).kernel("check_lz4", Lz4Check)
+
+
+class Lz4:
+    """Decodes only blocks that fill their capacity exactly."""
+
+    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
+        return 0 * total + streams * STREAM_BYTES + FIXED_BYTES  # nvCOMP itself asks for none
+
+    def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        work.launch(_CHECK_LZ4, streams.count, 1, streams=streams)
+        return _decompress(work, "LZ4", streams, load, LZ4_STAND_IN)
+
+
+class TrustedZstd:
+    """Unsafe on damaged frames, and blind to their checksums."""
+
+    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
+        return total * 7 // 2 + streams * 8 * KiB + FIXED_BYTES  # nvCOMP 6.0 asks for 3.1 times and 7 KiB
+
+    def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        return _decompress(work, "Zstd", streams, load, ZSTD_STAND_IN)
+
+
+def _decompress(work: Workspace, codec: nvcomp.Codec, streams: Streams, load: Load, sound_stream: bytes) -> Outcome:
+    stand_in(work, streams, sound_stream)
+    tables = streams.sources, streams.sizes, streams.targets, streams.capacities
+    return Outcome(*nvcomp.decompress(work, codec, streams.count, *tables, load.largest, load.total))

@@ -1,0 +1,199 @@
+"""Our zstd decoder: scratch and launches for kernels/zstd.
+
+It works on every block of every frame at once, and is safe on damaged input. It declines dictionaries, streams
+near 1 GiB and those with more than a block per KiB.
+"""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+from zarr_gpu.codecs.base import Size
+from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES, WARP, ceil_div, words
+from zarr_gpu.codecs.device.streams import Load, Outcome, Streams
+from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.limits import GiB, KiB
+
+# A stream may have capacity / BYTES_PER_BLOCK + SPARE_BLOCKS blocks.
+BYTES_PER_BLOCK, SPARE_BLOCKS = 1024, 16
+# Positions and distances fit 30 bits, with room for two blocks.
+MAX_CHUNK = GiB - 256 * KiB
+SEQUENCE_LANES = 16  # blocks per warp in decode_sequences; a multiple of 8
+SPAN = 512  # output bytes per warp and tile
+RESOLVE_ROWS = 4  # cells per thread in resolve_wave
+CHUNK_THREADS, COPY_THREADS, INDEX_THREADS, RESOLVE_THREADS = 128, 256, 256, 256
+RESOLVE_TILE = RESOLVE_THREADS * RESOLVE_ROWS
+WAVE_WARPS = 64  # per multiprocessor: fills the GPU, and a wave's cells still fit the L2 cache
+WAVE_TILE_WARPS = 16
+# A wave takes at most this share of the output, since its cells have four bytes for each of its bytes.
+MIN_WAVES = 8
+# Streams up to this size finish sooner with a thread block each, however few they are.
+MAX_UNSPREAD_BYTES = 512 * KiB
+BLOCK_BYTES, CHUNK_BYTES, USAGE_BYTES, CELL_BYTES = 96, 24, 40, 4
+OUTCOME_BYTES = 12
+# The smallest streams that Blosc writes take about 20 passes. More would be slower than the host.
+MAX_PASSES = 64
+# The sums of `_scratch_sizes`, rounded up: 3.8 bytes for each decoded byte and 0.5 for cells, and the spare blocks.
+SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 69, 2420
+FIXED_SCRATCH_BYTES = 9 * ALLOCATION_BYTES + MAX_PASSES * USAGE_BYTES
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        *words("sources", "source_sizes", "targets", "capacities", "written", "statuses"),
+        *words("used", "chunks", "blocks", "queues", "literals", "records", "spans", "cells"),
+        *words("room_bytes", "room_blocks", "room_records"),
+        *((name, ctypes.c_uint32) for name in ("count", "largest", "wave_start", "wave_size")),
+        *((name, ctypes.c_uint32) for name in ("wave_first", "wave_chunks")),
+    )
+
+
+_PROGRAM = Program(
+    [f"zstd/{name}.cu" for name in ("batch", "bits", "scan", "literals", "sequences", "execute", "checksum")],
+    {
+        "BYTES_PER_BLOCK": BYTES_PER_BLOCK,
+        "SPARE_BLOCKS": SPARE_BLOCKS,
+        "MAX_CHUNK": MAX_CHUNK,
+        "SEQUENCE_LANES": SEQUENCE_LANES,
+        "SPAN": SPAN,
+        "RESOLVE_ROWS": RESOLVE_ROWS,
+        "CHUNK_THREADS": CHUNK_THREADS,
+        "COPY_THREADS": COPY_THREADS,
+        "INDEX_THREADS": INDEX_THREADS,
+        "RESOLVE_THREADS": RESOLVE_THREADS,
+        "BLOCK_BYTES": BLOCK_BYTES,
+        "CHUNK_BYTES": CHUNK_BYTES,
+        "USAGE_BYTES": USAGE_BYTES,
+    },
+)
+_SCAN_CHUNKS = _PROGRAM.kernel("scan_chunks", Batch)
+_DECODE_SEQUENCES = _PROGRAM.kernel("decode_sequences", Batch, prefer_shared=True)  # to fit beside literals
+_DECODE_LITERALS = _PROGRAM.kernel("decode_literals", Batch)
+_COPY_LITERALS = _PROGRAM.kernel("copy_literals", Batch)
+_PLACE_BLOCKS = _PROGRAM.kernel("place_blocks", Batch)
+_INDEX_SPANS = _PROGRAM.kernel("index_spans", Batch)
+_EXECUTE_CHUNKS = _PROGRAM.kernel("execute_chunks", Batch)
+_EXPAND_WAVE = _PROGRAM.kernel("expand_wave", Batch)
+_RESOLVE_WAVE = _PROGRAM.kernel("resolve_wave", Batch)
+_VERIFY_CHECKSUMS = _PROGRAM.kernel("verify_checksums", Batch)
+
+
+@dataclass(frozen=True)
+class Zstd:
+    """With a `scratch_limit`, it takes the streams in several passes if need be, and leaves undecoded what
+    that cannot serve.
+    """
+
+    scratch_limit: int | None = None
+
+    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
+        return total * SCRATCH_SIXTEENTHS // 16 + streams * STREAM_SCRATCH_BYTES + FIXED_SCRATCH_BYTES
+
+    def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        table = work.zeros(OUTCOME_BYTES * streams.count)
+        outcome = Outcome(table, table + 8 * streams.count)
+        share = self._share(load._replace(largest=max(1, min(load.largest, MAX_CHUNK))))
+        if share.streams > 0:
+            firsts = range(0, streams.count, share.streams)[:MAX_PASSES]
+            run, usages = _Run(work, share), work.zeros(USAGE_BYTES * len(firsts))
+            for number, first in enumerate(firsts):
+                count = min(share.streams, streams.count - first)
+                run.decode(streams, outcome, first, count, usages + USAGE_BYTES * number)
+        return outcome
+
+    def _share(self, load: Load) -> Load:
+        """What one pass takes."""
+        if self.scratch_limit is None or self.scratch_bound(load.streams, load.total) <= self.scratch_limit:
+            return load
+        room = self.scratch_limit - FIXED_SCRATCH_BYTES - OUTCOME_BYTES * load.streams
+        count = min(room // (self.scratch_bound(1, load.largest) - FIXED_SCRATCH_BYTES), load.streams)
+        return Load(count, count * load.largest, load.largest)
+
+
+def plan_execution(load: Load, processors: int) -> tuple[int, int]:
+    """Warps in a tile, and the bytes of each stream in a wave: zero gives each stream one thread block instead."""
+    # Waves do twice the work, so they pay only if whole streams would leave most of the GPU idle.
+    if load.largest > MAX_UNSPREAD_BYTES and 2.2 * load.total < processors * load.largest:
+        warps = processors * (WAVE_WARPS if load.streams == 1 else WAVE_WARPS * 3 // 2)
+        step = math.lcm(WAVE_TILE_WARPS * SPAN, RESOLVE_TILE)
+        most = load.total // MIN_WAVES // load.streams // step
+        if steps := min(max(warps * SPAN // load.streams // step, 1), most):
+            return WAVE_TILE_WARPS, steps * step
+    return min(32, max(4, load.largest // (16 * SPAN))), 0
+
+
+class _Run:
+    """The scratch and the launch plan for any streams within a load."""
+
+    def __init__(self, work: Workspace, load: Load) -> None:
+        tile_warps, wave_size = plan_execution(load, work.gpu.processors)
+        self._work, self._tile_threads, self._tile = work, tile_warps * WARP, tile_warps * SPAN
+        # Only the device knows how many blocks there are; the kernels loop if this is too few.
+        self._likely_blocks = load.total // (64 * KiB) + load.streams
+        blocks = load.total // BYTES_PER_BLOCK + load.streams * SPARE_BLOCKS
+        self._batch = {
+            "largest": load.largest,
+            "wave_size": wave_size,
+            "room_bytes": load.total + load.streams * SPAN,
+            "room_blocks": blocks,
+            "room_records": min(load.total // 3 + blocks, 2**32 - 1),  # the format's worst case
+        }
+        self._batch |= {name: work.allocate(size) for name, size in self._scratch_sizes(load.streams).items()}
+
+    def _scratch_sizes(self, streams: int) -> dict[str, int]:
+        batch = self._batch
+        return {
+            "chunks": streams * CHUNK_BYTES,
+            "blocks": batch["room_blocks"] * BLOCK_BYTES,
+            "queues": batch["room_blocks"] * 3 * 4,
+            "literals": batch["room_bytes"],
+            "records": batch["room_records"] * 8,
+            "spans": batch["room_bytes"] // SPAN * 8,
+            "cells": streams * batch["wave_size"] * CELL_BYTES,
+        }
+
+    def decode(self, streams: Streams, outcome: Outcome, first: int, count: int, usage: int) -> None:
+        self._batch |= {
+            "sources": streams.sources + 8 * first,
+            "source_sizes": streams.sizes + 8 * first,
+            "targets": streams.targets + 8 * first,
+            "capacities": streams.capacities + 8 * first,
+            "written": outcome.written + 8 * first,
+            "statuses": outcome.failures + 4 * first,
+            "used": usage,
+            "count": count,
+        }
+        self._launch(_SCAN_CHUNKS, ceil_div(count * WARP, CHUNK_THREADS), CHUNK_THREADS)
+        self._work.overlap(self._sequences, self._literals)
+        self._launch(_PLACE_BLOCKS, ceil_div(count * WARP, CHUNK_THREADS), CHUNK_THREADS)
+        spans = count * ceil_div(self._batch["largest"], SPAN)
+        self._launch(_INDEX_SPANS, ceil_div(spans, INDEX_THREADS), INDEX_THREADS)
+        self._execute(count)
+        self._launch(_VERIFY_CHECKSUMS, count, WARP)
+
+    def _sequences(self) -> None:
+        self._launch(_DECODE_SEQUENCES, ceil_div(self._likely_blocks, SEQUENCE_LANES), SEQUENCE_LANES)
+
+    def _literals(self) -> None:
+        self._launch(_DECODE_LITERALS, ceil_div(4 * self._likely_blocks, WARP), WARP)
+        self._launch(_COPY_LITERALS, self._likely_blocks, COPY_THREADS)
+
+    def _execute(self, count: int) -> None:
+        half = count // 2
+        if not self._batch["wave_size"]:
+            self._launch(_EXECUTE_CHUNKS, count, self._tile_threads, CELL_BYTES * self._tile)
+        elif half:  # each half fills the gaps between the other's launches
+            self._work.overlap(lambda: self._waves(0, half), lambda: self._waves(half, count - half))
+        else:
+            self._waves(0, count)
+
+    def _waves(self, first: int, count: int) -> None:
+        size = count * self._batch["wave_size"]
+        for start in range(0, self._batch["largest"], self._batch["wave_size"]):
+            self._batch |= {"wave_first": first, "wave_chunks": count, "wave_start": start}
+            self._launch(_EXPAND_WAVE, size // self._tile, self._tile_threads, CELL_BYTES * self._tile)
+            self._launch(_RESOLVE_WAVE, size // RESOLVE_TILE, RESOLVE_THREADS)
+
+    def _launch(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int = 0) -> None:
+        self._work.launch(kernel, blocks, threads, shared_bytes, **self._batch)
