@@ -28,15 +28,15 @@ def _aligned(nbytes: int) -> int:
 class Arena:
     def __init__(self) -> None:
         self.capacity = 0
-        self._used = 0
+        self.used = 0
 
     @property
     def held(self) -> int:
-        return max(self.capacity, self._used)
+        return max(self.capacity, self.used)
 
     def reset(self) -> None:
         """Nothing may still use what was handed out."""
-        used, self._used = self._used, 0
+        used, self.used = self.used, 0
         if used > self.capacity:
             self.resize(roomy(used))
 
@@ -59,11 +59,11 @@ class DeviceArena(Arena):
             self._pool.malloc(self.capacity)  # dropped at once, it stays in the pool
             self._claimed = True
 
-    def take(self, nbytes: int) -> int:
+    def take(self, nbytes: int) -> Any:
         self.claim()
         self._pieces.append(self._pool.malloc(nbytes))
-        self._used += _aligned(nbytes)
-        return self._pieces[-1].ptr
+        self.used += _aligned(nbytes)
+        return self._pieces[-1]
 
     def reset(self) -> None:
         self._pieces.clear()
@@ -87,7 +87,7 @@ class PinnedArena(Arena):
     def take(self, nbytes: int) -> Bytes:
         if not nbytes:
             return np.empty(0, np.uint8)
-        start = self._used
+        start = self.used
         if start + nbytes > self.capacity:
             piece = self._pin(nbytes)
             self._beside.append(piece)
@@ -95,12 +95,12 @@ class PinnedArena(Arena):
             if self._block is None:
                 self._block = self._pin(self.capacity)
             piece = self._block[start : start + nbytes]
-        self._used = _aligned(start + nbytes)
+        self.used = _aligned(start + nbytes)
         return piece
 
     def reset(self) -> None:
         if not self._beside:
-            self._used = 0  # rounding alone may have taken it past the capacity
+            self.used = 0  # rounding alone may have taken it past the capacity
         self._beside.clear()
         super().reset()
 

@@ -34,8 +34,11 @@ class Workspace:
 
     def allocate(self, nbytes: int) -> int:
         """The address of device memory, aligned to 256 bytes and followed by `PADDING_BYTES`."""
-        with self.gpu.activate(), self._main:
-            return self._scratch.take(int(nbytes) + PADDING_BYTES)
+        return self._take(nbytes).ptr
+
+    def array(self, nbytes: int) -> Any:
+        """The same as a CuPy uint8 array, to be used within `with work.gpu.activate(), work.stream:`."""
+        return self.gpu.xp.ndarray((int(nbytes),), np.uint8, self._take(nbytes))
 
     def zeros(self, nbytes: int) -> int:
         address = self.allocate(nbytes)
@@ -102,6 +105,11 @@ class Workspace:
             self._staging.reset()
 
     @property
+    def used(self) -> tuple[int, int]:
+        """Device and pinned bytes handed out since the last reset."""
+        return self._scratch.used, self._staging.used
+
+    @property
     def held(self) -> tuple[int, int]:
         """Device and pinned bytes."""
         return self._scratch.held, self._staging.held
@@ -117,6 +125,10 @@ class Workspace:
         """Takes the device memory now, so that a shortage shows before a wave starts."""
         with self.gpu.activate(), self._main:
             self._scratch.claim()
+
+    def _take(self, nbytes: int) -> Any:
+        with self.gpu.activate(), self._main:
+            return self._scratch.take(int(nbytes) + PADDING_BYTES)
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
         if nbytes:
