@@ -1,0 +1,6 @@
+"""Writing: values -> plan -> scatter -> encode -> pack -> put."""
+
+from zarr_gpu.engine.write.assign import write_selection
+from zarr_gpu.engine.write.discard import discard_outside
+
+__all__ = ["discard_outside", "write_selection"]

@@ -1,0 +1,62 @@
+"""`array[selection] = values`."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
+from zarr_gpu.engine.write.job import Job, make_job
+from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values
+from zarr_gpu.engine.write.routes import write_fields, write_values
+from zarr_gpu.engine.write.sink import Sink
+from zarr_gpu.engine.write.values import assignable, broadcast, field_values
+from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.plan.pieces import Plan
+from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.base import Writer
+
+Route = Callable[[Job, Sink], None]
+
+
+def check_writable(stored: StoredArray) -> None:
+    if stored.metadata.format == "n5":
+        raise ReadOnlyError(f"{stored.name} is an N5 data set, which can only be read")
+    if stored.options.read_only:
+        raise ReadOnlyError(f'{stored.name} is open for reading; open it with mode "r+" to write')
+
+
+def write_selection(
+    stored: StoredArray, selection: Selection, values: Any, field: str | list[str] | None = None
+) -> None:
+    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
+    check_writable(stored)
+    dtype, plan = stored.metadata.dtype, plan_selection(selection, stored.layout.grid)
+    if field is None:
+        values = broadcast(assignable(values, dtype, selection), selection.shape).reshape(plan.shape)
+        route: Route = partial(write_values, values)
+    else:
+        route = partial(write_fields, field_values(values, dtype, field, selection, plan.shape))
+    if selection.size:
+        _write(stored, plan, route, whole_items=field is None)
+
+
+def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> None:
+    watch = ShapeWatch(stored)
+
+    def run(writer: Writer) -> None:
+        with closing(Sink(job, writer, watch)) as sink:
+            route(job, sink)
+
+    job = make_job(stored, plan, stored.metadata.shape, whole_items)
+    if len(job.keys) > 1 and may_refuse_values(stored.metadata):
+        run(Rehearsal())
+    with stored.store.writing(stored.options.durable) as writer:
+        # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
+        while True:
+            if job.overhangs.any() and (bounds := watch.bounds()) != job.bounds:
+                job = make_job(stored, plan, bounds, whole_items)
+            with suppress(ArrayGrewError):
+                return run(writer)

@@ -1,0 +1,115 @@
+"""After an array has shrunk: removes what was cut off, so that it cannot come back when the array grows."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.assign import check_writable
+from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.host import thread_count
+from zarr_gpu.engine.write.job import fitting_in_memory
+from zarr_gpu.engine.write.merging import update_object
+from zarr_gpu.engine.write.shards import ShardEdit, joined
+from zarr_gpu.stores.base import Writer
+from zarr_gpu.tables import Bytes, Shape, Table
+from zarr_gpu.threads import parallel_map
+
+# Keys handled at a time.
+_BATCH = 4096
+# Listing a key costs well under a tenth of trying to delete one, on disks and on object stores.
+_LISTED_PER_TRIED = 10
+_UNCUT = np.iinfo(np.int64).max
+
+
+def discard_outside(stored: StoredArray, new_shape: Shape) -> None:
+    """`stored` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts."""
+    check_writable(stored)
+    old_shape = stored.metadata.shape
+    if not all(old_shape) or all(new >= old for new, old in zip(new_shape, old_shape, strict=True)):
+        return
+    cut = np.where(np.less(new_shape, old_shape), new_shape, _UNCUT)
+    threads = min(thread_count(stored), fitting_in_memory(stored, 0))
+    with stored.store.writing(stored.options.durable) as writer:
+        trimmer = _Trimmer(stored, writer, cut)
+        for objects in _affected(stored, cut):
+            parallel_map(trimmer.trim_object, list(objects), threads)
+
+
+def _affected(stored: StoredArray, cut: Table) -> Iterator[Table]:
+    """Batches of objects that reach past the cut: those that exist, or all, whichever is quicker to find."""
+    grid = stored.metadata.grid
+    counts = grid.counts(stored.metadata.shape)
+    intact = np.where(cut == _UNCUT, counts, grid.chunks_at(np.minimum(cut, stored.metadata.shape)[None])[0]).tolist()
+    listing = stored.store.list_sizes(stored.prefix)
+    room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
+    found = []
+    while room > 0:
+        keys = [key for key, _ in islice(listing, min(room, _BATCH))]
+        if not keys:
+            return iter(found)
+        objects = _coordinates(stored, keys)
+        found.append(objects[(objects >= intact).any(axis=1) & (objects < counts).all(axis=1)])
+        room -= len(keys)
+    return _enumerated(counts, intact)
+
+
+def _coordinates(stored: StoredArray, keys: list[str]) -> Table:
+    """Of those keys that are the array's objects."""
+    rank, encoding = len(stored.metadata.shape), stored.metadata.key_encoding
+    parts = ["c"] * (encoding.name == "default") + ["(0|[1-9][0-9]{0,17})"] * rank
+    pattern = re.compile(re.escape(stored.prefix) + re.escape(encoding.separator).join(parts))
+    rows = [list(map(int, match.groups())) for match in map(pattern.fullmatch, keys) if match]
+    return np.array(rows, np.int64).reshape(-1, rank)
+
+
+def _enumerated(counts: Shape, intact: list[int]) -> Iterator[Table]:
+    """The grid less its intact corner, as one slab for each axis."""
+    for axis, first in enumerate(intact):
+        slab = (*intact[:axis], counts[axis] - first, *counts[axis + 1 :])
+        for begin in range(0, math.prod(slab), _BATCH):
+            objects = np.column_stack(np.unravel_index(np.arange(begin, min(begin + _BATCH, math.prod(slab))), slab))
+            objects[:, axis] += first
+            yield objects
+
+
+class _Trimmer:
+    def __init__(self, stored: StoredArray, writer: Writer, cut: Table) -> None:
+        self._stored, self._writer, self._cut, self._editor = stored, writer, cut, ChunkEditor(stored)
+
+    def trim_object(self, coordinates: Table) -> None:
+        stored, grid = self._stored, self._stored.metadata.grid
+        (key,), (origin,), (shape,) = (f(coordinates[None]) for f in (stored.keys, grid.starts_of, grid.shapes_of))
+        if (origin >= self._cut).any():
+            return self._writer.replace(key, None)
+
+        def change(old: Bytes | None) -> list[Bytes] | None:
+            return None if old is None else self._trimmed(0, origin, shape, old)
+
+        update_object(stored, self._writer, key, tuple(shape.tolist()), change)
+
+    def _trimmed(self, depth: int, origin: Table, shape: Table, old: Bytes) -> list[Bytes] | None:
+        layout = self._stored.layout
+        if depth == len(layout.levels):
+            return self._trimmed_chunk(origin, shape, old)
+        inner, axes = np.array(layout.grids[depth + 1].largest_shape), list(layout.levels[depth].axes)
+        edit = ShardEdit(layout, depth, tuple((shape // inner).tolist()), old)
+        entries = edit.present()
+        origins = (
+            origin + inner * np.column_stack(np.unravel_index(entries, (shape // inner)[axes]))[:, np.argsort(axes)]
+        )
+        edit.remove(entries[(origins >= self._cut).any(axis=1)])
+        for row in np.flatnonzero((origins + inner > self._cut).any(axis=1)):
+            if (data := edit.get(entries[row])) is not None:
+                edit.put(entries[row], joined(self._trimmed(depth + 1, origins[row], inner, data)))
+        return edit.parts()
+
+    def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> list[Bytes] | None:
+        chunk = self._editor.opened(old, tuple(shape.tolist()), self._stored.layout.grid.chunks_at(origin[None])[0])
+        for axis, kept in enumerate((self._cut - origin).tolist()):
+            chunk[(slice(None),) * axis + (slice(kept, None),)] = self._stored.metadata.fill
+        data = self._editor.encode(chunk)
+        return None if data is None else [data]

@@ -1,0 +1,124 @@
+"""One write as tables: its chunks in the order in which they are stored, and what of the old data it covers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from zarr_gpu.engine.placement import Placement, place_chunks
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.limits import GiB
+from zarr_gpu.plan.pieces import Picks, Plan
+from zarr_gpu.tables import Flags, Shape, Table, expand, run_starts, sort_rows
+
+# Decoded size of the chunks being encoded, or the shards being merged, at one time. Each is in memory about twice.
+HOST_BYTES = 2 * GiB
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A row is a chunk. Lists have an item per depth: stored objects first, then inner shards, chunks last.
+
+    A chunk or shard is covered if the write gives every item of it that lies within `bounds`.
+    """
+
+    stored: StoredArray
+    bounds: Shape
+    plan: Plan
+    placement: Placement
+    shapes: Table
+    firsts: list[Table]  # the first row of each unit of that depth, and the number of rows
+    covered: list[Flags]  # per row: whether its unit of that depth is covered
+    overhangs: Flags  # (rows, rank): something around the row is covered only because `bounds` cuts it on that axis
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return self.stored.keys(self.placement.objects[self.firsts[0][:-1]])
+
+    @cached_property
+    def chunk_bytes(self) -> Table:
+        return self.shapes.prod(axis=1) * self.stored.metadata.dtype.itemsize
+
+    @cached_property
+    def needs_fill(self) -> Flags:
+        """The write leaves some of the chunk's items out, if only those past the array's edge."""
+        ends = self.stored.layout.grid.starts_of(self.plan.chunks) + self.shapes
+        return ~self.covered[-1] | (ends > np.array(self.bounds, np.int64)).any(axis=1)
+
+    def shape_of(self, row: int) -> Shape:
+        return tuple(self.shapes[row].tolist())
+
+    def index_shape(self, depth: int, row: int) -> Shape:
+        """The entries along each axis of the row's shard of that depth."""
+        return tuple(self.placement.index_shapes[depth][row].tolist())
+
+    def units(self, depth: int, begin: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """The number of each unit that has rows from `begin` to `end`, and those rows."""
+        firsts = self.firsts[depth]
+        low, high = int(firsts.searchsorted(begin, "right")), int(firsts.searchsorted(end))
+        for number, (first, last) in enumerate(pairwise([begin, *firsts[low:high].tolist(), end]), low - 1):
+            yield number, first, last
+
+
+def fitting_in_memory(stored: StoredArray, depth: int) -> int:
+    """How many chunks or shards of that depth the host may work on at once."""
+    return max(1, HOST_BYTES // (math.prod(stored.layout.grids[depth].largest_shape) * stored.metadata.dtype.itemsize))
+
+
+def make_job(stored: StoredArray, plan: Plan, bounds: Shape, whole_items: bool) -> Job:
+    """`plan` has one piece in each chunk. Without `whole_items` only some record fields are written."""
+    layout, limit = stored.layout, np.array(bounds, np.int64)
+    plan, placement = _in_stored_order(stored, plan)
+    origins, shapes = layout.grid.starts_of(plan.chunks), layout.grid.shapes_of(plan.chunks)
+    inside = np.minimum(shapes, limit - origins)
+    chunk_covered = _covers(plan, inside) & whole_items
+    overhangs = (inside < shapes) & chunk_covered[:, None]
+    objects = list(placement.objects.T) or [np.zeros(1, np.int64)]  # a 0-d array has no coordinates
+    firsts, covered = [], []
+    for depth, grid in enumerate(layout.grids[:-1]):
+        first = np.flatnonzero(run_starts(*objects, *placement.entries[:depth]))
+        shards, counts = grid.chunks_at(origins[first]), np.diff(first, append=len(origins))
+        room, lengths = limit - grid.starts_of(shards), grid.shapes_of(shards)
+        written = np.add.reduceat(inside.prod(axis=1) * chunk_covered, first)
+        whole = written == np.minimum(room, lengths).prod(axis=1)
+        overhangs |= ((room < lengths) & whole[:, None]).repeat(counts, axis=0)
+        firsts.append(np.append(first, len(origins)))
+        covered.append(whole.repeat(counts))
+    firsts.append(np.arange(len(origins) + 1))
+    return Job(stored, bounds, plan, placement, shapes, firsts, [*covered, chunk_covered], overhangs)
+
+
+def _in_stored_order(stored: StoredArray, plan: Plan) -> tuple[Plan, Placement]:
+    placement = place_chunks(stored.layout, plan.chunks)
+    if not placement.entries or len(plan.chunks) == 1:
+        return plan, placement
+    order, _ = sort_rows([*placement.objects.T, *placement.entries], len(plan.chunks))
+    plan = plan.take(order)
+    return plan, place_chunks(stored.layout, plan.chunks)
+
+
+def _covers(plan: Plan, inside: Table) -> Flags:
+    """Whether each piece has as many distinct items as its chunk has `inside` the array."""
+    covered = np.ones(len(inside), bool)
+    picked = []
+    for dim, kind in enumerate(plan.dims):
+        if isinstance(kind, Picks):
+            picked.append((dim, kind, inside[:, list(kind.axes)].prod(axis=1)))
+            covered &= plan.count[:, dim] >= picked[-1][2]
+        elif kind.axis is not None:
+            covered &= (plan.count[:, dim] if kind.step else 1) == inside[:, kind.axis]
+    for dim, kind, needed in picked:
+        rows = np.flatnonzero(covered)
+        covered[rows] = _distinct_points(kind, plan.start[rows, dim], plan.count[rows, dim]) == needed[rows]
+    return covered
+
+
+def _distinct_points(picks: Picks, start: Table, count: Table) -> Table:
+    starts, leaders, stretch_of_piece = np.unique(start, return_index=True, return_inverse=True)
+    stretch, within = expand(count[leaders])
+    points = starts[stretch] + within
+    order, is_new = sort_rows([stretch, *(column[points] for column in picks.local)], len(points))
+    return np.bincount(stretch[order[is_new]], minlength=len(starts))[stretch_of_piece]

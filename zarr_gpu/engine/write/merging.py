@@ -1,0 +1,87 @@
+"""Merges new chunks and values into what a store holds."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded
+from zarr_gpu.engine.write.job import Job
+from zarr_gpu.engine.write.painters import Painter
+from zarr_gpu.engine.write.shards import DamagedIndexError, ShardEdit, joined, stored_limit
+from zarr_gpu.errors import CorruptChunkError
+from zarr_gpu.limits import KiB
+from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Writer
+from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
+from zarr_gpu.threads import core_count, parallel_map
+
+# Decoding and encoding this much outweighs waking a thread.
+_BYTES_PER_THREAD = 128 * KiB
+
+Change = Callable[[Bytes | None], list[Bytes] | None]
+
+
+def update_object(stored: StoredArray, writer: Writer, key: str, shape: Shape, change: Change) -> None:
+    """Replaces a chunk or shard of `shape` by `change(old)`, losing no other writer's change."""
+
+    def change_buffer(old: Buffer | None) -> list[Bytes] | None:
+        return change(None if old is None else np.frombuffer(old, np.uint8))
+
+    limit = stored_limit(stored.layout, 0, shape)
+    try:
+        writer.update(key, change_buffer, limit)
+    except (ObjectTooLargeError, DamagedIndexError) as error:
+        cause = error if isinstance(error, DamagedIndexError) else f"is larger than {limit} bytes, the most it can need"
+        kind = "shard" if stored.layout.levels else "chunk"
+        raise CorruptChunkError(f"{stored.name}, {kind} {key.removeprefix(stored.prefix)}: {cause}") from error
+
+
+def merged_chunk(job: Job, editor: ChunkEditor, painter: Painter, row: int, old: Bytes | None) -> Bytes | None:
+    chunk = editor.opened(old, job.shape_of(row), job.plan.chunks[row])
+    painter.paint(row, chunk)
+    return editor.encode(chunk)
+
+
+class Draft:
+    """What is new in rows `begin` to `end`, which lie in one shard, kept in memory until it is whole."""
+
+    def __init__(self, job: Job, editor: ChunkEditor, begin: int, end: int) -> None:
+        self._job, self._editor, self._begin = job, editor, begin
+        self._data = bytearray()
+        self._offsets, self._sizes = np.empty((2, end - begin), np.int64)
+        self._painters: dict[int, Painter] = {}
+
+    def add(self, begin: int, chunks: Encoded, painter: Painter) -> None:
+        end = begin + len(chunks.sizes)
+        own = slice(begin - self._begin, end - self._begin)
+        self._offsets[own], self._sizes[own] = len(self._data) + offsets_of(np.maximum(chunks.sizes, 0)), chunks.sizes
+        for part in chunks.parts:
+            self._data += part.data
+        uncovered = begin + np.flatnonzero(~self._job.covered[-1][begin:end])
+        if len(uncovered):
+            self._painters.update(dict.fromkeys(uncovered.tolist(), painter.lasting(uncovered)))
+
+    def shard(self, depth: int, begin: int, end: int, old: Bytes | None) -> list[Bytes] | None:
+        """The shard of that depth which holds these rows. Entries that they do not touch keep their bytes."""
+        job = self._job
+        layout, entries = job.stored.layout, job.placement.entries[depth]
+        edit = ShardEdit(layout, depth, job.index_shape(depth, begin), None if job.covered[depth][begin] else old)
+        if depth + 1 == len(layout.levels):
+            self._put_chunks(edit, np.arange(begin, end))
+        else:
+            for _, first, last in job.units(depth + 1, begin, end):
+                edit.put(entries[first], joined(self.shard(depth + 1, first, last, edit.get(entries[first]))))
+        return edit.parts()
+
+    def _put_chunks(self, edit: ShardEdit, rows: Table) -> None:
+        job, entries = self._job, self._job.placement.entries[-1]
+        covered, uncovered = rows[job.covered[-1][rows]], rows[~job.covered[-1][rows]]
+        own = covered - self._begin
+        edit.put_ranges(entries[covered], np.frombuffer(self._data, np.uint8), self._offsets[own], self._sizes[own])
+
+        def merge(row: int) -> Bytes | None:
+            return merged_chunk(job, self._editor, self._painters[row], row, edit.get(entries[row]))
+
+        threads = min(core_count(), int(job.chunk_bytes[uncovered].sum()) // _BYTES_PER_THREAD + 1)
+        for entry, data in zip(entries[uncovered], parallel_map(merge, uncovered.tolist(), threads), strict=True):
+            edit.put(entry, data)

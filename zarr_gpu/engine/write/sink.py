@@ -1,0 +1,115 @@
+"""Takes a job's encoded chunks from many threads, and stores its objects."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded
+from zarr_gpu.engine.write.growth import ShapeWatch
+from zarr_gpu.engine.write.job import Job, fitting_in_memory
+from zarr_gpu.engine.write.merging import Change, Draft, merged_chunk, update_object
+from zarr_gpu.engine.write.painters import Painter
+from zarr_gpu.engine.write.streaming import ShardStream
+from zarr_gpu.stores.base import Writer
+from zarr_gpu.tables import Bytes
+from zarr_gpu.threads import parallel_map
+
+Task = Callable[[], None]
+
+
+class Sink:
+    """A shard takes its rows in order. A thread that is early waits, which also bounds what is held in memory."""
+
+    def __init__(self, job: Job, writer: Writer, watch: ShapeWatch) -> None:
+        self.editor = ChunkEditor(job.stored)
+        self._job, self._writer, self._watch = job, writer, watch
+        self._firsts: list[int] = job.firsts[0].tolist()
+        self._overhangs = np.logical_or.reduceat(job.overhangs, job.firsts[0][:-1])
+        self._is_guarded = self._overhangs.any(axis=1)
+        self._merges = threading.Semaphore(fitting_in_memory(job.stored, 0))
+        self._turn = threading.Condition()
+        self._open: dict[int, ShardStream | Draft] = {}
+        self._next_row: dict[int, int] = {}
+        self._abandoned = False
+
+    def run(self, tasks: Iterator[Task], threads: int) -> None:
+        """Starts the tasks in order. They call `put` or `run`; an error in one ends every wait for a turn."""
+        taking = threading.Lock()
+
+        def work(_: int) -> None:
+            try:
+                while True:
+                    with taking:
+                        task = None if self._abandoned else next(tasks, None)
+                    if task is None:
+                        return
+                    task()
+            except BaseException:
+                with self._turn:
+                    self._abandoned = True
+                    self._turn.notify_all()
+                raise
+
+        parallel_map(work, range(threads), threads)
+
+    def close(self) -> None:
+        """Discards the shards that an error left incomplete, so that they stay old."""
+        for shard in self._open.values():
+            if isinstance(shard, ShardStream):
+                shard.abort()
+
+    def put(self, number: int, begin: int, chunks: Encoded, painter: Painter) -> None:
+        """Rows of object `number` from `begin` on. `painter` has the values of those that are not covered."""
+        job = self._job
+        if job.stored.layout.levels:
+            self._put_in_shard(number, begin, chunks, painter)
+        elif job.covered[0][begin]:
+            self._writer.replace(job.keys[number], chunks.parts or None, self._guard(number))
+        else:
+            self._update(number, partial(self._merged_chunk, painter, begin))
+
+    def _merged_chunk(self, painter: Painter, row: int, old: Bytes | None) -> list[Bytes] | None:
+        data = merged_chunk(self._job, self.editor, painter, row, old)
+        return None if data is None else [data]
+
+    def _put_in_shard(self, number: int, begin: int, chunks: Encoded, painter: Painter) -> None:
+        job, (first, end) = self._job, self._firsts[number : number + 2]
+        with self._turn:
+            self._turn.wait_for(lambda: self._abandoned or self._next_row.get(number, first) == begin)
+            if self._abandoned:
+                return
+        if begin == first and job.covered[0][first]:
+            self._open[number] = ShardStream(job, self.editor, self._writer, number)
+        elif begin == first:
+            self._open[number] = Draft(job, self.editor, first, end)
+        shard = self._open[number]
+        shard.add(begin, chunks, painter)
+        if begin + len(chunks.sizes) < end:
+            with self._turn:
+                self._next_row[number] = begin + len(chunks.sizes)
+                self._turn.notify_all()
+            return
+        if isinstance(shard, ShardStream):
+            shard.commit(self._guard(number))
+        else:
+            self._update(number, partial(shard.shard, 0, first, end))
+        del self._open[number]
+
+    def _update(self, number: int, change: Change) -> None:
+        job, guard = self._job, self._guard(number)
+
+        def guarded(old: Bytes | None) -> list[Bytes] | None:
+            if guard is not None and old is not None:
+                guard()
+            return change(old)
+
+        (shape,) = job.stored.metadata.grid.shapes_of(job.placement.objects[self._firsts[number]][None]).tolist()
+        with self._merges:
+            update_object(job.stored, self._writer, job.keys[number], tuple(shape), guarded)
+
+    def _guard(self, number: int) -> Task | None:
+        if not self._is_guarded[number]:
+            return None
+        return partial(self._watch.check, self._job.bounds, self._overhangs[number])

@@ -1,0 +1,88 @@
+"""Brings what a user assigns to the shape of a plan, by NumPy's rules. Whatever NumPy refuses is refused here."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
+from zarr_gpu.engine.job import field_dtype
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.tables import Shape, Values
+
+
+def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
+    """A NumPy or CuPy array whose cast to `dtype` cannot fail. Numeric casts are left to the copy into chunks."""
+    if dtype.kind == "O" and selection.is_scalar:
+        return _assigned(values, (), dtype, key=())
+    if hasattr(values, "_stored"):
+        values = values.read()  # whole, as it may be a part of the array that is about to change
+    if isinstance(values, np.generic):
+        return _assigned(values, (), dtype)
+    if not isinstance(values, np.ndarray) and (is_device_array(values) or hasattr(values, "__dlpack__")):
+        values = as_array(values)
+    elif hasattr(values, "__array__"):
+        values = np.asarray(values)
+    elif dtype.kind == "O" and not isinstance(values, str | bytes):
+        return _assigned(values, selection.shape, dtype)  # the target's rank decides which sequences are items
+    else:
+        return np.array(values, dtype)
+    if values.dtype == dtype:
+        return values
+    if _is_numeric(values.dtype) and _is_numeric(dtype):
+        return _checked_numbers(values, dtype)
+    return np.broadcast_to(_distinct_on_host(values).astype(dtype), values.shape)
+
+
+def field_values(
+    values: Any, dtype: np.dtype[Any], field: str | list[str], selection: Selection, plan_shape: Shape
+) -> dict[str, Values]:
+    """Each field's values on the host, with the plan's shape and then the field's own."""
+    values = whole_on_host(assignable(values, field_dtype(dtype, field).base, selection))
+    columns = {field: values} if isinstance(field, str) else {name: values[name] for name in field}
+    return {
+        name: broadcast(column, selection.shape + dtype[name].shape).reshape(plan_shape + dtype[name].shape)
+        for name, column in columns.items()
+    }
+
+
+def broadcast(values: Any, shape: Shape) -> Any:
+    """A view. As in an assignment, further leading axes of length 1 are dropped."""
+    given, surplus = values.shape, max(values.ndim - len(shape), 0)
+    pairs = zip(given[::-1], (*[1] * surplus, *shape)[::-1], strict=False)
+    if any(length not in (1, wanted) for length, wanted in pairs):
+        raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
+    xp = gpu_of(values).xp if is_device_array(values) else np
+    return xp.broadcast_to(values.reshape(given[surplus:]), shape)
+
+
+def distinct(values: Any) -> Any:
+    """The view that has one item along each broadcast axis."""
+    return values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]
+
+
+def whole_on_host(values: Any) -> Values:
+    return np.broadcast_to(_distinct_on_host(values), values.shape)
+
+
+def _distinct_on_host(values: Any) -> Values:
+    return gpu_of(values).download(distinct(values)) if is_device_array(values) else distinct(values)
+
+
+def _assigned(values: Any, shape: Shape, dtype: np.dtype[Any], key: Any = ...) -> Values:
+    result = np.empty(shape, dtype)
+    result[key] = values
+    return result
+
+
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == ml_dtypes.__name__
+
+
+def _checked_numbers(values: Any, dtype: np.dtype[Any]) -> Any:
+    """Casts a sample, so that NumPy's warnings, which the caller may have made errors, come before any change."""
+    sample = np.zeros(1, values.dtype)
+    if values.dtype.kind == "f" and dtype.kind in "iu" and values.size and not is_device_array(values):
+        sample = np.array([distinct(values).min(), distinct(values).max()])
+    sample.astype(dtype)
+    return values.real if values.dtype.kind == "c" and dtype.kind not in "bc" else values

@@ -1,0 +1,128 @@
+"""What one wave of a write does on the device: values to chunks, chunks to stored bytes in pinned memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.device.encoding import DeviceEncoder
+from zarr_gpu.codecs.device.steps import allocate_rows
+from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.engine.device_gather import scatter
+from zarr_gpu.engine.waves import Costs
+from zarr_gpu.engine.write.chunks import NOT_STORED, arranged, keeps_empty_chunks
+from zarr_gpu.engine.write.device_fill import differ_from_fill, fill_chunks
+from zarr_gpu.engine.write.job import Job
+from zarr_gpu.engine.write.painters import ImagePainter, Painter, ValuePainter
+from zarr_gpu.limits import MiB
+from zarr_gpu.plan.pieces import Picks
+from zarr_gpu.tables import Bytes, Table, Values, cut_by_weight
+from zarr_gpu.threads import parallel_map
+
+# A chunk's rows in the scatter's tables and ours, for each dimension and beyond.
+_TABLE_BYTES = 128
+_PAINT_BYTES = 1 * MiB  # a thread's turn at copying host values into pinned memory
+
+
+@dataclass(frozen=True, eq=False)
+class WaveResult:
+    data: Bytes  # the stored bytes of the chunks that the device encoded, back to back
+    sizes: Table  # per row
+    painter: Painter  # of the other rows
+
+
+@dataclass(frozen=True, eq=False)
+class WaveMaker:
+    """The device encodes the covered chunks, if there is an encoder. The others come to the host as images."""
+
+    job: Job
+    values: Any  # of the plan's shape; NumPy only with an encoder
+    encoder: DeviceEncoder | None
+
+    @cached_property
+    def _from_host(self) -> ValuePainter | None:
+        return ValuePainter(self.job, self.values) if isinstance(self.values, np.ndarray) else None
+
+    @cached_property
+    def _fill(self) -> Values:
+        return self.job.stored.metadata.fill.astype(self.job.stored.layout.chain.stored_dtype)
+
+    @cached_property
+    def costs(self) -> Costs:
+        job, plan, encoder = self.job, self.job.plan, self.encoder
+        tables = np.full(len(plan.chunks), _TABLE_BYTES * (1 + len(plan.dims)))
+        if self._from_host:
+            device = pinned = tables
+        else:
+            for dim, kind in enumerate(plan.dims):
+                if isinstance(kind, Picks):
+                    tables += 8 * (len(kind.axes) + 2) * plan.count[:, dim]
+            device = pinned = tables + job.shapes.prod(axis=1) * self.values.dtype.itemsize
+        if encoder is not None:
+            staged = job.chunk_bytes if self._from_host else 0
+            ranges = encoder.scratch_bytes // 64  # the tables of its ranges are a small part of the scratch
+            device = np.where(job.covered[-1], tables + job.chunk_bytes + encoder.scratch_bytes, device)
+            pinned = np.where(job.covered[-1], tables + staged + encoder.stored_bound + ranges, pinned)
+        return Costs(job.chunk_bytes, device, pinned)
+
+    def make(self, work: Workspace, begin: int, end: int) -> WaveResult:
+        """Valid until the workspace is reset."""
+        rows, sizes = np.arange(begin, end), np.full(end - begin, NOT_STORED)
+        encoded = self.job.covered[-1][begin:end] & (self.encoder is not None)
+        painter = self._from_host or self._download_images(work, rows[~encoded])
+        data = np.empty(0, np.uint8)
+        if self.encoder is not None and encoded.any():
+            data, sizes[encoded] = self._encode(work, self.encoder, rows[encoded])
+        work.wait()
+        return WaveResult(data, sizes, painter)
+
+    def _encode(self, work: Workspace, encoder: DeviceEncoder, rows: Table) -> tuple[Bytes, Table]:
+        job, sizes, stored_sizes = self.job, self.job.chunk_bytes[rows], np.full(len(rows), NOT_STORED)
+        addresses = allocate_rows(work, sizes)
+        if self._from_host:
+            self._upload_chunks(work, self._from_host, rows, addresses)
+        else:
+            padded = job.needs_fill[rows]
+            fill_chunks(work, addresses[padded], sizes[padded], self._fill)
+            self._scatter(work, rows, addresses, job.stored.layout.chain)
+        kept = np.ones(len(rows), bool)
+        if not keeps_empty_chunks(job.stored):
+            kept = differ_from_fill(work, addresses, sizes, self._fill)
+        if not kept.any():
+            return np.empty(0, np.uint8), stored_sizes
+        address, stored_sizes[kept] = encoder.encode(work, addresses[kept], sizes[kept])
+        return work.download(address, int(stored_sizes[kept].sum()), np.uint8), stored_sizes
+
+    def _scatter(self, work: Workspace, rows: Table, addresses: Table, chain: Chain) -> None:
+        scatter(work, self.job.plan.take(rows), self.values, addresses, self.job.shapes[rows], chain)
+
+    def _upload_chunks(self, work: Workspace, painter: Painter, rows: Table, addresses: Table) -> None:
+        job, sizes, offsets = self.job, self.job.chunk_bytes[rows], addresses - addresses[0]
+        staged = work.pinned(offsets[-1] + sizes[-1])
+
+        def paint(stretch: tuple[int, int]) -> None:
+            for at in range(*stretch):
+                chunk = self._chunk_in(staged[offsets[at] : offsets[at] + sizes[at]], rows[at], self._fill.dtype)
+                if job.needs_fill[rows[at]]:
+                    chunk[...] = self._fill
+                painter.paint(rows[at], chunk)
+
+        parallel_map(paint, cut_by_weight(sizes, _PAINT_BYTES))
+        work.copy_in(addresses[0], staged)
+
+    def _download_images(self, work: Workspace, rows: Table) -> ImagePainter:
+        """They keep the values' type, so that the host can make casts that the device cannot."""
+        if not len(rows):
+            return ImagePainter(self.job, {})
+        dtype, sizes = self.values.dtype, self.job.shapes[rows].prod(axis=1) * self.values.dtype.itemsize
+        addresses = allocate_rows(work, sizes)
+        self._scatter(work, rows, addresses, Chain(self.job.stored.layout.chain.axes, dtype, ()))
+        offsets = addresses - addresses[0]
+        data = work.download(addresses[0], offsets[-1] + sizes[-1], np.uint8)
+        places = zip(rows.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
+        return ImagePainter(self.job, {row: self._chunk_in(data[low:high], row, dtype) for row, low, high in places})
+
+    def _chunk_in(self, memory: Bytes, row: int, dtype: np.dtype[Any]) -> Values:
+        return arranged(memory.view(dtype), self.job.shape_of(row), self.job.stored.layout.chain.axes)
