@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -41,42 +42,88 @@ _pool = PerProcess(lambda: ThreadPoolExecutor(max(128, 4 * core_count()), "zarr_
 
 
 def submit(function: Callable[[], R]) -> Future[R]:
-    """Runs `function` in the background."""
-    return _pool().submit(function)
+    """Runs `function` in the background, to be cancelled with the caller."""
+    return _pool().submit(copy_context().run, function)
+
+
+class Cancelled(BaseException):
+    """Nobody waits for this work any more. It never reaches the user."""
+
+
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+
+
+@contextmanager
+def cancellable(stop: threading.Event) -> Iterator[None]:
+    """Once `stop` is set, work in this context raises `Cancelled` at its next step, on whichever thread."""
+    token = _stops.set((*_stops.get(), stop))
+    try:
+        yield
+    finally:
+        _stops.reset(token)
+
+
+def check_cancelled() -> None:
+    for stop in _stops.get():
+        if stop.is_set():
+            raise Cancelled
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
     """`function` of each item, on the caller's thread and others; by default one per core.
 
-    The caller works too, so calls may nest. After an error or Ctrl-C no further item starts, and
-    no worker still runs when it is raised.
+    The caller works too, so calls may nest. After an error or Ctrl-C no further item starts, here or in
+    nested calls, and no worker still runs when it is raised.
     """
     threads = min(len(items), threads or core_count())
-    if threads <= 1:
-        return [function(item) for item in items]
     results: list[R | None] = [None] * len(items)
     waiting = deque(enumerate(items))
 
     def work() -> None:
+        while True:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            check_cancelled()
+            results[index] = function(item)
+
+    if threads <= 1:
+        work()
+    else:
+        _run_together(work, threads)
+    return cast(list[R], results)
+
+
+def _run_together(work: Callable[[], None], threads: int) -> None:
+    stop, errors = threading.Event(), []
+
+    def guarded() -> None:
         try:
-            while True:
-                try:
-                    index, item = waiting.popleft()
-                except IndexError:
-                    return
-                results[index] = function(item)
-        finally:
-            waiting.clear()
+            work()
+        except BaseException as error:
+            errors.append(error)
+            stop.set()
 
     workers: list[Future[None]] = []
     try:
-        with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
-            workers.extend(submit(work) for _ in range(threads - 1))
-        work()
-    finally:
-        waiting.clear()
-        workers = [worker for worker in workers if not worker.cancel()]
-        wait(workers)
+        with cancellable(stop):
+            with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
+                workers.extend(submit(guarded) for _ in range(threads - 1))
+            guarded()
+        _join(workers)
+    except BaseException:
+        stop.set()
+        _join(workers)
+        raise
+    if errors:
+        try:
+            raise next((error for error in errors if isinstance(error, KeyboardInterrupt)), errors[0])
+        finally:
+            errors.clear()  # or a cycle through the traceback would keep the read's buffers
+
+
+def _join(workers: list[Future[None]]) -> None:
     for worker in workers:
-        worker.result()
-    return cast(list[R], results)
+        if not worker.cancel():
+            worker.exception()
