@@ -14,3 +14,7 @@ MAX_CHUNK_BYTES = 16 * GiB
 MAX_SHARD_ENTRIES = 1 << 24
 # Nothing in the metadata bounds a chunk of strings; the vlen codecs count in 32 bits.
 MAX_VARIABLE_CHUNK_BYTES = 2 * GiB
+# One item, such as a fixed-length string or a record, is held as the fill value of every open array.
+MAX_ITEM_BYTES = 64 * MiB
+# Groups within groups. Real hierarchies have under 10 levels; a link to a parent folder makes an endless one.
+MAX_HIERARCHY_DEPTH = 256

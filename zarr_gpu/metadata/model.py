@@ -1,18 +1,23 @@
 """One plain model of an array, whichever format it was stored in."""
 
+import re
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.tables import Shape, Table, Values
 
+Format: TypeAlias = Literal[2, 3, "n5"]
+
 
 @dataclass(frozen=True)
 class CodecSpec:
     name: str
     configuration: dict[str, Any] = field(default_factory=dict)
+    must_understand: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,11 @@ class KeyEncoding:
         rows = chunks[:, ::-1] if self.name == "n5" else chunks
         return [template % tuple(row) for row in rows.tolist()]
 
+    def pattern(self, rank: int) -> re.Pattern[str]:
+        """Matches in full the chunk keys, less the array's prefix, with a group for each number in them."""
+        parts = ["c"] * (self.name == "default") + ["(0|[1-9][0-9]*)"] * rank
+        return re.compile(re.escape(self.separator).join(parts) or "0")
+
 
 @dataclass(frozen=True, eq=False)
 class ArrayMetadata:
@@ -36,7 +46,7 @@ class ArrayMetadata:
     compressor as `numcodecs.<id>`. For N5 it is one `n5` codec, configured by the `compression` object.
     """
 
-    format: Literal[2, 3, "n5"]
+    format: Format
     shape: Shape
     dtype: np.dtype[Any]  # in native byte order; StringDType for text and object for other variable-length items
     stored_dtype: np.dtype[Any]  # with the byte order that a v2 or N5 document gives; `dtype` in v3
@@ -47,3 +57,23 @@ class ArrayMetadata:
     dimension_names: tuple[str | None, ...] | None
     attributes: dict[str, Any]
     document: dict[str, Any]  # as stored, so that a rewrite keeps what we do not know
+
+    @property
+    def zarr_format(self) -> Format:
+        return self.format
+
+    def to_dict(self) -> dict[str, Any]:
+        return deepcopy(self.document)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeMetadata:
+    """An array's or group's document and attributes, as stored. For a group there is no more to know."""
+
+    zarr_format: Format
+    node_type: Literal["array", "group"]
+    document: dict[str, Any]
+    attributes: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return deepcopy(self.document)

@@ -1,0 +1,1 @@
+"""The functions that open and create arrays and groups."""

@@ -1,0 +1,121 @@
+"""New arrays and groups."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from zarr_gpu.array import Array
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.creation import create_node, format_for, group_node
+from zarr_gpu.hierarchy.handle import take_options
+from zarr_gpu.hierarchy.new import array as new
+from zarr_gpu.hierarchy.new.items import DEFAULT
+from zarr_gpu.hierarchy.new.sources import layout_like
+from zarr_gpu.hierarchy.place import Place, normal_path
+from zarr_gpu.metadata.model import Format
+from zarr_gpu.options import Options
+from zarr_gpu.stores.resolve import open_store
+
+WRITABLE = Options(read_only=False)
+
+
+def place_in(store: Any, path: str | None, writable: bool, storage_options: Mapping[str, Any] | None) -> Place:
+    """`store` may be zarr-python's StorePath, which has a path of its own."""
+    normal = normal_path(path)
+    if type(store).__name__ == "StorePath":
+        store, normal = store.store, normal_path(f"{store.path}/{normal}")
+    return Place(open_store(store, writable=writable, storage_options=storage_options), normal)
+
+
+def refuse_unknown(keywords: Mapping[str, Any], function: str) -> None:
+    if keywords:
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(keywords)!r}")
+
+
+def create_array(
+    store: Any = None,
+    name: str | None = None,
+    *,
+    shape: int | Iterable[int] | None = None,
+    dtype: Any = None,
+    data: Any = None,
+    chunks: Any = "auto",
+    shards: Any = DEFAULT,
+    filters: Any = "auto",
+    compressors: Any = "auto",
+    serializer: Any = "auto",
+    fill_value: Any = DEFAULT,
+    order: str | None = None,
+    zarr_format: Format | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    chunk_key_encoding: Any = None,
+    dimension_names: Iterable[str | None] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    write_data: bool = True,
+    path: str | None = None,
+    **more: Any,
+) -> Array:
+    """Creates an array at `name` (or `path`) in `store`, with any groups above it, and opens it for writing.
+
+    Give `shape` and `dtype`, or `data`. By default it is Zarr v3, or has the format of the group above it; chunks
+    hold up to 256 KiB and are stored with zstd and crc32c; and a large array whose `chunks` are automatic is
+    sharded, unless `shards` is None. A codec is a name, a dict, or an object of numcodecs or zarr-python.
+    `overwrite` replaces an array or group, and never deletes other files.
+
+    `more` takes `compressor`, `dimension_separator`, and the options of `open_array`.
+    """
+    if name is not None and path is not None:
+        raise ValueError("give either name or path, not both")
+    options = take_options(more, WRITABLE)
+    stored = new.create_array(
+        place_in(store, path if name is None else name, True, storage_options),
+        options,
+        shape=shape,
+        dtype=dtype,
+        data=data,
+        chunks=chunks,
+        shards=shards,
+        filters=filters,
+        compressors=compressors,
+        serializer=serializer,
+        fill_value=fill_value,
+        order=order,
+        zarr_format=zarr_format,
+        attributes=attributes,
+        chunk_key_encoding=chunk_key_encoding,
+        dimension_names=dimension_names,
+        overwrite=overwrite,
+        write_data=write_data,
+        **more,
+    )
+    return Array(stored)
+
+
+def from_array(store: Any, *, data: Any, **keywords: Any) -> Array:
+    """As `create_array`, but what is not given is kept from `data` where that is a Zarr array, attributes too."""
+    keywords = {name: value for name, value in keywords.items() if value is not None or name not in _NONE_KEEPS}
+    if hasattr(data, "metadata") and hasattr(data, "attrs"):
+        keywords.setdefault("attributes", dict(data.attrs))
+    return create_array(store, data=data, **layout_like(data, keywords))
+
+
+_NONE_KEEPS = ("attributes", "order", "chunk_key_encoding", "dimension_names")
+
+
+def create_group(
+    store: Any = None,
+    *,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    overwrite: bool = False,
+    attributes: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Group:
+    """Creates a group, with any groups above it. Its members are opened with `options`, as for `open_array`."""
+    chosen = take_options(options, WRITABLE)
+    refuse_unknown(options, "create_group")
+    place = place_in(store, path, True, storage_options)
+    node = group_node(format_for(place, zarr_format), attributes)
+    create_node(place, node, overwrite, chosen.durable)
+    return Group(place, node, chosen)

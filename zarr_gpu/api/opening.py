@@ -1,0 +1,183 @@
+"""Opens what is in a store.
+
+The modes: "r" reads; "r+" reads and writes; "a" also creates what is not there; "w-" creates, and fails if
+something is there; "w" creates, in place of an array or group that is there. Only "w" deletes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from zarr_gpu.api.creating import WRITABLE, create_group, place_in, refuse_unknown
+from zarr_gpu.api.shortcuts import create
+from zarr_gpu.array import Array
+from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
+from zarr_gpu.hierarchy.consolidation import consolidate
+from zarr_gpu.hierarchy.handle import take_options
+from zarr_gpu.hierarchy.new.array import KEYWORDS
+from zarr_gpu.hierarchy.new.sources import empty_like
+from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_node
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
+from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
+from zarr_gpu.options import Options
+
+_MODES = ("r", "r+", "a", "w", "w-")
+_CREATION_KEYWORDS = {"array": KEYWORDS | {"codecs", "chunk_shape"}, "group": {"attributes", "overwrite"}}
+
+
+def open_array(
+    store: Any = None,
+    path: str | None = "",
+    mode: str = "r",
+    *,
+    zarr_format: Format | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Array:
+    """Opens the array at `path` in `store`: a folder, a zip file, a URL, a mapping or a store object.
+
+    The options, among `keywords`:
+
+    - `device`: "auto", "cpu", "cuda" or "cuda:N"; where values are read to.
+    - `decode`, `encode`: "auto", or "device" or "host" to force a route. `decode` may be "nvcomp".
+    - `missing`: "fill", or "raise" to make an absent chunk an error.
+    - `durable`: False returns from a write before it has reached stable storage.
+    - `write_empty_chunks`: True also stores chunks that hold only the fill value.
+
+    A mode that creates takes the keywords of `create_array` too.
+    """
+    return cast(Array, _open("array", store, path, mode, zarr_format, storage_options, False, keywords))
+
+
+def open_group(
+    store: Any = None,
+    mode: str = "r",
+    *,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    **keywords: Any,
+) -> Group:
+    """Opens a group, with the options of `open_array` for its members.
+
+    Mode "r" reads consolidated metadata where there is any, unless `use_consolidated` is False. True insists on it,
+    and a string names a v2 copy other than ".zmetadata". The other modes always read the nodes' own documents.
+    """
+    return cast(Group, _open("group", store, path, mode, zarr_format, storage_options, use_consolidated, keywords))
+
+
+def open(
+    store: Any = None,
+    mode: str | None = "r",
+    *,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    **keywords: Any,
+) -> Array | Group:
+    """Opens an array or a group. A mode that creates makes an array if `shape` or `data` is given."""
+    kind: Literal["array"] | None = "array" if keywords.keys() & {"shape", "data"} else None
+    return _open(kind, store, path, mode or "r", zarr_format, storage_options, use_consolidated, keywords)
+
+
+def open_consolidated(
+    store: Any = None, mode: str = "r", *, use_consolidated: bool | str = True, **keywords: Any
+) -> Group:
+    return open_group(store, mode, use_consolidated=use_consolidated, **keywords)
+
+
+def group(store: Any = None, *, overwrite: bool = False, **keywords: Any) -> Group:
+    """Opens a group for writing, and creates it if there is none."""
+    return open_group(store, "w" if overwrite else "a", **keywords)
+
+
+def open_like(a: Any, path: Any, *, mode: str = "a", **keywords: Any) -> Array:
+    """Opens the array `path` in `store`, or the store `path`, and creates one like `a` if there is none."""
+    store, path = (keywords.pop("store"), path) if "store" in keywords else (path, "")
+    return open_array(store, path, mode, **empty_like(a, keywords))
+
+
+def consolidate_metadata(
+    store: Any, path: str | None = None, zarr_format: Format | None = None, **keywords: Any
+) -> Group:
+    """Copies the metadata of all that is below a group into one document, which later changes keep up to date."""
+    root = open_group(store, "r+", path=path, zarr_format=zarr_format, **keywords)
+    consolidate(root._place, root.zarr_format, root.config.durable)
+    return cast(Group, _existing("group", root._place, root.zarr_format, root.config, None))
+
+
+def _open(
+    kind: Literal["array", "group"] | None,
+    store: Any,
+    path: str | None,
+    mode: str,
+    zarr_format: Format | None,
+    storage_options: Mapping[str, Any] | None,
+    use_consolidated: bool | str | None,
+    keywords: dict[str, Any],
+) -> Array | Group:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    if zarr_format not in (None, *ALL_FORMATS):
+        raise ValueError(f'zarr_format must be 2, 3 or "n5", not {zarr_format!r}')
+    options = take_options(keywords, replace(WRITABLE, read_only=mode == "r"))
+    allowed = _CREATION_KEYWORDS[kind or "group"]
+    refuse_unknown(dict.fromkeys(keywords.keys() - allowed), f"open_{kind}" if kind else "open")
+    if keywords.pop("overwrite", False) and mode != "w":
+        raise ValueError(f'mode {mode!r} never deletes; use mode "w" to overwrite')
+    place = place_in(store, path, mode != "r", storage_options)
+    if mode in ("r", "r+", "a"):
+        try:
+            return _existing(kind, place, zarr_format, options, use_consolidated)
+        except NodeNotFoundError:
+            if mode != "a" or use_consolidated:
+                raise
+    keywords |= {"path": place.path, "zarr_format": zarr_format, "overwrite": mode == "w", **vars(options)}
+    del keywords["read_only"]
+    try:
+        if kind == "array":
+            return create(keywords.pop("shape", None), store=place.store, **keywords)
+        return create_group(place.store, **keywords)
+    except NodeExistsError:
+        if mode != "a" or not _is_kind(_find(place, zarr_format, options, False)[0], kind):
+            raise
+    return _existing(kind, place, zarr_format, options, False)  # another writer was quicker
+
+
+def _is_kind(node: NodeMetadata | None, kind: str | None) -> bool:
+    return node is not None and kind in (None, node.node_type)
+
+
+def _find(
+    place: Place, zarr_format: Format | None, options: Options, use_consolidated: bool | str | None
+) -> tuple[NodeMetadata | None, Catalog | None]:
+    formats = ALL_FORMATS if zarr_format is None else (zarr_format,)
+    if use_consolidated or (use_consolidated is None and options.read_only):
+        file = use_consolidated if isinstance(use_consolidated, str) else V2_CONSOLIDATED_FILE
+        return find_with_catalog(place, formats, file)
+    return find_node(place, formats), None
+
+
+def _existing(
+    kind: str | None, place: Place, zarr_format: Format | None, options: Options, use_consolidated: bool | str | None
+) -> Array | Group:
+    node, catalog = _find(place, zarr_format, options, use_consolidated)
+    if node is None:
+        version = f"v{zarr_format} " if zarr_format in (2, 3) else ""
+        raise NodeNotFoundError(f"{place.name}: there is no Zarr {version}{kind or 'array or group'} here")
+    if node.zarr_format == "n5" and not options.read_only:
+        raise ReadOnlyError(f"{place.name} is N5, which can only be read")
+    if not _is_kind(node, kind):
+        found = "an array; open it with open_array" if kind == "group" else "a group; open it with open_group"
+        raise NodeNotFoundError(f"{place.name} is {found}")
+    if node.node_type == "array":
+        return Array(with_codecs_checked(stored_array(place, node, options)))
+    if use_consolidated and catalog is None:
+        raise NodeNotFoundError(f"{place.name} has no consolidated metadata; consolidate_metadata writes it")
+    return Group(place, node, options, catalog if options.read_only else None)

@@ -1,0 +1,23 @@
+"""What concerns the whole process."""
+
+import platform
+
+from zarr_gpu.cuda import budget
+from zarr_gpu.engine.scratch import release_host_scratch
+
+_REPORTED = ("zarr", "numpy", "numcodecs", "ml_dtypes", "fsspec", "obstore", "cupy", "kvikio", "nvidia-libnvcomp")
+
+
+def release_memory() -> None:
+    """Gives back the device, pinned and host scratch that is kept between reads and writes."""
+    budget.release_memory()
+    release_host_scratch()
+
+
+def print_debug_info() -> None:
+    """Prints the versions that a bug report needs."""
+    from importlib import metadata
+
+    print(f"platform: {platform.platform()}\npython: {platform.python_version()}")
+    packages = {f"{package.name}: {package.version}" for package in metadata.distributions()}
+    print(*sorted(line for line in packages if line.startswith(_REPORTED)), sep="\n")

@@ -1,0 +1,53 @@
+"""Whole arrays to a store, and back."""
+
+from typing import Any
+
+from zarr_gpu.api.creating import create_array
+from zarr_gpu.api.opening import open, open_group
+from zarr_gpu.array import Array
+from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.group import Group
+
+
+def save_array(store: Any, arr: Any, *, mode: str = "a", **keywords: Any) -> None:
+    """Takes the keywords of `create_array`. Only mode "w" or `overwrite` replaces what is there."""
+    if mode not in ("a", "w", "w-"):
+        raise ValueError(f'mode must be "a", "w" or "w-", not {mode!r}')
+    keywords.setdefault("overwrite", mode == "w")
+    create_array(store, data=arr, **keywords)
+
+
+def save_group(
+    store: Any, *args: Any, zarr_format: Any = None, path: str | None = None, storage_options: Any = None, **arrays: Any
+) -> None:
+    """Stores `args` as arr_0, arr_1 and so on, and `arrays` under their names."""
+    arrays = {f"arr_{number}": values for number, values in enumerate(args)} | arrays
+    if not arrays:
+        raise ValueError("there is no array to save")
+    for name, values in arrays.items():
+        if not hasattr(values, "shape"):
+            raise TypeError(f"{name} must be an array, not {type(values).__name__}")
+    group = open_group(store, "a", path=path, zarr_format=zarr_format, storage_options=storage_options)
+    if taken := next((name for name in arrays if name in group), None):
+        raise NodeExistsError(f"{group._place.name} already has a member {taken!r}")
+    for name, values in arrays.items():
+        group.create_array(name, data=values)
+
+
+def save(
+    store: Any, *args: Any, zarr_format: Any = None, path: str | None = None, storage_options: Any = None, **arrays: Any
+) -> None:
+    """One array without a name is stored as an array, and anything else as a group."""
+    if len(args) == 1 and not arrays:
+        save_array(store, args[0], zarr_format=zarr_format, path=path, storage_options=storage_options)
+    else:
+        save_group(store, *args, zarr_format=zarr_format, path=path, storage_options=storage_options, **arrays)
+
+
+def load(store: Any, path: str | None = None, zarr_format: Any = None, **options: Any) -> Any:
+    """An array's values, or for a group a dict of its members' values."""
+    return _values(open(store, path=path, zarr_format=zarr_format, **options))
+
+
+def _values(node: Array | Group) -> Any:
+    return node[...] if isinstance(node, Array) else {name: _values(member) for name, member in node.members()}

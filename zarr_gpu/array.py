@@ -1,0 +1,85 @@
+"""An open array."""
+
+import operator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write import write_selection
+from zarr_gpu.engine.write.values import assignable
+from zarr_gpu.hierarchy import resizing
+from zarr_gpu.hierarchy.description import ArrayDescription
+from zarr_gpu.hierarchy.handle import Handle
+from zarr_gpu.hierarchy.new.grids import as_lengths
+from zarr_gpu.hierarchy.new.sources import as_source
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.reports import printable
+from zarr_gpu.hierarchy.stored_arrays import with_actual_separator, with_documents
+from zarr_gpu.metadata.fields import Document
+from zarr_gpu.options import Options
+from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.tables import Shape
+
+
+class Array(ArrayDescription, Handle):
+    """A Zarr array, indexed as NumPy's are. Made by `open_array` and `create_array`.
+
+    It can be pickled, and shared by threads.
+    """
+
+    def __init__(self, stored: StoredArray) -> None:
+        self._opened = stored
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._opened,)
+
+    def __repr__(self) -> str:
+        where = printable(self._opened.name)
+        return f"<Array {where} shape={self.shape} dtype={self.dtype} device={self.config.device}>"
+
+    @cached_property
+    def _stored(self) -> StoredArray:  # type: ignore[override]
+        return with_actual_separator(self._opened)
+
+    @property
+    def _place(self) -> Place:
+        return Place(self._opened.store, self._opened.path)
+
+    @property
+    def config(self) -> Options:
+        return self._opened.options
+
+    def _with_options(self, options: Options) -> Self:
+        return type(self)(replace(self._opened, options=options))
+
+    def _remember(self, document: Document, attributes: Document) -> None:
+        self._opened = self._stored = with_documents(self._stored, document, attributes)
+
+    def resize(self, new_shape: int | Shape, *more: int) -> None:
+        """Values that are cut off are deleted, and new places hold the fill value."""
+        self._check_writable()
+        shape = as_lengths((new_shape, *more) if more else new_shape, "new_shape")
+        if len(shape) != self.ndim:
+            raise ValueError(f"{self._opened.name} has {self.ndim} axes, so it cannot take the shape {shape}")
+        with self._changing():
+            self._opened = self._stored = resizing.resize(self._stored, shape)
+
+    def append(self, data: Any, axis: int = 0) -> Shape:
+        """Grows the array by `data`, and returns the new shape. Appenders at work together each get their own range."""
+        self._check_writable()
+        axis = normalize_axis_index(operator.index(axis), self.ndim)
+        source = as_source(data, self.dtype)
+        block = tuple(source.shape)
+        values = assignable(source, self.dtype, Selection.whole(block))
+        resolve(self.config.device)  # a GPU that is not there is refused before the array grows
+        with self._changing():
+            grown = self._opened = self._stored = resizing.reserve(self._stored, block, axis)
+        shape = grown.metadata.shape
+        key = (slice(None),) * axis + (slice(shape[axis] - block[axis], None),)
+        write_selection(grown, numpy_index(key, shape), values)
+        return shape

@@ -1,0 +1,152 @@
+"""What open arrays and groups have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, Self
+
+from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.hierarchy.attributes import change_attributes
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.metadata import nczarr
+from zarr_gpu.metadata.fields import Document
+from zarr_gpu.metadata.model import ArrayMetadata, Format, NodeMetadata
+from zarr_gpu.options import Options
+from zarr_gpu.stores.base import Store
+from zarr_gpu.stores.writers import key_lock
+
+_OPTIONS = ("device", "decode", "encode", "missing", "durable", "write_empty_chunks")
+# Results are always in C order, and requests are merged as suits each store.
+_CONFIG_WITHOUT_EFFECT = ("order", "sharding_coalesce_max_gap_bytes", "sharding_coalesce_max_bytes")
+
+
+def take_options(keywords: dict[str, Any], base: Options) -> Options:
+    """Removes from `keywords` those that say how a node is opened, zarr-python's `config` among them."""
+    config = keywords.pop("config", None) or {}
+    given = dict(config if isinstance(config, Mapping) else vars(config))
+    if "read_missing_chunks" in given:
+        given["missing"] = "fill" if given.pop("read_missing_chunks") else "raise"
+    if unknown := given.keys() - {*_OPTIONS, *_CONFIG_WITHOUT_EFFECT}:
+        raise ValueError(f"config has the unknown key {min(unknown)!r}")
+    given |= {name: value for name in _OPTIONS if (value := keywords.pop(name, None)) is not None}
+    return replace(base, **{name: given[name] for name in _OPTIONS if name in given})
+
+
+class Handle(ABC):
+    """It holds the metadata as of when it was opened, and the changes made through it."""
+
+    @property
+    @abstractmethod
+    def metadata(self) -> ArrayMetadata | NodeMetadata: ...
+
+    @property
+    @abstractmethod
+    def _place(self) -> Place: ...
+
+    @property
+    @abstractmethod
+    def config(self) -> Options: ...
+
+    @abstractmethod
+    def _with_options(self, options: Options) -> Self: ...
+
+    @abstractmethod
+    def _remember(self, document: Document, attributes: Document) -> None: ...
+
+    @property
+    def store(self) -> Store:
+        return self._place.store
+
+    @property
+    def path(self) -> str:
+        """Within the store, with no slash at either end."""
+        return self._place.path
+
+    @property
+    def name(self) -> str:
+        return f"/{self.path}"
+
+    @property
+    def basename(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def zarr_format(self) -> Format:
+        return self.metadata.zarr_format
+
+    @property
+    def read_only(self) -> bool:
+        return self.config.read_only
+
+    @property
+    def attrs(self) -> "Attributes":
+        return Attributes(self)
+
+    def update_attributes(self, new_attributes: Mapping[str, Any]) -> Self:
+        """Sets these attributes in one write, and keeps the others."""
+        self._change_attributes(new_attributes, ())
+        return self
+
+    def with_device(self, device: str) -> Self:
+        """The same node, read into the memory of `device`."""
+        return self.with_config({"device": device})
+
+    def with_config(self, config: Any) -> Self:
+        """The same node with other options: device, decode, encode, missing, durable or write_empty_chunks."""
+        return self._with_options(take_options({"config": config}, self.config))
+
+    def _check_writable(self) -> None:
+        if self.read_only:
+            raise ReadOnlyError(f'{self._place.name} is open for reading; open it with mode "r+" to write')
+
+    def _change_attributes(self, assigned: Mapping[str, Any], removed: Collection[str] | None) -> None:
+        self._check_writable()
+        with self._changing():
+            attributes = change_attributes(self._place, self.zarr_format, assigned, removed, self.config.durable)
+            document = self.metadata.document
+            self._remember(document | {"attributes": attributes} if self.zarr_format == 3 else document, attributes)
+
+    def _changing(self) -> AbstractContextManager[None]:
+        """Threads that share a handle change it in the order in which they change the store."""
+        return key_lock(id(self))
+
+
+class Attributes(MutableMapping[str, Any]):
+    """Each change is applied to what is stored at that moment, so other writers' attributes are kept."""
+
+    def __init__(self, owner: Handle) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return nczarr.typed_attribute(self._owner.metadata.attributes, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owner.metadata.attributes)
+
+    def __len__(self) -> int:
+        return len(self._owner.metadata.attributes)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._owner._change_attributes({name: value}, ())
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self:
+            raise KeyError(name)
+        self._owner._change_attributes({}, [name])
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        self._owner._change_attributes(dict(other, **more), ())
+
+    def put(self, attributes: Mapping[str, Any]) -> None:
+        """Replaces all attributes."""
+        self._owner._change_attributes(attributes, None)
+
+    def clear(self) -> None:
+        self.put({})
+
+    def asdict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __repr__(self) -> str:
+        return repr(self.asdict())

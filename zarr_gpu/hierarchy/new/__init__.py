@@ -1,0 +1,1 @@
+"""From the keywords of `create_array` to a new array."""

@@ -1,0 +1,60 @@
+"""Creates an array. A call that is refused changes nothing."""
+
+from dataclasses import fields
+from typing import Any
+
+from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.hierarchy.creation import create_node, format_for
+from zarr_gpu.hierarchy.new.codecs import is_auto
+from zarr_gpu.hierarchy.new.document import Blueprint
+from zarr_gpu.hierarchy.new.grids import as_lengths
+from zarr_gpu.hierarchy.new.items import as_dtype
+from zarr_gpu.hierarchy.new.sources import as_source, checked_for, dtype_of, write_source
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.stored_arrays import stored_array
+from zarr_gpu.metadata.fields import naming
+from zarr_gpu.metadata.model import Format
+from zarr_gpu.options import Options
+
+_LAYOUT_KEYWORDS = {field.name for field in fields(Blueprint)}
+KEYWORDS = _LAYOUT_KEYWORDS | {"data", "compressor", "overwrite", "write_data"}
+
+
+def create_array(
+    place: Place,
+    options: Options,
+    *,
+    shape: Any = None,
+    dtype: Any = None,
+    data: Any = None,
+    compressor: Any = "auto",
+    zarr_format: Format | None = None,
+    overwrite: bool = False,
+    write_data: bool = True,
+    **layout: Any,
+) -> StoredArray:
+    if unknown := layout.keys() - _LAYOUT_KEYWORDS:
+        raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
+    if not is_auto(compressor):
+        if not is_auto(layout.get("compressors", "auto")):
+            raise ValueError("give either compressor or compressors, not both")
+        layout["compressors"] = compressor
+    source = None if data is None else as_source(data, dtype)
+    if source is not None:
+        shape, dtype = source.shape if shape is None else shape, dtype_of(source) if dtype is None else dtype
+    if shape is None or dtype is None:
+        raise ValueError(f"{place.name}: a new array needs shape and dtype, or data")
+    chosen_format = format_for(place, zarr_format)
+    with naming(place.name):
+        node = Blueprint(as_lengths(shape, "shape"), as_dtype(dtype), **layout).node(chosen_format)
+    stored = stored_array(place, node, options)
+    stored.layout.check_writable()
+    if source is None or not write_data:
+        create_node(place, node, overwrite, options.durable)
+        return stored
+    resolve(options.device)  # a GPU that is not there is refused now
+    source = checked_for(source, stored, overwrite)
+    create_node(place, node, overwrite, options.durable)
+    write_source(stored, source)
+    return stored

@@ -1,0 +1,93 @@
+"""Finds nodes by their own documents, in few rounds of requests."""
+
+from collections.abc import Iterator, Sequence
+
+from zarr_gpu.errors import MetadataError
+from zarr_gpu.hierarchy.place import Place, join, read_documents
+from zarr_gpu.limits import MAX_HIERARCHY_DEPTH
+from zarr_gpu.metadata import n5, v2, v3
+from zarr_gpu.metadata.fields import naming
+from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
+from zarr_gpu.stores.keys import DOCUMENT_NAMES
+from zarr_gpu.threads import parallel_map
+
+# Where a folder has the documents of several formats, the first wins.
+ZARR_FORMATS: tuple[Format, ...] = (3, 2)
+ALL_FORMATS: tuple[Format, ...] = (*ZARR_FORMATS, "n5")
+
+
+def find_node(place: Place, formats: Sequence[Format]) -> NodeMetadata | None:
+    return find_nodes([place], formats)[0]
+
+
+def find_nodes(places: Sequence[Place], formats: Sequence[Format]) -> list[NodeMetadata | None]:
+    found: dict[str, NodeMetadata] = {}
+    for zarr_format in formats:
+        found.update(_READERS[zarr_format]([place for place in places if place.path not in found]))
+    return [found.get(place.path) for place in places]
+
+
+def _read_v3(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
+    for place, (document,) in zip(places, read_documents(places, [V3_FILE]), strict=True):
+        if document is not None:
+            with naming(f"{place.name}/{V3_FILE}"):
+                node = v3.parse_node(document)
+            yield place.path, node
+
+
+def _read_v2(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
+    """Most nodes are arrays, so a group's document is asked for only where there is none."""
+    rows = read_documents(places, [V2_ARRAY_FILE, V2_ATTRIBUTES_FILE])
+    others = [place for place, (array, _) in zip(places, rows, strict=True) if array is None]
+    groups = iter(read_documents(others, [V2_GROUP_FILE]))
+    for place, (array, attributes) in zip(places, rows, strict=True):
+        document = next(groups)[0] if array is None else array
+        if document is not None:
+            with naming(f"{place.name}/{V2_GROUP_FILE if array is None else V2_ARRAY_FILE}"):
+                node = v2.parse_node("group" if array is None else "array", document, attributes or {})
+            yield place.path, node
+
+
+def _read_n5(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
+    for place, (document,) in zip(places, read_documents(places, [N5_FILE]), strict=True):
+        if document is not None:
+            yield place.path, n5.parse_node(document)
+
+
+_READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
+
+
+def find_member(place: Place, zarr_format: Format) -> NodeMetadata | None:
+    node = find_node(place, [zarr_format])
+    if node is None and zarr_format == "n5" and any(place.store.list_dir(place.prefix)):
+        return n5.parse_node({})  # in N5 every folder is a group
+    return node
+
+
+def walk(group: Place, zarr_format: Format, max_depth: int | None = None) -> dict[str, NodeMetadata]:
+    """The nodes below a group by relative path, parents first. Depth 0 is its direct members."""
+    found: dict[str, NodeMetadata] = {}
+    parents = [""]
+    for depth in range(MAX_HIERARCHY_DEPTH):
+        paths = _folders_in(group, parents)
+        nodes = find_nodes([group.child(path) for path in paths], [zarr_format])
+        if zarr_format == "n5":
+            nodes = [node or n5.parse_node({}) for node in nodes]
+        level = {path: node for path, node in zip(paths, nodes, strict=True) if node}
+        found |= level
+        parents = [path for path, node in level.items() if node.node_type == "group"]
+        if not parents or depth == max_depth:
+            return found
+    raise MetadataError(f"{group.name}: groups nest deeper than the limit of {MAX_HIERARCHY_DEPTH}")
+
+
+def _folders_in(group: Place, parents: list[str]) -> list[str]:
+    store = group.store
+    listings = parallel_map(lambda path: store.list_dir(group.child(path).prefix)[1], parents, store.concurrency or 1)
+    return [
+        join(parent, name)
+        for parent, names in zip(parents, listings, strict=True)
+        for name in sorted(names)
+        if name not in DOCUMENT_NAMES and name not in (".", "..")
+    ]

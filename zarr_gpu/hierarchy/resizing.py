@@ -1,0 +1,119 @@
+"""Changes an array's shape, starting from the shape that is stored now and not from a handle's."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write import discard_outside
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, UnsupportedError
+from zarr_gpu.hierarchy.consolidation import refreshing_copies
+from zarr_gpu.hierarchy.nodes import find_node
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.stored_arrays import with_documents
+from zarr_gpu.metadata import nczarr
+from zarr_gpu.metadata.fields import Document, as_shape, naming
+from zarr_gpu.metadata.grid_json import extend_grid, write_grid
+from zarr_gpu.metadata.parse import file_of
+from zarr_gpu.tables import Shape
+
+
+class _ShapeChangedError(Exception):
+    """Another writer has resized the array since we read its document."""
+
+
+def resize(stored: StoredArray, shape: Shape) -> StoredArray:
+    """Chunks go after the metadata has shrunk. Whatever an interruption leaves of them goes before it grows."""
+
+    def choose(current: StoredArray) -> Shape:
+        now, known = current.metadata.shape, stored.metadata.shape
+        if any(length > max(new, seen) for length, new, seen in zip(now, shape, known, strict=True)):
+            raise ValueError(
+                f"{stored.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
+                "would cut off values that this handle has not seen; open it again"
+            )
+        _clear_margin(current, _reshaped(current, shape).metadata.shape)
+        return shape
+
+    before, after = _change_shape(stored, choose)
+    if any(new < old for new, old in zip(shape, before.metadata.shape, strict=True)):
+
+        def clear(document: Document | None) -> Document | None:
+            _clear_margin(_current(after, document), before.metadata.shape)
+            return document
+
+        _update(stored, clear)
+    return after
+
+
+def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
+    """Grows the array by a block, which no other appender gets: the last `block[axis]` places of the result."""
+
+    def choose(current: StoredArray) -> Shape:
+        now = current.metadata.shape
+        if len(block) != len(now) or (*block[:axis], now[axis], *block[axis + 1 :]) != now:
+            raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
+        return (*now[:axis], now[axis] + block[axis], *now[axis + 1 :])
+
+    return _change_shape(stored, choose)[1]
+
+
+def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], Shape]) -> tuple[StoredArray, StoredArray]:
+    place = Place(stored.store, stored.path)
+    if nczarr.dimension_names(stored.metadata) is not None:
+        raise UnsupportedError(f"{place.name} cannot be resized: netCDF shares its dimensions with other arrays")
+    if find_node(place, [2 if stored.metadata.format == 3 else 3]):
+        raise UnsupportedError(f"{place.name} cannot be resized: it has both v2 and v3 metadata for the same chunks")
+    before = after = stored
+
+    def change(document: Document | None) -> Document:
+        nonlocal before, after
+        before = _current(stored, document)
+        after = _reshaped(before, choose(before))
+        return after.metadata.document
+
+    with refreshing_copies(place, stored.options.durable):
+        _update(stored, change)
+    return before, after
+
+
+def _update(stored: StoredArray, change: Callable[[Document | None], Document | None]) -> None:
+    place = Place(stored.store, stored.path)
+    while True:
+        with suppress(_ShapeChangedError):
+            return place.update(file_of(stored.metadata.format, "array"), change, stored.options.durable)
+
+
+def _clear_margin(current: StoredArray, extent: Shape) -> None:
+    """Resets what is stored outside the array's shape and inside `extent`."""
+    shape, document = current.metadata.shape, current.metadata.document
+
+    def check_unchanged() -> None:
+        # An object store does not lock the document, so what we found may be another writer's new values.
+        now = Place(current.store, current.path).read(file_of(current.metadata.format, "array"))
+        if now is None or now.get("shape") != document["shape"]:
+            raise _ShapeChangedError
+
+    discard_outside(_reshaped(current, tuple(map(max, shape, extent))), shape)
+
+
+def _current(stored: StoredArray, document: Document | None) -> StoredArray:
+    if document is None:
+        raise NodeNotFoundError(f"{stored.name} has been deleted")
+    current = with_documents(stored, document, stored.metadata.attributes)
+    old, new = stored.metadata, current.metadata
+    if (old.stored_dtype, len(old.shape), repr(old.codecs)) != (new.stored_dtype, len(new.shape), repr(new.codecs)):
+        raise MetadataError(f"{stored.name} has been replaced by another array since it was opened; open it again")
+    return current
+
+
+def _reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
+    metadata, grids = stored.metadata, stored.layout.grids
+    with naming(stored.name):
+        document = metadata.document | {"shape": list(as_shape(list(shape), "shape"))}
+    grid = extend_grid(metadata.grid, shape, grids[1].largest_shape if grids[1:] else (1,) * len(shape))
+    if grid != metadata.grid or 0 in metadata.shape:  # an empty axis may have had chunks of no length
+        document |= {"chunks": list(grid.largest_shape)} if metadata.format == 2 else {"chunk_grid": write_grid(grid)}
+    reshaped = with_documents(stored, document, stored.metadata.attributes)
+    if grid != metadata.grid:
+        reshaped.layout.check_writable()
+    return reshaped
