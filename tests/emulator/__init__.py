@@ -10,13 +10,13 @@ __all__ = ["Fault", "install", "installed", "machine", "sanitizer_environment"]
 
 
 def install():
-    """Puts the stand-ins in `sys.modules`. Call it before anything imports CuPy; a second call does nothing."""
+    """Puts the stand-ins in `sys.modules`. Call it before the library first uses a GPU; a second call does nothing."""
     if installed():
         return
-    if "cupy" in sys.modules:
-        raise RuntimeError("the real CuPy is already imported")
     from tests.emulator.packages import modules
 
+    for name in [name for name in sys.modules if name.split(".")[0] in ("cupy", "cupyx")]:
+        del sys.modules[name]  # zarr-python's pytest plugin imports the real CuPy, where it is installed
     sys.modules.update(modules())
 
 

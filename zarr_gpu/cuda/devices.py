@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda import budget, startup, transfers
+from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Shape, Values
 from zarr_gpu.threads import PerProcess
-
-_HELD_TYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
 
 
 class Gpu:
@@ -47,8 +46,7 @@ class Gpu:
 
     @staticmethod
     def holds(dtype: DTypeLike) -> bool:
-        dtype = np.dtype(dtype)
-        return dtype in _HELD_TYPES or (dtype.isnative and dtype.name == "bfloat16")
+        return np.dtype(dtype).isnative and number_code(dtype) is not None
 
     def empty(self, shape: Shape | int, dtype: DTypeLike) -> Any:
         """An array that belongs to the current stream: work on another must first wait for a `mark()`."""
