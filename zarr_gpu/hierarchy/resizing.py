@@ -93,7 +93,7 @@ def _clear_margin(current: StoredArray, extent: Shape) -> None:
         if now is None or now.get("shape") != document["shape"]:
             raise _ShapeChangedError
 
-    discard_outside(_reshaped(current, tuple(map(max, shape, extent))), shape)
+    discard_outside(_reshaped(current, tuple(map(max, shape, extent))), shape, check_unchanged)
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:

@@ -38,7 +38,9 @@ class DeviceEncoder:
 def device_encoder(chain: Chain, largest_shape: Shape) -> DeviceEncoder | None:
     """None if a stage has no device form, or none for chunks this large."""
     forms = chain.forms(largest_shape)
-    stages, streams, scratch_bytes = [], [], 0
+    stages: list[StageEncoder] = []
+    streams: list[Streams] = []
+    scratch_bytes = 0
     for number, (codec, form) in enumerate(zip(chain.stages, forms, strict=False)):
         if (
             (stage := _stage_encoder(codec)) is None
@@ -48,7 +50,7 @@ def device_encoder(chain: Chain, largest_shape: Shape) -> DeviceEncoder | None:
             return None
         stages.append(stage)
         streams += filter(None, [stage.streams(form.bound)])
-        # What an earlier stage has framed must be joined first; zstd's frames are in one piece.
+        # What an earlier stage has framed must be joined first; zstd's frames are in one piece, unless tiny.
         joins = number > 0 and not isinstance(stages[-2], ZstdEncoder)
         scratch_bytes += stage.scratch_bytes(form.bound) + joins * _packed_bytes(form.bound)
     if any(each.largest > MAX_STREAM_BYTES for each in streams):

@@ -5,17 +5,20 @@ from typing import Protocol
 
 import numpy as np
 
-from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, contiguous, join_ranges
+from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, back_to_back, contiguous, join_ranges
 from zarr_gpu.codecs.device.steps import allocate_rows
 from zarr_gpu.cuda import nvcomp
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.tables import Table
 
 # nvCOMP's headers give this limit for the batched calls of both encoders.
 MAX_STREAM_BYTES = 16 * MiB
 # nvCOMP's scratch: a hash table for each LZ4 stream, and 3.7 times the input for zstd.
 _LZ4_TABLE_BYTES, _ZSTD_SCRATCH_FACTOR = 32 * KiB, 4
+# A zstd frame starts with its magic number, a descriptor of the header, the window and, if described, the size.
+_DESCRIPTOR_AT, _WINDOW_AT, _FOUR_BYTE_SIZE = 4, 5, 0x80
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,26 @@ class ZstdEncoder:
         return Streams("Zstd", 1, size)
 
     def scratch_bytes(self, size: int) -> int:
-        return 0
+        return 5 * RANGE_TABLE_BYTES
 
     def encode(self, work: Workspace, chunks: Ranges) -> Ranges:
-        return compress(work, "Zstd", contiguous(work, chunks, nvcomp.COMPRESS_ALIGNMENT))
+        frames = compress(work, "Zstd", contiguous(work, chunks, nvcomp.COMPRESS_ALIGNMENT))
+        first_descriptor = back_to_back(work, _part(frames, _DESCRIPTOR_AT, 1))
+        descriptors = work.download(first_descriptor, len(frames.sizes), np.uint8)
+        work.wait()
+        sizeless = descriptors == 0
+        if not sizeless.any():
+            return frames
+        # nvCOMP's bound on its output has no room for the size of a chunk under 256 bytes, and some readers need it.
+        descriptor = Ranges.uploaded(work, np.full(len(sizeless), _FOUR_BYTE_SIZE, np.uint8))
+        size = Ranges.uploaded(work, chunks.chunk_sizes.astype("<u4"))
+        header = _part(frames, 0, _DESCRIPTOR_AT), descriptor, _part(frames, _WINDOW_AT, 1), size
+        mended = join_ranges(*header, _part(frames, _WINDOW_AT + 1, frames.sizes - (_WINDOW_AT + 1)))
+        return join_ranges(frames.where(~sizeless), mended.where(sizeless[mended.chunk]))
+
+
+def _part(frames: Ranges, start: int, size: Table | int) -> Ranges:
+    return Ranges.whole(frames.addresses + start, np.broadcast_to(size, len(frames.sizes)))
 
 
 class Lz4Encoder:

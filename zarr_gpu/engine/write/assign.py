@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from zarr_gpu.engine.job import Field
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
 from zarr_gpu.engine.write.job import Job, make_job
@@ -12,7 +13,7 @@ from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values
 from zarr_gpu.engine.write.routes import write_fields, write_values
 from zarr_gpu.engine.write.sink import Sink
 from zarr_gpu.engine.write.values import assignable, broadcast, field_values
-from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.errors import ReadOnlyError, ZarrError
 from zarr_gpu.plan.pieces import Plan
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
@@ -28,14 +29,21 @@ def check_writable(stored: StoredArray) -> None:
         raise ReadOnlyError(f'{stored.name} is open for reading; open it with mode "r+" to write')
 
 
-def write_selection(
-    stored: StoredArray, selection: Selection, values: Any, field: str | list[str] | None = None
-) -> None:
+def write_selection(stored: StoredArray, selection: Selection, values: Any, field: Field = None) -> None:
     """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
     check_writable(stored)
+    try:
+        _assign(stored, selection, values, field)
+    except (TypeError, ValueError, OverflowError) as error:
+        if not isinstance(error, ZarrError):
+            error.add_note(f"while writing to {stored.name}")  # NumPy's and the codecs' errors keep their class
+        raise
+
+
+def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field) -> None:
     dtype, plan = stored.metadata.dtype, plan_selection(selection, stored.layout.grid)
     if field is None:
-        values = broadcast(assignable(values, dtype, selection), selection.shape).reshape(plan.shape)
+        values = broadcast(assignable(values, dtype, selection), selection.shape, plan.shape)
         route: Route = partial(write_values, values)
     else:
         route = partial(write_fields, field_values(values, dtype, field, selection, plan.shape))

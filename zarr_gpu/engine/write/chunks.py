@@ -65,14 +65,14 @@ class ChunkEditor:
 
     def encode(self, chunk: Values) -> Bytes | None:
         """The stored bytes, or None for a chunk that need not be stored."""
-        if not self._keeps_empty and self._is_fill(chunk):
+        if not self._keeps_empty and self.is_fill(chunk):
             return None
         data = np.frombuffer(self._chain.encode(chunk), np.uint8)
         if np.may_share_memory(data, chunk):
             self._local.chunk = None  # uncompressed: the caller keeps the memory
         return data
 
-    def _is_fill(self, chunk: Values) -> bool:
+    def is_fill(self, chunk: Values) -> bool:
         """By bit pattern, which tells -0.0 from 0.0 and one NaN from another."""
         if chunk.dtype.hasobject:
             return _all_items_are(chunk, self._fill[()])

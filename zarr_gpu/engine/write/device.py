@@ -44,8 +44,9 @@ class WaveWriter:
         while begin < rows:
             reach = self._weight_before.searchsorted(self._weight_before[begin] + self._limit, "right") - 1
             end = max(int(reach), begin + 1)
+            device_bytes, pinned_bytes = (int(table[begin:end].sum()) + _FIXED_BYTES for table in needs)
             try:
-                lease = budget.lease(self._gpu, *(int(table[begin:end].sum()) + _FIXED_BYTES for table in needs))
+                lease = budget.lease(self._gpu, device_bytes, pinned_bytes)
             except MemoryError:
                 if self._shrink(begin, end):
                     continue

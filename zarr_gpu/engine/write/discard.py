@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -14,7 +15,7 @@ from zarr_gpu.engine.write.host import thread_count
 from zarr_gpu.engine.write.job import fitting_in_memory
 from zarr_gpu.engine.write.merging import update_object
 from zarr_gpu.engine.write.shards import ShardEdit, joined
-from zarr_gpu.stores.base import Writer
+from zarr_gpu.stores.base import Guard, Writer
 from zarr_gpu.tables import Bytes, Shape, Table
 from zarr_gpu.threads import parallel_map
 
@@ -25,8 +26,11 @@ _LISTED_PER_TRIED = 10
 _UNCUT = np.iinfo(np.int64).max
 
 
-def discard_outside(stored: StoredArray, new_shape: Shape) -> None:
-    """`stored` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts."""
+def discard_outside(stored: StoredArray, new_shape: Shape, guard: Guard) -> None:
+    """`stored` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts.
+
+    `guard` is called before each change, in turn with the object's other writers, and stops it by raising.
+    """
     check_writable(stored)
     old_shape = stored.metadata.shape
     if not all(old_shape) or all(new >= old for new, old in zip(new_shape, old_shape, strict=True)):
@@ -34,7 +38,7 @@ def discard_outside(stored: StoredArray, new_shape: Shape) -> None:
     cut = np.where(np.less(new_shape, old_shape), new_shape, _UNCUT)
     threads = min(thread_count(stored), fitting_in_memory(stored, 0))
     with stored.store.writing(stored.options.durable) as writer:
-        trimmer = _Trimmer(stored, writer, cut)
+        trimmer = _Trimmer(stored, writer, cut, guard)
         for objects in _affected(stored, cut):
             parallel_map(trimmer.trim_object, list(objects), threads)
 
@@ -46,7 +50,7 @@ def _affected(stored: StoredArray, cut: Table) -> Iterator[Table]:
     intact = np.where(cut == _UNCUT, counts, grid.chunks_at(np.minimum(cut, stored.metadata.shape)[None])[0]).tolist()
     listing = stored.store.list_sizes(stored.prefix)
     room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
-    found = []
+    found: list[Table] = []
     while room > 0:
         keys = [key for key, _ in islice(listing, min(room, _BATCH))]
         if not keys:
@@ -76,40 +80,58 @@ def _enumerated(counts: Shape, intact: list[int]) -> Iterator[Table]:
             yield objects
 
 
+class _NothingToTrimError(Exception):
+    """Leaves the object as it is."""
+
+
 class _Trimmer:
-    def __init__(self, stored: StoredArray, writer: Writer, cut: Table) -> None:
-        self._stored, self._writer, self._cut, self._editor = stored, writer, cut, ChunkEditor(stored)
+    """What needs no change keeps its bytes: `_trimmed` then returns the very array that it was given."""
+
+    def __init__(self, stored: StoredArray, writer: Writer, cut: Table, guard: Guard) -> None:
+        self._stored, self._writer, self._cut, self._guard = stored, writer, cut, guard
+        self._editor = ChunkEditor(stored)
 
     def trim_object(self, coordinates: Table) -> None:
         stored, grid = self._stored, self._stored.metadata.grid
-        (key,), (origin,), (shape,) = (f(coordinates[None]) for f in (stored.keys, grid.starts_of, grid.shapes_of))
+        (key,) = stored.keys(coordinates[None])
+        (origin,), (shape,) = grid.starts_of(coordinates[None]), grid.shapes_of(coordinates[None])
         if (origin >= self._cut).any():
-            return self._writer.replace(key, None)
+            return self._writer.replace(key, None, self._guard)
 
         def change(old: Bytes | None) -> list[Bytes] | None:
-            return None if old is None else self._trimmed(0, origin, shape, old)
+            if old is None or (new := self._trimmed(0, origin, shape, old)) is old:
+                raise _NothingToTrimError
+            self._guard()
+            return None if new is None else [new]
 
-        update_object(stored, self._writer, key, tuple(shape.tolist()), change)
+        with suppress(_NothingToTrimError):
+            update_object(stored, self._writer, key, tuple(shape.tolist()), change)
 
-    def _trimmed(self, depth: int, origin: Table, shape: Table, old: Bytes) -> list[Bytes] | None:
+    def _trimmed(self, depth: int, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
         layout = self._stored.layout
         if depth == len(layout.levels):
             return self._trimmed_chunk(origin, shape, old)
         inner, axes = np.array(layout.grids[depth + 1].largest_shape), list(layout.levels[depth].axes)
         edit = ShardEdit(layout, depth, tuple((shape // inner).tolist()), old)
         entries = edit.present()
-        origins = (
-            origin + inner * np.column_stack(np.unravel_index(entries, (shape // inner)[axes]))[:, np.argsort(axes)]
-        )
-        edit.remove(entries[(origins >= self._cut).any(axis=1)])
-        for row in np.flatnonzero((origins + inner > self._cut).any(axis=1)):
-            if (data := edit.get(entries[row])) is not None:
-                edit.put(entries[row], joined(self._trimmed(depth + 1, origins[row], inner, data)))
-        return edit.parts()
+        places = np.column_stack(np.unravel_index(entries, (shape // inner)[axes]))[:, np.argsort(axes)]
+        origins = origin + inner * places
+        outside = (origins >= self._cut).any(axis=1)
+        edit.remove(entries[outside])
+        changed = outside.any()
+        for row in np.flatnonzero((origins + inner > self._cut).any(axis=1) & ~outside):
+            data = edit.get(entries[row])
+            if data is not None and (new := self._trimmed(depth + 1, origins[row], inner, data)) is not data:
+                edit.put(entries[row], new)
+                changed = True
+        return joined(edit.parts()) if changed else old
 
-    def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> list[Bytes] | None:
+    def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
         chunk = self._editor.opened(old, tuple(shape.tolist()), self._stored.layout.grid.chunks_at(origin[None])[0])
-        for axis, kept in enumerate((self._cut - origin).tolist()):
-            chunk[(slice(None),) * axis + (slice(kept, None),)] = self._stored.metadata.fill
-        data = self._editor.encode(chunk)
-        return None if data is None else [data]
+        kept = (self._cut - origin).tolist()
+        margins = [chunk[(slice(None),) * axis + (slice(length, None),)] for axis, length in enumerate(kept)]
+        if all(map(self._editor.is_fill, margins)):
+            return old
+        for margin in margins:
+            margin[...] = self._stored.metadata.fill
+        return self._editor.encode(chunk)

@@ -38,6 +38,7 @@ class ValuePainter(Painter):
     def __init__(self, job: Job, values: Values) -> None:
         super().__init__(job)
         self._copier, self._casts = PieceCopier(job.plan, values), values.dtype != job.stored.metadata.dtype
+        self._may_hold_chunks = self._copier.may_hold_chunks(job.stored.metadata.dtype)
 
     def paint(self, row: int, chunk: Values) -> None:
         if not self._casts:
@@ -47,9 +48,9 @@ class ValuePainter(Painter):
 
     def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
         job = self._job
-        if job.chunk_bytes[row] >= _IN_PLACE_BYTES:
+        if self._may_hold_chunks and job.chunk_bytes[row] >= _IN_PLACE_BYTES:
             shape, axes, dtype = job.shape_of(row), job.stored.layout.chain.axes, job.stored.metadata.dtype
-            place = self._copier.place_of(row, shape, axes, dtype)
+            place = self._copier.place_of(row, shape, axes)
             if place is not None:
                 return arranged(place.view(dtype), shape, axes)
         return super().covered_chunk(row, editor)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from zarr_gpu.metadata.model import ArrayMetadata
+from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec
+from zarr_gpu.metadata.v3 import parse_codecs
 from zarr_gpu.stores.base import Buffer, Parts, Upload, Writer
 
 _REFUSING_CODECS = ("cast_value", "scale_offset")
@@ -11,14 +12,13 @@ _REFUSING_CODECS = ("cast_value", "scale_offset")
 
 def may_refuse_values(metadata: ArrayMetadata) -> bool:
     """An array of objects takes anything, and only its codec finds out whether it can be stored."""
-    return metadata.dtype.kind == "O" or any(_refuses(codec.name, codec.configuration) for codec in metadata.codecs)
+    return metadata.dtype.kind == "O" or any(map(_refuses, metadata.codecs))
 
 
-def _refuses(name: str, configuration: dict[str, Any]) -> bool:
-    if name != "sharding_indexed":
-        return name in _REFUSING_CODECS
-    inner = [{"name": codec} if isinstance(codec, str) else codec for codec in configuration["codecs"]]
-    return any(_refuses(codec["name"], codec.get("configuration", {})) for codec in inner)
+def _refuses(codec: CodecSpec) -> bool:
+    if codec.name == "sharding_indexed":
+        return any(map(_refuses, parse_codecs(codec.configuration["codecs"])))
+    return codec.name in _REFUSING_CODECS
 
 
 class Rehearsal(Writer, Upload):

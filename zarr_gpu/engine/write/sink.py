@@ -14,7 +14,7 @@ from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.streaming import ShardStream
 from zarr_gpu.stores.base import Writer
 from zarr_gpu.tables import Bytes
-from zarr_gpu.threads import parallel_map
+from zarr_gpu.threads import check_cancelled, parallel_map
 
 Task = Callable[[], None]
 
@@ -41,6 +41,7 @@ class Sink:
         def work(_: int) -> None:
             try:
                 while True:
+                    check_cancelled()
                     with taking:
                         task = None if self._abandoned else next(tasks, None)
                     if task is None:

@@ -1,5 +1,6 @@
 """Brings what a user assigns to the shape of a plan, by NumPy's rules. Whatever NumPy refuses is refused here."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -41,19 +42,21 @@ def field_values(
     values = whole_on_host(assignable(values, field_dtype(dtype, field).base, selection))
     columns = {field: values} if isinstance(field, str) else {name: values[name] for name in field}
     return {
-        name: broadcast(column, selection.shape + dtype[name].shape).reshape(plan_shape + dtype[name].shape)
+        name: broadcast(column, selection.shape + dtype[name].shape, plan_shape + dtype[name].shape)
         for name, column in columns.items()
     }
 
 
-def broadcast(values: Any, shape: Shape) -> Any:
-    """A view. As in an assignment, further leading axes of length 1 are dropped."""
+def broadcast(values: Any, shape: Shape, plan_shape: Shape) -> Any:
+    """To `shape`, dropping further leading axes of length 1 as an assignment does, and then to the plan's."""
     given, surplus = values.shape, max(values.ndim - len(shape), 0)
     pairs = zip(given[::-1], (*[1] * surplus, *shape)[::-1], strict=False)
     if any(length not in (1, wanted) for length, wanted in pairs):
         raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
-    xp = gpu_of(values).xp if is_device_array(values) else np
-    return xp.broadcast_to(values.reshape(given[surplus:]), shape)
+    gpu = gpu_of(values) if is_device_array(values) else None
+    with nullcontext() if gpu is None else gpu.activate():
+        xp = np if gpu is None else gpu.xp
+        return xp.broadcast_to(values.reshape(given[surplus:]), shape).reshape(plan_shape)
 
 
 def distinct(values: Any) -> Any:
