@@ -1,7 +1,5 @@
 """Seeded random index keys."""
 
-import numpy as np
-
 
 def random_slice(rng, size):
     def bound():

@@ -11,14 +11,16 @@ from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda.arrays import as_array, consumer_stream, export, is_device_array
 from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.engine.background import read_in_background
 from zarr_gpu.engine.explain import Explanation, explain
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.read import read_jobs
-from zarr_gpu.engine.results import PendingRead, gpu_for, prepare_boxes, prepare_selection
+from zarr_gpu.engine.results import PendingRead, check_destination, gpu_for, prepare_boxes, prepare_selection
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MiB
+from zarr_gpu.options import Options
 from zarr_gpu.plan.boxes import Boxes
 from zarr_gpu.plan.indexing import Indexer, block_index, numpy_index, outer_index, points_index
 from zarr_gpu.plan.selection import Selection
@@ -34,6 +36,10 @@ class Indexable:
     _stored: StoredArray
     _selection: Selection | None = None
     _field: Field = None
+
+    @property
+    def config(self) -> Options:
+        return self._stored.options
 
     @property
     def shape(self) -> Shape:
@@ -78,6 +84,17 @@ class Indexable:
     ) -> Any:
         """`self[selection]`, cast to `dtype`, as an array of `framework`; or written into `out`, which is returned."""
         return self._view(numpy_index, selection)._read(out, dtype, framework)
+
+    async def read_async(
+        self, selection: Any = ..., out: Any = None, dtype: DTypeLike | None = None, framework: str | None = None
+    ) -> Any:
+        """`read` on other threads. Once cancelled, it fetches nothing more and no longer writes to `out`."""
+        check_destination(out, framework)
+
+        def read(values: Any) -> Any:
+            return self.read(selection, values, dtype, framework if framework == "numpy" else None)
+
+        return await read_in_background(read, self.config.device, out, framework)
 
     def read_boxes(
         self, origins: Any, shape: Iterable[int], out: Any = None, dtype: DTypeLike | None = None, pad: Any = None
@@ -163,12 +180,11 @@ class View(Indexable):
         return View(stored, self._selection, self._field)
 
     def _read(self, out: Any = None, dtype: DTypeLike | None = None, framework: str | None = None) -> Any:
+        check_destination(out, framework)
         if framework is None:
             pending = prepare_selection(self._stored, self._selection, self._field, out, dtype)
             pending.run()
             return self._item_or_array(pending)
-        if out is not None:
-            raise ValueError("out and framework cannot be combined: the result is out itself")
         to_host = framework == "numpy"
         with consumer_stream(None if to_host else resolve(self._stored.options.device), framework):
             pending = prepare_selection(self._stored, self._selection, self._field, None, dtype, to_host)

@@ -74,6 +74,10 @@ class Gpu:
             transfers.download(self, array, values)
         return values
 
+    def current_stream(self) -> Any:
+        with self.activate():
+            return self.xp.cuda.get_current_stream()
+
     def mark(self) -> Any:
         """An event after all that the current stream has been given."""
         with self.activate():

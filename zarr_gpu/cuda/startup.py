@@ -23,6 +23,10 @@ class NoGpuError(DeviceError):
     """Nothing is amiss: this process just has no GPU to use."""
 
 
+def has_started() -> bool:
+    return _started_in is not None
+
+
 def forked_after_start() -> bool:
     return _started_in is not None and _started_in != os.getpid()
 

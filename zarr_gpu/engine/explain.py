@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine import routes
 from zarr_gpu.engine.job import Field, Job, field_dtype
 from zarr_gpu.engine.locate import Located, Ranges, locate
 from zarr_gpu.engine.results import gpu_for
-from zarr_gpu.engine.shard_indexes import ABSENT
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
 from zarr_gpu.plan.planner import plan_selection

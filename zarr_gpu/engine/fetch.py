@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.locate import Part, Ranges
-from zarr_gpu.engine.shard_indexes import ABSENT
 from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, WHOLE, Requests
 from zarr_gpu.tables import Bytes, Table, run_starts
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.placement import Placement, describe_chunk, place_chunks
-from zarr_gpu.engine.shard_indexes import ABSENT, IndexWalk
+from zarr_gpu.engine.shard_indexes import IndexWalk
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
-from zarr_gpu.stores.base import WHOLE, Reader
+from zarr_gpu.stores.base import Reader
 from zarr_gpu.tables import Flags, Table, run_starts, sort_rows
 
 

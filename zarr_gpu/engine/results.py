@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zarr_gpu.cuda.arrays import address_of, as_array, gpu_of
+from zarr_gpu.cuda.arrays import FRAMEWORKS, address_of, as_array, gpu_of
 from zarr_gpu.cuda.devices import Gpu, resolve
 from zarr_gpu.engine.job import Field, Job, Padding, field_dtype
 from zarr_gpu.engine.read import read_jobs
@@ -77,6 +77,17 @@ def gpu_for(stored: StoredArray, dtype: np.dtype[Any]) -> Gpu | None:
     return gpu if gpu is not None and gpu.holds(dtype) else None
 
 
+def check_destination(out: Any, framework: str | None) -> None:
+    if framework not in (None, *FRAMEWORKS):
+        raise ValueError(f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}")
+    if out is None:
+        return
+    if framework is not None:
+        raise ValueError("out and framework cannot be combined: the result is out itself")
+    if not (hasattr(out, "__dlpack__") or hasattr(out, "__cuda_array_interface__")):
+        raise TypeError(f"out must be a NumPy, CuPy or DLPack array, not {type(out).__name__}")
+
+
 def _result_array(
     stored: StoredArray, shape: Shape, field: Field, out: Any, dtype: DTypeLike | None, to_host: bool = False
 ) -> Any:
@@ -98,8 +109,7 @@ def _result_array(
 
 
 def _writable_view(out: Any) -> Any:
-    if not (hasattr(out, "__dlpack__") or hasattr(out, "__cuda_array_interface__")):
-        raise TypeError(f"out must be a NumPy, CuPy or DLPack array, not {type(out).__name__}")
+    check_destination(out, None)
     values = as_array(out)
     repeats = any(size > 1 and not stride for size, stride in zip(values.shape, values.strides, strict=True))
     if (repeats and values.size) or (isinstance(values, np.ndarray) and not values.flags.writeable):

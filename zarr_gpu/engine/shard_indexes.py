@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zarr_gpu.codecs.sharding import ShardLevel, check_entries
+from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, WHOLE, Reader, Requests
 from zarr_gpu.tables import Bytes, Flags, Shape, Table, cut_by_weight, run_starts
 from zarr_gpu.threads import PerProcess
-
-ABSENT = -1  # as a chunk's start
 
 # At 16 bytes an entry, the indexes of 2 TiB in chunks of 256 KiB.
 CACHE_BYTES = 128 * MiB
@@ -144,7 +142,7 @@ class IndexWalk:
     def _parse(self, level: ShardLevel, shard: _Shard, data: Bytes, shard_bytes: int) -> Table:
         try:
             table = level.decode_index(data, shard.index_shape)
-            check_entries(table, shard_bytes)
+            check_entries(table, shard_bytes, len(data), level.index_at_start)
         except CorruptChunkError as error:
             key = self._keys[shard.object].removeprefix(self._stored.prefix)
             raise CorruptChunkError(f"{self._stored.name}, shard {key}: {error}") from None
