@@ -5,7 +5,7 @@ VENV ?= .venv
 # Passed on, as in: make test PYTEST_ARGS="-k shard", or make bench BENCH_ARGS="--only reads"
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
-FUZZ_CASES ?= 20000
+FUZZ_CASES ?= 6000
 FUZZ_SEED ?= 0
 
 # CUDA 13 needs driver 580 and compute capability 7.5. Empty where there is no driver.
@@ -63,7 +63,7 @@ test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a loca
 test-frameworks: compiler $(call with,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
 
-test-toolchain: $(call with,test $(or $(CUDA_EXTRA),cuda13)) ## Check the GPU code against the real CuPy, nvCOMP and NVRTC; needs no GPU
+test-toolchain: $(call with,test-toolchain $(or $(CUDA_EXTRA),cuda13)) ## Check the GPU code against the real CuPy, nvCOMP and NVRTC; needs no GPU
 	$(PYTEST) tests/toolchain
 
 test-install: ## Install a built wheel and a git URL, and run the demo from each

@@ -1,0 +1,1 @@
+"""Times zarr_gpu beside other Zarr libraries. Run `python -m benchmarks --help` in a checkout."""

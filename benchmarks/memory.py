@@ -1,0 +1,84 @@
+"""Where values start and end: the same place for every library."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from benchmarks.fields import Shape
+from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.options import Options
+
+# In none of the fields, so a run that leaves part of a reused buffer unwritten is caught.
+POISON = 0xFF
+
+
+class Memory:
+    """The CPU's memory, or one GPU's."""
+
+    def __init__(self, device: str) -> None:
+        self.gpu = resolve(Options(device=device).device)  # Options checks the name
+        self.device = f"cuda:{self.gpu.number}" if self.gpu else "cpu"
+        self.xp = self.gpu.xp if self.gpu else np
+
+    @property
+    def description(self) -> str:
+        return f"{self.device} with {self.gpu.processors} multiprocessors" if self.gpu else "No GPU"
+
+    def host_empty(self, shape: Shape, dtype: Any) -> np.ndarray:
+        """Pinned if there is a GPU."""
+        if not self.gpu:
+            return np.empty(shape, dtype)
+        count, cuda = math.prod(shape), self.xp.cuda
+        pinned = cuda.PinnedMemoryPointer(cuda.PinnedMemory(max(1, count * np.dtype(dtype).itemsize)), 0)
+        return np.frombuffer(pinned, dtype, count).reshape(shape)
+
+    def upload(self, host: np.ndarray, array: Any) -> None:
+        self._copy(array.data.ptr, host.ctypes.data, host.nbytes, self.xp.cuda.runtime.memcpyHostToDevice)
+
+    def download(self, array: Any, host: np.ndarray) -> None:
+        self._copy(host.ctypes.data, array.data.ptr, host.nbytes, self.xp.cuda.runtime.memcpyDeviceToHost)
+        self.wait()
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        self.xp.cuda.runtime.memcpyAsync(target, source, nbytes, kind, self.xp.cuda.get_current_stream().ptr)
+
+    def wait(self, result: Any = None) -> Any:
+        """Returns `result` once the GPU has made it."""
+        if self.gpu:
+            self.xp.cuda.get_current_stream().synchronize()
+        return result
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array.get() if self.gpu else array
+
+
+class Destination:
+    """The reused array that a row's readers fill, and its check.
+
+    zarr_gpu reads into `array`. A peer decodes into `host` and calls `deliver`; on the CPU the two are one array
+    unless the values are to be cast.
+    """
+
+    def __init__(self, memory: Memory, expected: np.ndarray, dtype: Any = None) -> None:
+        self._memory = memory
+        self._expected = expected
+        self.host = memory.host_empty(expected.shape, expected.dtype)
+        self._uncast = memory.xp.empty(expected.shape, expected.dtype) if memory.gpu else self.host
+        self.is_cast = dtype is not None and dtype != expected.dtype
+        self.array = memory.xp.empty(expected.shape, dtype) if self.is_cast else self._uncast
+
+    def deliver(self) -> Any:
+        if self._memory.gpu:
+            self._memory.upload(self.host, self._uncast)
+        if self.is_cast:
+            self.array[...] = self._uncast
+        return self._memory.wait(self.array)
+
+    def poison(self) -> None:
+        self.host.view("uint8")[...] = POISON
+        self.array.view("uint8")[...] = POISON
+        self._memory.wait()
+
+    def is_right(self, result: Any) -> bool:
+        return np.array_equal(self._memory.to_host(result), self._expected)

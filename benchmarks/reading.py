@@ -1,0 +1,72 @@
+"""Rows that read a whole array or a batch of boxes, from any store."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.bench import Bench, Dataset
+from benchmarks.harness import OURS, Row, Trial
+from benchmarks.memory import Destination
+from benchmarks.peers import Location, Peer
+from benchmarks.workloads import Boxes
+
+
+def whole_row(bench: Bench, name: str, dataset: Dataset) -> Row:
+    destination = Destination(bench.memory, dataset.values)
+
+    def ours(array: Any) -> Any:
+        return bench.memory.wait(array.read(out=destination.array))
+
+    def theirs(peer: Peer, array: Any) -> Any:
+        peer.read(array, [...], [destination.host])
+        return destination.deliver()
+
+    trials = read_trials(bench, dataset.location, destination, ours, theirs)
+    return Row(name, "GB/s", dataset.values.nbytes / 1e9, trials, destination.is_right)
+
+
+def boxes_row(bench: Bench, name: str, dataset: Dataset, boxes: Boxes) -> Row:
+    """The batch comes out as float32, as a model takes it."""
+    origins, selections = boxes.origins(dataset.values.shape), boxes.selections(dataset.values.shape)
+    destination = Destination(bench.memory, np.stack([dataset.values[box] for box in selections]), "float32")
+
+    def ours(array: Any) -> Any:
+        return bench.memory.wait(array.read_boxes(origins, boxes.shape, out=destination.array, dtype="float32"))
+
+    def theirs(peer: Peer, array: Any) -> Any:
+        if peer.casts and not bench.memory.gpu:  # saves a pass; with a GPU it would double the upload
+            peer.read(array, selections, destination.array)
+            return destination.array
+        peer.read(array, selections, destination.host)
+        return destination.deliver()
+
+    trials = read_trials(bench, dataset.location, destination, ours, theirs)
+    return Row(name, "boxes/s", boxes.count, trials, destination.is_right)
+
+
+def read_trials(
+    bench: Bench,
+    location: Location,
+    destination: Destination,
+    ours: Callable[[Any], Any],
+    theirs: Callable[[Peer, Any], Any],
+) -> Sequence[Trial]:
+    """`ours(array)` and `theirs(peer, array)` read an array that is opened anew, untimed, before each run."""
+
+    def trial(library: str, setting: str, open_array: Callable[[Location], Any], read: Callable[[Any], Any]) -> Trial:
+        array = None
+
+        def prepare() -> None:
+            nonlocal array
+            array = open_array(location)
+            destination.poison()
+
+        return Trial(library, setting, lambda: read(array), prepare)
+
+    peers = [peer for peer in bench.peers if peer.can_open(location)]
+    return [
+        trial(OURS, "", bench.open, ours),
+        *(trial(peer.library, peer.setting, peer.open, partial(theirs, peer)) for peer in peers),
+    ]

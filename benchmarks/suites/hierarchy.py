@@ -1,0 +1,54 @@
+"""Opening every array of a hierarchy. tensorstore has no groups, so it is given the arrays' paths."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import zarr_gpu
+from benchmarks.bench import Bench
+from benchmarks.harness import OURS, Row, Trial
+from benchmarks.peers import Location
+from benchmarks.workloads import WHOLE_READS, metadata
+
+GROUPS = 10
+GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+
+
+def report(bench: Bench) -> Iterator[str]:
+    plain = f"open {bench.size.arrays:,} arrays"
+    names = {plain: False, f"{plain}, consolidated": True}
+    return bench.compare(_row(bench, name, consolidated) for name, consolidated in names.items() if bench.wants(name))
+
+
+def _row(bench: Bench, name: str, consolidated: bool) -> Row:
+    shapes = {f"g{number % GROUPS}/a{number}": (number + 1, 1024, 1024) for number in range(bench.size.arrays)}
+    root = bench.folder / ("consolidated" if consolidated else "hierarchy")
+    _write_hierarchy(root, shapes, consolidated)
+
+    def ours() -> dict[str, Any]:
+        members = zarr_gpu.open_group(root, mode="r", device=bench.memory.device).members(max_depth=None)
+        return {path: member for path, member in members if isinstance(member, zarr_gpu.Array)}
+
+    def is_right(arrays: dict[str, Any]) -> bool:
+        return {path: tuple(array.shape) for path, array in arrays.items()} == shapes
+
+    trials = [Trial(OURS, "", ours)] + [
+        Trial(peer.library, peer.setting, partial(peer.open_arrays, Location(str(root)), list(shapes), consolidated))
+        for peer in bench.peers
+    ]
+    return Row(name, "ms", 1, trials, is_right)
+
+
+def _write_hierarchy(root: Path, shapes: dict[str, tuple[int, ...]], consolidated: bool) -> None:
+    documents = {path.partition("/")[0]: GROUP for path in shapes}
+    for path, shape in shapes.items():
+        _, documents[path] = metadata(replace(WHOLE_READS["zstd-1M"], shape=shape), np.dtype("float32"))
+    summary = {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": documents}}
+    for path, document in {"": GROUP | summary if consolidated else GROUP, **documents}.items():
+        (root / path).mkdir()
+        (root / path / "zarr.json").write_text(json.dumps(document))

@@ -1,0 +1,48 @@
+"""Every ```python block of the README and docs/ runs: in order within its page, in an empty folder."""
+
+import re
+import textwrap
+from importlib.util import find_spec
+
+import pytest
+
+from tests.project.processes import CHECKOUT, run_python
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1``` *$", re.MULTILINE | re.DOTALL)
+
+# Only `make test-frameworks` or `make test-remote` installs these, and each runs this file again.
+LARGE_PACKAGES = {"torch", "jax", "icechunk", "virtualizarr", "kerchunk"}
+
+
+def script_of(page):
+    """The page's code, on the lines where it stands, so that a traceback points into the page."""
+    script = ""
+    for block in BLOCK.finditer(page):
+        script += "\n" * (page.count("\n", 0, block.start(2)) - script.count("\n")) + textwrap.dedent(block[2])
+    return script
+
+
+def test_blocks_keep_their_lines_and_other_languages_are_left_out():
+    page = "text\n```python\na = 1\n```\n```py\nb\n```\n- item\n  ```python\n  if a:\n      c\n  ```\n"
+    assert script_of(page).splitlines() == ["", "", "a = 1", "", "", "", "", "", "", "if a:", "    c"]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text("utf-8"))], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    code = script_of(page.read_text("utf-8"))
+    for package in LARGE_PACKAGES.intersection(re.findall(r'(?:import |from |framework=")(\w+)', code)):
+        if not find_spec(package):
+            pytest.skip(f"needs {package}")
+    script, folder = tmp_path / f"{page.stem}_examples.py", tmp_path / "empty"
+    script.write_text(code, "utf-8")
+    folder.mkdir()
+    result = run_python(script, cwd=folder)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,5 @@
+import sys
+
+from zarr_gpu.cli.main import main
+
+sys.exit(main())
