@@ -9,7 +9,7 @@ import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes
 from zarr_gpu.codecs.raw import Raw
-from zarr_gpu.codecs.registry import bind_codec
+from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
 from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
@@ -73,6 +73,7 @@ class Chain:
         if not len(data):
             raise CorruptChunkError("is empty")
         values = forms[-1].conform(data)
+        out = None if forms[0].size is None else out
         position = len(self.stages)
         try:
             while position:
@@ -108,8 +109,9 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
     axes = tuple(range(len(source.form.array_shape))) if axes is None else axes
     stored_dtype = _checked(source.form).dtype
     stages: list[Codec] = []
-    if source.format == 2:
-        specs = [CodecSpec("bytes"), *specs] if Raw.has_unused_bits(stored_dtype) else specs
+    specs = understood(specs)
+    if source.format == 2 and Raw.has_unused_bits(stored_dtype):
+        specs = [CodecSpec("bytes"), *specs]
     for position, spec in enumerate(specs):
         codec = bind_codec(spec, replace(source, later=specs[position + 1 :]))
         if source.format == 3:

@@ -44,7 +44,8 @@ class Document(Codec):
             if any(type(row) is not list or len(row) != length for row in items):
                 raise CorruptChunkError(f"has items that do not match its shape {shape}")
             items = [item for row in items for item in row]
-        return np.fromiter(items, object if form.dtype.hasobject else form.dtype, len(items))
+        with np.errstate(all="ignore"):
+            return np.fromiter(items, object if form.dtype.hasobject else form.dtype, len(items))
 
 
 class Json(Document):

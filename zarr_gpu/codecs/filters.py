@@ -22,7 +22,7 @@ class Filter(ElementCodec):
     def _bind(self, codec: Any, source: Source, *arguments: Any) -> None:
         if self.dtype.hasobject != source.form.dtype.hasobject:
             raise MetadataError(f"cannot read {source.form.dtype} as {self.dtype}")
-        self._fill = source.fill
+        self._fill = source.fill if source.fill.dtype.kind in NUMBERS else np.zeros(())
         try:
             self._codec = codec(*arguments)
         except (TypeError, ValueError) as error:
@@ -49,10 +49,13 @@ class Filter(ElementCodec):
         with np.errstate(all="ignore"):
             encoded = self._codec.encode(values)
             lost = self._overflows(values, encoded)
-            # Edge chunks are padded with the fill value, which need not fit.
-            if lost is not None and (lost := lost & (values != self._fill) & (values == values)).any():
+            if lost is not None and (lost := lost & ~self._is_padding(values)).any():
                 raise ValueError(f"{self.name} cannot store {values[lost.argmax()]} as {self.encoded_dtype}")
         return encoded
+
+    def _is_padding(self, values: Values) -> Flags:
+        """Edge chunks are padded with the fill value, which need not fit."""
+        return np.isnan(values) if np.isnan(self._fill) else values == self._fill
 
     def _overflows(self, values: Values, encoded: Values) -> Flags | None:
         """Which values wrapped around, and would read back as something else altogether."""

@@ -69,7 +69,7 @@ def _get_codec(configuration: dict[str, Any]) -> Any:
         raise UnsupportedError(f"needs a package: {error}") from error
     except Exception as error:  # the constructor is other people's code
         raise MetadataError(f"has an invalid configuration: {error}") from error
-    if isinstance(codec, numcodecs.Pickle):
+    if any(vars(base).get("codec_id") == "pickle" for base in type(codec).__mro__):
         raise refusal
     return codec
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import MAX_CODECS, Chain, bind_chain
-from zarr_gpu.codecs.registry import bind_codec
+from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
 from zarr_gpu.codecs.shard_index import ShardLevel
 from zarr_gpu.codecs.sharding import Sharding
@@ -42,7 +42,7 @@ def bind_layout(metadata: ArrayMetadata, name: str) -> Layout:
     axes = tuple(range(len(metadata.shape)))
     source = Source(Form.array(metadata.stored_dtype, metadata.grid.largest_shape), metadata.fill, metadata.format)
     with naming(name):
-        while _is_addressable(specs):
+        while _is_addressable(specs := understood(specs)):
             for spec in specs[:-1]:
                 transpose = bind_codec(spec, source)
                 assert isinstance(transpose, Transpose)

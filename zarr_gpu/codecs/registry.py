@@ -1,6 +1,7 @@
 """Codec names to classes: ours, then plugins', then whatever numcodecs knows."""
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -127,6 +128,11 @@ def _entry_points() -> dict[str, Any]:
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+def understood(specs: Sequence[CodecSpec]) -> list[CodecSpec]:
+    """Without the unknown codecs that their writer marked as safe to skip."""
+    return [spec for spec in specs if spec.must_understand or find_codec(spec.name)]
+
+
 def bind_codec(spec: CodecSpec, source: Source) -> Codec:
     name = ALIASES.get(spec.name, spec.name)
     with naming(f"codec {spec.name!r:.80}"):
@@ -136,5 +142,11 @@ def bind_codec(spec: CodecSpec, source: Source) -> Codec:
         if source.form.dtype.hasobject and not codec.takes_objects:
             raise MetadataError("cannot take items of variable length")
         settings = Settings(spec.configuration, legacy=name.startswith(LEGACY_PREFIX))
-        # The device route knows built-in codecs by their short names, which no other codec may take.
-        return codec(name.removeprefix(LEGACY_PREFIX) if name in BUILT_IN else name, settings, source)
+        return codec(_stage_name(name), settings, source)
+
+
+def _stage_name(name: str) -> str:
+    """The device route knows built-in codecs by their short names, which no plugin may take."""
+    if name in BUILT_IN:
+        return name.removeprefix(LEGACY_PREFIX)
+    return f"{name} (plugin)" if LEGACY_PREFIX + name in BUILT_IN else name

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
-from zarr_gpu.metadata.fields import as_extension, as_list, may_ignore
+from zarr_gpu.metadata.fields import may_ignore
 from zarr_gpu.metadata.model import CodecSpec
+from zarr_gpu.metadata.v3 import parse_codecs
 
 REQUIRED: Any = object()
 
@@ -75,7 +76,7 @@ class Settings:
         return value
 
     def codecs(self, key: str) -> tuple[CodecSpec, ...]:
-        return tuple(CodecSpec(*as_extension(entry, f"each of {key}")) for entry in as_list(self.get(key), key))
+        return parse_codecs(self.get(key), key)
 
     def ignore_unknown(self) -> None:
         """For streams that describe themselves: writers of v2 add keys that matter only to their own encoder."""

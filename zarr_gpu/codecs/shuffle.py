@@ -16,7 +16,7 @@ class Shuffle(Codec):
     def configure(self, settings: Settings, source: Source) -> None:
         item_bytes = 1 if source.fill.dtype.hasobject else source.fill.dtype.itemsize
         # netCDF-C writes 0 and shuffles by the item size.
-        self._given = settings.integer("elementsize", 0, MAX_CHUNK_BYTES, item_bytes)
+        self._given = settings.integer("elementsize", 0, MAX_CHUNK_BYTES, 4 if source.format == 2 else item_bytes)
         self._element_bytes = settings.keep("elementsize", self._given or item_bytes)
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size:

@@ -80,8 +80,7 @@ class Zfp(Codec):
         return Form.stream(blocks * block_bits // 8 + 32)
 
     def check_writable(self, form: Form) -> None:
-        if self._arguments is None:
-            raise UnsupportedError("zfp's expert mode can be read, but not written")
+        self.encode(np.zeros(1, self.dtype))
         if self._has_header and self._wide != self.dtype:
             raise UnsupportedError(
                 f"other readers take only signed integers and floats of 32 or 64 bits, not {self.dtype}"
@@ -114,4 +113,5 @@ class Zfp(Codec):
             wide = np.clip((wide >> self._shift) + self._centre, limits.min, limits.max)
         elif self.dtype.kind == "u":
             wide = np.maximum(wide, 0)
-        return wide.astype(self.dtype, copy=False)
+        with np.errstate(all="ignore"):
+            return wide.astype(self.dtype, copy=False)
