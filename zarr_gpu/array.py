@@ -8,6 +8,7 @@ from typing import Any, Self
 from numpy.lib.array_utils import normalize_axis_index
 
 from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.engine.write.values import assignable
@@ -59,6 +60,13 @@ class Array(ArrayDescription, Handle):
 
     def _remember(self, document: Document, attributes: Document) -> None:
         self._opened = self._stored = with_documents(self._stored, document, attributes)
+
+    def cached(self, max_bytes: int, on: str = "device") -> Self:
+        """The same array, keeping up to `max_bytes` of the stored chunks that it reads, on the device or the host.
+
+        It sees this process's writes at once, and other writers' only in chunks that it has not yet kept.
+        """
+        return type(self)(replace(self._opened, cache=ChunkCache(self._opened.name, max_bytes, on)))
 
     def resize(self, new_shape: int | Shape, *more: int) -> None:
         """Values that are cut off are deleted, and new places hold the fill value."""

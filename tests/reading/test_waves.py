@@ -41,7 +41,7 @@ def test_only_stored_bytes_cross_and_calls_follow_waves_not_chunks(device, machi
     values = by_zarr(tmp_path, runs((16, 4096)), chunks=(1, 2048), shards=shards)
     assert_same(zg.open_array(tmp_path, device=device)[...], values, device)
     assert machine.bytes_to_device < values.nbytes // 8
-    assert machine.launches.total() < 32
+    assert max(machine.launches.values()) <= 3
     assert not machine.array_operations
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from zarr_gpu.codecs.device.shard_index import chunk_rows
 from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
 from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.engine.cache.shelf import Shelf
 from zarr_gpu.engine.fetch import Fetched, fetch_part
 from zarr_gpu.engine.host_read import decode_on_host
-from zarr_gpu.engine.locate import Entries, Part
+from zarr_gpu.engine.locate import Entries, Located, Part, Ranges
 from zarr_gpu.stores.base import FOUND, MISSING
 from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
 from zarr_gpu.threads import core_count, parallel_map
@@ -19,7 +20,34 @@ _ALIGNMENT = 16
 
 
 def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
-    """Chunks that changed or did not fit come as refused."""
+    """Parts that are on the device already must come first. Chunks that changed or did not fit come as refused."""
+    cached = [part for part in parts if is_on_device(part.located)]
+    tables = [*map(_in_cache, cached), *_through_pinned(work, parts[len(cached) :])]
+    fetched = Fetched(*np.concatenate(tables, axis=1))
+    statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
+    rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
+    within = parts[0].located.within
+    return _chunks_of_shards(work, parts[0], within, rows) if isinstance(within, Entries) else rows
+
+
+def is_on_device(located: Located) -> bool:
+    return isinstance(located.reader, Shelf) and located.reader.gpu is not None
+
+
+def _in_cache(part: Part) -> Fetched:
+    """Offsets are device addresses."""
+    located = part.located
+    assert isinstance(located.reader, Shelf)
+    assert isinstance(located.within, Ranges)
+    start, slab = located.within.start[part.rows], located.object[part.rows]
+    addresses = located.reader.addresses_of(located.keys[slab[0] : slab[-1] + 1])[slab - slab[0]]
+    return Fetched(np.where(start < 0, MISSING, FOUND), addresses + start, located.within.size[part.rows])
+
+
+def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+    """Offsets are device addresses."""
+    if not parts:
+        return []
     rooms = np.array([part.located.room_bytes[part.rows].sum() for part in parts])
     address, pinned = work.allocate(int(rooms.sum())), work.pinned(int(rooms.sum()))
     places = [
@@ -33,12 +61,8 @@ def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
         size = np.where(status == FOUND, size, 0)
         if used_bytes := int(np.max(offset + size, where=status == FOUND, initial=0)):
             work.copy_in(address + place.start, pinned[place][:used_bytes])
-        columns.append((status, address + place.start + offset, size))
-    fetched = Fetched(*np.concatenate(columns, axis=1))
-    statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
-    rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
-    within = parts[0].located.within
-    return _chunks_of_shards(work, parts[0], within, rows) if isinstance(within, Entries) else rows
+        columns.append(Fetched(status, address + place.start + offset, size))
+    return columns
 
 
 def _chunks_of_shards(work: Workspace, part: Part, entries: Entries, shards: Rows) -> Rows:

@@ -12,7 +12,7 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.rows import ABSENT, REFUSED
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import fill_pieces, gather
-from zarr_gpu.engine.device_load import load_decoded, load_stored
+from zarr_gpu.engine.device_load import is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.waves import Costs, run_waves
@@ -44,6 +44,7 @@ class DeviceRead:
     """Jobs whose chunks decode alike, and so share waves. Without a decoder, the host decodes them."""
 
     def __init__(self, gpu: Gpu, decoder: DeviceDecoder | None, jobs: Sequence[Located]) -> None:
+        jobs = sorted(jobs, key=is_on_device, reverse=True)
         self._gpu, self._decoder, self._jobs = gpu, decoder, jobs
         counts = np.array([len(located.object) for located in jobs])
         self._first_rows, self._row_count = offsets_of(counts), int(counts.sum())
@@ -63,7 +64,8 @@ class DeviceRead:
         columns, opens = [], []
         for located in self._jobs:
             job = located.job
-            costs = chunk_costs(job, self._decoder, job.decoded_bytes if self._decoder is None else located.room_bytes)
+            loaded_bytes = job.decoded_bytes if self._decoder is None else located.room_bytes
+            costs = chunk_costs(job, self._decoder, loaded_bytes * (not is_on_device(located)))
             columns.append((costs.decoded_bytes, costs.device_bytes, costs.pinned_bytes))
             whole_shards = isinstance(located.within, Entries)
             opens.append(located.opens_request if whole_shards else np.ones(len(located.object), bool))

@@ -16,11 +16,12 @@ from zarr_gpu.tables import Flags, Table, run_starts, sort_rows
 
 
 class Ranges(NamedTuple):
-    """Chunks within shards whose indexes the host has read."""
+    """Chunks within shards whose indexes the host has read, or within the slabs of a cache."""
 
     start: Table  # or ABSENT
     size: Table
     version: Table  # per key
+    gap_bytes: int  # neighbours no further apart share a request
 
 
 class Entries(NamedTuple):
@@ -50,14 +51,14 @@ class Located:
         """False where a chunk can share the request of the one before it."""
         opens = run_starts(self.object)
         if isinstance(self.within, Ranges):
-            opens |= (self._gaps < 0) | (self._gaps > self.job.stored.store.gap_bytes)
+            opens |= (self._gaps < 0) | (self._gaps > self.within.gap_bytes)
             opens[1:] |= self.within.start[:-1] == ABSENT
         return opens
 
     @cached_property
     def _gaps(self) -> Table:
         assert isinstance(self.within, Ranges)
-        start, size, _ = self.within
+        start, size = self.within.start, self.within.size
         gaps = start.copy()
         gaps[1:] -= (start + size)[:-1]
         return gaps
@@ -84,7 +85,7 @@ class Located:
         """What is left to do for the flagged keys."""
         return self.job.take(np.flatnonzero(objects[self.object]))
 
-    def damage(self, row: int, cause: object) -> CorruptChunkError:
+    def damage(self, row: int, cause: str | Exception) -> CorruptChunkError:
         return CorruptChunkError(f"{describe_chunk(self.job.stored, self.job.plan.chunks[row])}: {cause}")
 
     def check_stored_size(self, row: int, size: int) -> None:
@@ -123,7 +124,7 @@ def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool 
     order = _walk_levels(walk, job, placement, order, opens)
     by_start = np.lexsort((walk.start, object_of))
     start = walk.start[by_start]
-    ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version)
+    ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version, stored.store.gap_bytes)
     located = Located(job.take(order[by_start]), reader, keys, object_of, walk.changed, ranges)
     largest = int(ranges.size.argmax())
     located.check_stored_size(largest, int(ranges.size[largest]))

@@ -71,16 +71,22 @@ def choose_route(gpu: Gpu, jobs: Sequence[Job]) -> Route:
     chain, wish = stored.layout.chain, stored.options.decode
     if jobs[0].field is not None or not can_convert(stored.metadata.dtype, jobs[0].target.values.dtype):
         return Route(f"the GPU cannot convert {stored.metadata.dtype}")
+    is_cached = any(job.stored.cache is not None and job.stored.cache.on == "device" for job in jobs)
     if wish == "host":
         reason = 'decode="host"'
-    elif wish == "auto" and not prefers_device(chain, np.concatenate([job.decoded_bytes for job in jobs])):
+    elif (
+        wish == "auto"
+        and not is_cached
+        and not prefers_device(chain, np.concatenate([job.decoded_bytes for job in jobs]))
+    ):
         reason = "the host is quicker for these chunks"
     elif (decoder := device_decoder(chain, trusted=wish == "nvcomp")) is None:
         reason = f"{' + '.join(stage.name for stage in chain.stages)} has no device form"
     elif not _chunks_fit(gpu, jobs, decoder):
         reason = "decoding one chunk would exceed the memory budget"
     else:
-        return Route("the device is quicker for these chunks" if wish == "auto" else f'decode="{wish}"', decoder, True)
+        reason = "the cache is on the device" if is_cached else "the device is quicker for these chunks"
+        return Route(reason if wish == "auto" else f'decode="{wish}"', decoder, True)
     is_small = sum(job.target.values.nbytes for job in jobs) * _SMALL_RESULT_SHARE <= waves.WAVE_BYTES
     return Route(reason, None, not is_small and _chunks_fit(gpu, jobs, None))
 
@@ -93,7 +99,7 @@ def _chunks_fit(gpu: Gpu, jobs: Sequence[Job], decoder: DeviceDecoder | None) ->
 def wants_whole_shards(job: Job) -> bool:
     """Many small shards of which every chunk is wanted: reading their indexes first would double the requests."""
     layout, shard_shape = job.stored.layout, job.stored.metadata.grid.largest_shape
-    if len(layout.levels) != 1 or layout.levels[0].index_format is None:
+    if job.stored.cache is not None or len(layout.levels) != 1 or layout.levels[0].index_format is None:
         return False
     if np.prod(shard_shape, dtype=float) * job.stored.metadata.dtype.itemsize * _SHARDS_PER_WAVE > waves.WAVE_BYTES:
         return False

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from zarr_gpu.codecs.layout import Layout, bind_layout
+from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.metadata.model import ArrayMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Store
@@ -17,6 +18,7 @@ class StoredArray:
     path: str  # within the store, with no slash at either end
     metadata: ArrayMetadata
     options: Options
+    cache: ChunkCache | None = None
     #: Names this array in caches, without keeping its store alive.
     identity: object = field(default_factory=object, init=False, repr=False)
 
@@ -37,4 +39,4 @@ class StoredArray:
         return self.metadata.key_encoding.keys(self.prefix, objects)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredArray, (self.store, self.path, self.metadata, self.options)
+        return StoredArray, (self.store, self.path, self.metadata, self.options, self.cache)

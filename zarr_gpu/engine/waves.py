@@ -57,9 +57,11 @@ def run_waves(gpu: Gpu, costs: Costs, run: Callable[[Workspace, int, int], None]
     def attempt(wave: tuple[int, int]) -> bool:
         if short_of_memory.is_set():
             return False
-        needs = (int(table[slice(*wave)].sum()) + _FIXED_BYTES for table in (costs.device_bytes, costs.pinned_bytes))
+        device_bytes, pinned_bytes = (
+            int(table[slice(*wave)].sum()) for table in (costs.device_bytes, costs.pinned_bytes)
+        )
         try:
-            with gpu.activate(), budget.lease(gpu, *needs) as lease:
+            with gpu.activate(), budget.lease(gpu, device_bytes + _FIXED_BYTES, pinned_bytes + _FIXED_BYTES) as lease:
                 run(lease.work, *wave)
         except MemoryError:
             short_of_memory.set()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
@@ -43,7 +44,8 @@ class Contents:
     def delete(self, durable: bool) -> None:
         """Documents go last and the outermost at the very end, so what an interruption leaves can be deleted again."""
         kept = {folder for key in self.foreign for folder in _folders_of(key)}
-        self._delete(self.chunks, kept | {folder for key in self.documents for folder in _folders_of(key)}, durable)
+        with changing(self.place.name):
+            self._delete(self.chunks, kept | {folder for key in self.documents for folder in _folders_of(key)}, durable)
         inner = [key for key in self.documents if "/" in key]
         self._delete(inner, kept | {""}, durable)
         self._delete([key for key in self.documents if key in ZARR_FILES and key not in NODE_FILES], {""}, durable)

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def plan_boxes(boxes: Boxes, grid: ChunkGrid) -> Plan:
     inside = np.flatnonzero((boxes.high > boxes.low).all(axis=1))
     if not len(inside):
         return empty_plan(shape, len(grid.axes))
-    columns = [still_stretches(np.ones_like(inside))._replace(target=inside)]
+    columns = [replace(still_stretches(np.ones_like(inside)), target=inside)]
     columns += [_stretches(boxes, inside, strand, grid) for strand in strands]
     chosen = _product(columns, len(inside))
     chunks = np.empty((len(chosen[0]), len(grid.axes)), np.int64)
@@ -111,7 +111,7 @@ def _stretches(boxes: Boxes, inside: Table, strand: Strand, grid: ChunkGrid) -> 
         return point_stretches(grid, strand.axes, coordinates, (box, low[box] + within))
     else:
         found = still_stretches(length)
-    return found._replace(target=found.target + low[found.owner])
+    return replace(found, target=found.target + low[found.owner])
 
 
 def _product(columns: list[Stretches], box_count: int) -> list[Table]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ class Strand(NamedTuple):
     line: Line | None  # where one axis follows a line
 
 
-class Stretches(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stretches:
     """A row per part of a dimension that lies in one chunk, in the terms of `Plan`."""
 
     dim: Run | Picks

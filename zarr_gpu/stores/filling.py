@@ -1,11 +1,54 @@
 """The bookkeeping of one fetch, for stores that answer key by key."""
 
 import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
 
 import numpy as np
 
+from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Answers, Requests
 from zarr_gpu.tables import Bytes
+from zarr_gpu.threads import parallel_map
+
+# A thread is worth waking for a copy of this size.
+_PIECE_BYTES = 2 * MiB
+
+#: A place in an object, and the memory to fill from there.
+Copy: TypeAlias = tuple[int, Bytes]
+
+
+def copy_from_stream(
+    blocks: Iterable[bytes], copies: Sequence[Copy], gate: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> int:
+    """Makes the copies from an object that can only be read from its start. Returns the bytes that went by."""
+    waiting = sorted((copy for copy in copies if len(copy[1])), key=lambda copy: -copy[0])
+    active: list[Copy] = []
+    position = 0
+    for block in blocks:
+        source, end = np.frombuffer(block, np.uint8), position + len(block)
+        while waiting and waiting[-1][0] < end:
+            active.append(waiting.pop())
+        with gate():
+            for start, target in active:
+                low, high = max(start, position), min(start + len(target), end)
+                target[low - start : high - start] = source[low - position : high - position]
+        active = [copy for copy in active if copy[0] + len(copy[1]) > end]
+        position = end
+    return position
+
+
+def copy_from_memory(objects: Iterable[tuple[Bytes, Sequence[Copy]]], threads: int) -> None:
+    """Makes each object's copies."""
+    pieces = [
+        (target[done : done + _PIECE_BYTES], data[start + done : start + min(done + _PIECE_BYTES, len(target))])
+        for data, copies in objects
+        for start, target in copies
+        for done in range(0, len(target), _PIECE_BYTES)
+    ]
+    threads = min(threads, 1 + sum(len(target) for target, _ in pieces) // _PIECE_BYTES)
+    parallel_map(lambda piece: np.copyto(*piece), pieces, threads)
 
 
 def clip(start: int, size: int, object_size: int) -> tuple[int, int]:
@@ -32,7 +75,7 @@ class Filling:
         self.expected: list[int] = [ANY_VERSION] * keys if requests.version is None else requests.version.tolist()
         self._status, self._offset, self._size = [MISSING] * rows, [0] * rows, [0] * rows
         self._object_size, self._version, self._settled = [0] * keys, [ANY_VERSION] * keys, [False] * keys
-        self._used = 0
+        self.used_bytes = 0
         self._lock = threading.Lock()
 
     def asked(self, index: int) -> list[tuple[int, int]]:
@@ -50,26 +93,25 @@ class Filling:
         for row in range(self._first[index], self._first[index + 1]):
             self._status[row], self._size[row] = CHANGED, 0
 
-    def found(self, index: int, object_size: int, version: int, settled: bool) -> list[tuple[int, Bytes]]:
-        """What is left to do for the key: places in the object, each with the part of the buffer to fill from it."""
+    def found(self, index: int, object_size: int, version: int, settled: bool) -> list[Copy]:
+        """What is left to do for the key: a copy for each row, which is empty if the row gets nothing."""
         self._object_size[index], self._version[index], self._settled[index] = object_size, version, settled
         if self.expected[index] not in (ANY_VERSION, version):
             self.changed(index)
-            return []
+            return [(0, self._buffer[:0])] * len(self.asked(index))
         copies = []
         for row in range(self._first[index], self._first[index + 1]):
             start, asked = self._asked[row]
             start, size = clip(start, asked, object_size)
             self._size[row] = size
             with self._lock:
-                offset = self._used
+                offset = self.used_bytes
                 if offset + size > len(self._buffer) or (asked == WHOLE and size > self._limit):
-                    self._status[row] = NO_ROOM
-                    continue
-                self._used += size
-            self._status[row], self._offset[row] = FOUND, offset
-            if size:
-                copies.append((start, self._buffer[offset : offset + size]))
+                    self._status[row], size = NO_ROOM, 0
+                else:
+                    self._status[row], self._offset[row] = FOUND, offset
+                    self.used_bytes += size
+            copies.append((start, self._buffer[offset : offset + size]))
         return copies
 
     def answers(self) -> Answers:

@@ -7,16 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import Answers, Parts, Reader, Requests, Store, Writer, check_size
-from zarr_gpu.stores.filling import Filling
+from zarr_gpu.stores.filling import Copy, Filling, copy_from_memory
 from zarr_gpu.stores.keys import children
 from zarr_gpu.stores.writers import LockingWriter
 from zarr_gpu.tables import Bytes
-from zarr_gpu.threads import parallel_map
-
-# A thread is worth waking for a copy of this size.
-_PIECE_BYTES = 2 * MiB
 
 _versions = itertools.count(1)
 
@@ -91,18 +86,15 @@ class _Snapshot(Reader):
 
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         filling = Filling(requests, buffer)
-        copies: list[tuple[Bytes, Bytes]] = []
+        copies: list[tuple[Bytes, list[Copy]]] = []
         for index, key in enumerate(requests.keys):
             found = self._held.get(key) or self._store._versioned(key)
             if found is None:
                 filling.missing(index)
                 continue
             data, version = self._held.setdefault(key, found) if filling.is_ranged(index) else found
-            source = np.frombuffer(data, np.uint8)
-            for start, target in filling.found(index, len(data), version, settled=True):
-                copies.append((target, source[start : start + len(target)]))
-        threads = min(threads, 1 + sum(len(target) for target, _ in copies) // _PIECE_BYTES)
-        parallel_map(lambda copy: np.copyto(*copy), copies, threads)
+            copies.append((np.frombuffer(data, np.uint8), filling.found(index, len(data), version, settled=True)))
+        copy_from_memory(copies, threads)
         return filling.answers()
 
 

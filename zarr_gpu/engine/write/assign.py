@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.job import Field
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
@@ -61,7 +62,7 @@ def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> 
     job = make_job(stored, plan, stored.metadata.shape, whole_items)
     if len(job.keys) > 1 and may_refuse_values(stored.metadata):
         run(Rehearsal())
-    with stored.store.writing(stored.options.durable) as writer:
+    with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
         # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
         while True:
             if job.overhangs.any() and (bounds := watch.bounds()) != job.bounds:

@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.engine.write.chunks import ChunkEditor
@@ -37,7 +38,7 @@ def discard_outside(stored: StoredArray, new_shape: Shape, guard: Guard) -> None
         return
     cut = np.where(np.less(new_shape, old_shape), new_shape, _UNCUT)
     threads = min(thread_count(stored), fitting_in_memory(stored, 0))
-    with stored.store.writing(stored.options.durable) as writer:
+    with changing(stored.name), stored.store.writing(stored.options.durable) as writer:
         trimmer = _Trimmer(stored, writer, cut, guard)
         for objects in _affected(stored, cut):
             parallel_map(trimmer.trim_object, list(objects), threads)

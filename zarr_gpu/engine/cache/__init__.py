@@ -1,0 +1,1 @@
+"""Stored chunks that are kept on a GPU or on the host."""

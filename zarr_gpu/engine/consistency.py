@@ -1,0 +1,49 @@
+"""Reads each stored object from one version of it, starting again where one was replaced meanwhile."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.engine import routes
+from zarr_gpu.engine.cache.lookup import split_by_cache
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.locate import Located, locate
+from zarr_gpu.errors import StoreError
+from zarr_gpu.threads import parallel_map
+
+# A try fails only if a shard is replaced between the fetches of its index and of its chunks.
+_ATTEMPTS = 20
+
+
+def read_consistently(
+    jobs: Sequence[Job], read: Callable[[Sequence[Located]], None], decoding_gpu: Gpu | None = None
+) -> list[Job]:
+    """Returns what the device refused, in whole objects."""
+    jobs, refused = [job for job in jobs if len(job.plan.chunks)], []
+    for attempt in range(_ATTEMPTS):
+        if not jobs:
+            break
+        with ExitStack() as stack:
+            found = _locate_all(stack, jobs, decoding_gpu, is_first_try=attempt == 0)
+            read(found)
+        refused += [each.job_for(each.refused & ~each.changed) for each in found if (each.refused > each.changed).any()]
+        jobs = [each.job_for(each.changed) for each in found if each.changed.any()]
+    if jobs:
+        changing = next(each for each in found if each.changed.any())
+        store, key = changing.job.stored.store, changing.keys[changing.changed.argmax()]
+        raise StoreError(f"{store.name}: {key} was replaced during each of {_ATTEMPTS} tries to read it")
+    return refused
+
+
+def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None, is_first_try: bool) -> list[Located]:
+    stores = {id(job.stored.store): job.stored.store for job in jobs}
+    readers = {name: stack.enter_context(store.snapshot()) for name, store in stores.items()}
+    whole_shards = decoding_gpu is not None and len(jobs) == 1 and routes.wants_whole_shards(jobs[0])
+
+    def locate_one(job: Job) -> list[Located | None]:
+        reader = readers[id(job.stored.store)]
+        cached, rest = split_by_cache(job, reader, decoding_gpu)
+        return [cached, None if rest is None else locate(rest, reader, is_first_try, whole_shards)]
+
+    in_flight = max(1, *(store.concurrency for store in stores.values()))
+    return [located for pair in parallel_map(locate_one, jobs, in_flight) for located in pair if located]
