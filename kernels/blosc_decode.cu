@@ -43,8 +43,8 @@ DEVICE Frame frame_at(const u8* data) {
 
 // Some writers leave bytes after the frame, so `size` may exceed what the header says.
 DEVICE bool header_is_sound(const Frame& frame, u64 size, u64 capacity) {
-    if (frame.data[BLOSC_VERSION_AT] != BLOSC_VERSION || frame.flags & BLOSC_RESERVED || !frame.item_bytes) return false;
-    if (frame.decoded_bytes > min(capacity, u64(BLOSC_MAX_BYTES))) return false;
+    if (frame.data[BLOSC_VERSION_AT] != BLOSC_VERSION || frame.flags & BLOSC_RESERVED) return false;
+    if (!frame.item_bytes || frame.decoded_bytes > min(capacity, u64(BLOSC_MAX_BYTES))) return false;
     if (frame.stored_bytes > min(size, u64(BLOSC_MAX_BYTES))) return false;
     if (!frame.block_bytes || frame.block_bytes > min(frame.decoded_bytes, BLOSC_MAX_BLOCK_BYTES)) return false;
     if (frame.flags & BLOSC_MEMCPYED) return frame.stored_bytes == frame.decoded_bytes + BLOSC_HEADER_BYTES;
@@ -76,7 +76,9 @@ DEVICE bool walk_streams(const Frame& frame, Visitor visit) {
     return true;
 }
 
-DEVICE void count_stream(Tally& tally, u64 bytes) { tally = {tally.count + 1, tally.total + bytes, max(tally.largest, bytes)}; }
+DEVICE void count_stream(Tally& tally, u64 bytes) {
+    tally = {tally.count + 1, tally.total + bytes, max(tally.largest, bytes)};
+}
 
 DEVICE void add_tally(Tally& all, const Tally& mine) {
     if (!mine.count) return;

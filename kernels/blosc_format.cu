@@ -18,7 +18,8 @@ enum BloscField {
     BLOSC_STORED_BYTES_AT = 12,
 };
 
-constexpr u32 BLOSC_BYTE_SHUFFLED = 1, BLOSC_MEMCPYED = 2, BLOSC_BIT_SHUFFLED = 4, BLOSC_RESERVED = 8, BLOSC_UNSPLIT = 16;
+constexpr u32 BLOSC_BYTE_SHUFFLED = 1, BLOSC_MEMCPYED = 2, BLOSC_BIT_SHUFFLED = 4;
+constexpr u32 BLOSC_RESERVED = 8, BLOSC_UNSPLIT = 16;
 constexpr u32 BLOSC_CODEC_SHIFT = 5, BLOSC_LZ4 = 1, BLOSC_ZSTD = 4;  // the flags' top bits; lz4hc is BLOSC_LZ4
 
 // The number of streams in a whole block. A shorter last block is always one stream.

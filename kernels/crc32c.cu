@@ -16,7 +16,8 @@ KERNEL(ROW_THREADS) trim_checksums(const Checksums job) {
     u64 size = step.rows.sizes[row];
     if (size < CHECKSUM_BYTES) step.rows.refuse(row);
     bool sound = step.rows.sound(row);
-    step.targets[row] = sound ? step.rows.addresses[row] + (job.at_start ? CHECKSUM_BYTES : 0) : (const u8*)step.target_sizes;
+    const u32 skipped = job.at_start ? CHECKSUM_BYTES : 0;
+    step.targets[row] = sound ? step.rows.addresses[row] + skipped : (const u8*)step.target_sizes;
     step.target_sizes[row] = sound ? size - CHECKSUM_BYTES : 0;
 }
 

@@ -17,7 +17,7 @@ KERNEL(ROW_THREADS) find_indexes(const Indexes job) {
     int status = job.shard_statuses[shard];
     if (status == SOUND && size < index_bytes) status = REFUSED;
     step.rows.statuses[shard] = status;
-    step.targets[shard] = status == SOUND ? step.rows.addresses[shard] + (job.at_start ? 0 : size - index_bytes) : nullptr;
+    if (status == SOUND) step.targets[shard] = step.rows.addresses[shard] + (job.at_start ? 0 : size - index_bytes);
 }
 
 struct Lookup {

@@ -76,7 +76,8 @@ DEVICE void unshuffle_aligned(const Planes& planes, u8* items) {
         *(uint2*)items = {plain[0], plain[1]};
     } else {
 #pragma unroll
-        for (u32 i = 0; i < 2 * ITEM; i += 4) ((uint4*)items)[i / 4] = {plain[i], plain[i + 1], plain[i + 2], plain[i + 3]};
+        for (u32 i = 0; i < 2 * ITEM; i += 4)
+            ((uint4*)items)[i / 4] = {plain[i], plain[i + 1], plain[i + 2], plain[i + 3]};
     }
 }
 
@@ -90,7 +91,8 @@ DEVICE void shuffle_aligned(const Planes& planes, const u8* items) {
     }
     transpose_bytes<ITEM>(plain, planar);
 #pragma unroll
-    for (u32 plane = 0; plane < ITEM; plane++) planes.store(plane, planar[2 * plane] | u64(planar[2 * plane + 1]) << 32);
+    for (u32 plane = 0; plane < ITEM; plane++)
+        planes.store(plane, planar[2 * plane] | u64(planar[2 * plane + 1]) << 32);
 }
 
 template <bool FORWARD, u32 ITEM>
@@ -172,5 +174,6 @@ DEVICE void rearrange(const Shuffling& job) {
     }
 }
 
+// As many thread blocks per multiprocessor as leave a group of 8-byte items in registers.
 KERNEL(PART_THREADS, 4) shuffle_rows(const Shuffling job) { rearrange<true>(job); }
-KERNEL(PART_THREADS, 4) unshuffle_rows(const Shuffling job) { rearrange<false>(job); }
+KERNEL(PART_THREADS, 3) unshuffle_rows(const Shuffling job) { rearrange<false>(job); }

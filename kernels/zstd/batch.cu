@@ -14,16 +14,20 @@ struct __align__(16) Block {
     u32 start, size;                   // in the chunk's output
     u32 literal_start, literal_count;  // in the chunk's literal scratch
     u32 first_record, sequence_count;
-    u32 frame_start;  // matches may not reach before this output position
+    u32 frame_start;  // in the chunk's output
     u32 chunk;
     u32 repeats[3];  // after decode_sequences: at the block's end, symbolic; after place_blocks: at its start
-    u32 frame_size;  // as declared, or NONE
+    union {
+        u32 frame_size;  // as declared, or NONE
+        u32 floor;       // after place_blocks: matches may not reach before this output position
+    };
     const u8* content;
     u32 content_size;
     u32 literals_at, literal_bytes, modes_at;  // within content
     u32 huffman_block, table_block[FIELDS];    // the blocks that describe this one's tables
     u8 coding, literal_coding, streams;
     bool opens_frame, closes_frame, checksum_follows;
+    u8 window;  // the frame's window descriptor
 };
 
 struct Chunk {

@@ -84,8 +84,7 @@ class BloscDecoder:
         covered = capacities if self.expects_zstd else np.minimum(capacities, STRAY_ZSTD_BYTES)
         streams = 2 + covered // USUAL_ZSTD_STREAM_BYTES
         listed = streams + (capacities - covered) // MIN_STREAM_BYTES
-        zstd = np.maximum(Zstd().scratch_bound(streams, covered), self.zstd.scratch_bound(streams, covered))
-        return zstd + STREAM_BYTES * listed
+        return self.zstd.scratch_bound(streams, covered) + STREAM_BYTES * listed
 
     def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
         step = open_step(work, rows, capacities)

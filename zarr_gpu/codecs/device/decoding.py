@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec
+from zarr_gpu.codecs.base import Codec, ElementCodec
 from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.codecs.device.blosc_decode import COMPRESSORS, BloscDecoder
 from zarr_gpu.codecs.device.crc32c import Crc32cDecoder
+from zarr_gpu.codecs.device.filters import filter_decoder
 from zarr_gpu.codecs.device.nvcomp_decode import Lz4, TrustedZstd
+from zarr_gpu.codecs.device.plugin import PluginDecoder
 from zarr_gpu.codecs.device.shuffle import MAX_ITEM_BYTES, ShuffleDecoder
 from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES, StageDecoder, require_sizes
 from zarr_gpu.codecs.device.streams import Decompressor, StreamDecoder
@@ -63,10 +65,12 @@ def device_decoder(chain: Chain, trusted: bool = False) -> DeviceDecoder | None:
 def _decodes_to_itself(codec: Codec) -> bool:
     if codec.name == "shuffle":
         return codec.configuration["elementsize"] <= 1
-    return codec.name in ("bitround", "reshape")
+    return codec.name in ("bitround", "reshape", "zarrs.squeeze")
 
 
 def _stage_decoder(codec: Codec, zstd: Decompressor) -> StageDecoder | None:
+    if codec.device is not None:
+        return PluginDecoder(codec)
     configuration = codec.configuration
     match codec.name:
         case "zstd":
@@ -79,4 +83,4 @@ def _stage_decoder(codec: Codec, zstd: Decompressor) -> StageDecoder | None:
             return Crc32cDecoder(at_start=configuration["location"] == "start")
         case "shuffle" if configuration["elementsize"] <= MAX_ITEM_BYTES:
             return ShuffleDecoder(configuration["elementsize"])
-    return None
+    return filter_decoder(codec) if isinstance(codec, ElementCodec) else None

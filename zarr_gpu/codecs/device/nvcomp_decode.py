@@ -5,6 +5,7 @@ import ctypes
 from zarr_gpu.codecs.base import Size
 from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES
 from zarr_gpu.codecs.device.streams import Load, Outcome, Streams, stand_in
+from zarr_gpu.codecs.device.zstd import Zstd
 from zarr_gpu.cuda import nvcomp
 from zarr_gpu.cuda.program import Program
 from zarr_gpu.cuda.workspace import Workspace
@@ -15,6 +16,8 @@ LZ4_STAND_IN = bytes.fromhex("10 00")
 ZSTD_STAND_IN = bytes.fromhex("28b52ffd 20 01 090000 00")
 # A size, a status and a sink for each stream; they, the stand-in and nvCOMP's scratch are five allocations.
 STREAM_BYTES, FIXED_BYTES = 13, 5 * ALLOCATION_BYTES + len(ZSTD_STAND_IN)
+# For zstd, nvCOMP 6.0 asks for 3.1 times the output and 7 KiB a stream, of which our own bound covers the rest.
+NVCOMP_ZSTD_STREAM_BYTES = 5 * KiB
 
 
 class Lz4Check(ctypes.Structure):
@@ -39,9 +42,12 @@ class TrustedZstd:
     """Unsafe on damaged frames, and blind to their checksums."""
 
     def scratch_bound(self, streams: Size | int, total: Size) -> Size:
-        return total * 7 // 2 + streams * 8 * KiB + FIXED_BYTES  # nvCOMP 6.0 asks for 3.1 times and 7 KiB
+        return Zstd().scratch_bound(streams, total) + streams * NVCOMP_ZSTD_STREAM_BYTES
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        asked = nvcomp.temp_bytes(work, "Zstd", "Decompress", load.streams, load.largest, load.total)
+        if asked + load.streams * STREAM_BYTES + FIXED_BYTES > self.scratch_bound(load.streams, load.total):
+            return Zstd().decompress(work, streams, load)  # nvCOMP charges many small streams as the largest
         return _decompress(work, "Zstd", streams, load, ZSTD_STAND_IN)
 
 

@@ -19,7 +19,7 @@ PART_BYTES = 16 * KiB
 # Kernels move 16 bytes at a time to and from rows that allow it.
 ROW_ALIGNMENT = 16
 # The most that an allocation takes beyond what was asked for.
-ALLOCATION_BYTES = 256 + PADDING_BYTES
+ALLOCATION_BYTES = 512 + PADDING_BYTES
 # The most that `open_step` takes for a row beyond its room.
 STEP_BYTES = 2 * ALLOCATION_BYTES + ROW_ALIGNMENT + 16
 

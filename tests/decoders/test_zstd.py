@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, wrong_cases
+from tests.decoders.samples import samples
+from tests.decoders.zstd_frames import compress, flushed, large_cases, small_cases
+from zarr_gpu.codecs.device import zstd
+from zarr_gpu.codecs.device.streams import Load
+from zarr_gpu.limits import GiB, KiB, MiB
+
+CHAIN = chain_of({"id": "zstd"})
+TEXT = samples(6000)["text"]
+
+
+@pytest.fixture(params=["thread block per chunk", "waves"])
+def plan(request, monkeypatch):
+    """Waves are for large chunks, which the emulator cannot afford."""
+    if request.param == "waves":
+        monkeypatch.setattr(zstd, "plan_execution", lambda load, processors: (2, 4 * KiB))
+        monkeypatch.setattr(zstd, "STREAM_SCRATCH_BYTES", zstd.STREAM_SCRATCH_BYTES + 16 * KiB)
+
+
+@pytest.mark.usefixtures("plan")
+def test_frames_of_every_kind_decode(work):
+    assert wrong_cases(work, CHAIN, small_cases(9000, (-5, 3, 19))) == []
+
+
+@pytest.mark.usefixtures("plan")
+def test_frames_with_whole_blocks_decode(work):
+    assert wrong_cases(work, CHAIN, large_cases()) == []
+
+
+def test_one_large_chunk_is_spread_over_the_gpu(work, monkeypatch):
+    monkeypatch.setattr(work.gpu, "processors", 132)
+    data = b"".join(samples(3000).values()) * 15
+    assert zstd.plan_execution(Load(1, len(data), len(data)), 132)[1]
+    assert decode(work, CHAIN, [compress(data, write_checksum=1)], [len(data)]) == [data]
+
+
+@pytest.mark.usefixtures("plan")
+def test_damaged_and_unsupported_frames_are_refused_beside_sound_ones(work):
+    good, streamed = compress(TEXT), flushed(TEXT, 2000)
+    distant = flushed(TEXT, 500)
+    bad = {
+        "empty": b"",
+        "cut": good[:-1],
+        "trailing byte": good + b"\0",
+        "too long": compress(TEXT + b"x"),
+        "too long, undeclared": flushed(TEXT + TEXT, 9000),
+        "too short": compress(TEXT[:-1]),
+        "checksum": compress(TEXT, write_checksum=1)[:-4] + b"abcd",
+        "first frame's checksum": compress(TEXT[:99], write_checksum=1)[:-4] + b"abcd" + compress(TEXT[99:]),
+        "dictionary": good[:4] + bytes([good[4] | 1, 7]) + good[5:],
+        "window too large": streamed[:5] + b"\xff" + streamed[6:],
+        "block larger than the window": streamed[:5] + b"\x00" + streamed[6:],
+        "match from beyond the window": distant[:5] + b"\x00" + distant[6:],
+        "too many blocks": flushed(TEXT, 10),
+    }
+    found = decode(work, CHAIN, [good, *bad.values(), good], [len(TEXT)] * (len(bad) + 2))
+    assert dict(zip(bad, found[1:-1], strict=True)) == dict.fromkeys(bad, REFUSED)
+    assert found[0] == found[-1] == TEXT
+
+
+def test_a_chunk_past_the_decoders_reach_is_refused(work, monkeypatch):
+    monkeypatch.setattr(zstd, "MAX_CHUNK", 8000)
+    originals = [np.random.default_rng(3).bytes(9000), b"ab" * 4500, TEXT]
+    blobs = [flushed(data, 9000) for data in originals]
+    assert decode(work, CHAIN, blobs, [len(data) for data in originals]) == [REFUSED, REFUSED, TEXT]
+
+
+def test_nvcomp_decodes_trusted_frames_and_their_sizes_are_compared(work):
+    two_frames = compress(TEXT[:100]) + compress(TEXT[100:])
+    blobs = [compress(TEXT), ABSENT, two_frames, REFUSED, compress(TEXT[:-1]), b"", flushed(TEXT, 1000)]
+    expected = [TEXT, ABSENT, REFUSED, REFUSED, REFUSED, REFUSED, TEXT]
+    assert decode(work, CHAIN, blobs, [len(TEXT)] * len(blobs), trusted=True) == expected
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 59, 60, 5000])
+@pytest.mark.parametrize("size", [1, 1023, 64 * KiB, 513 * KiB, MiB + 1, 32 * MiB, GiB // 2])
+def test_scratch_bound_covers_the_plan_for_a_large_gpu(count, size):
+    class Counter:
+        gpu, taken = type("Gpu", (), {"processors": 132}), 0
+
+        def allocate(self, nbytes):
+            self.taken += nbytes + zstd.ALLOCATION_BYTES
+            return 0
+
+        zeros = allocate
+
+        def launch(self, *arguments, **fields):
+            pass
+
+        overlap = launch
+
+    counter = Counter()
+    zstd.Zstd().decompress(counter, zstd.Streams(count=count), Load(count, count * size, size))
+    assert 0 < counter.taken <= zstd.Zstd().scratch_bound(count, count * size)
