@@ -3,5 +3,6 @@
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.stores.memory import MemoryStore
+from zarr_gpu.stores.zip import ZipStore
 
-__all__ = ["LocalStore", "MemoryStore", "Store"]
+__all__ = ["LocalStore", "MemoryStore", "Store", "ZipStore"]

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.stores.keys import DOCUMENT_NAMES
 from zarr_gpu.tables import Bytes, Flags, Table
+from zarr_gpu.threads import parallel_map
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
 Parts: TypeAlias = Sequence[Buffer]
@@ -75,7 +77,10 @@ class Upload(ABC):
 
 
 class Writer(ABC):
-    """Each change is atomic, and ordered with other writers' changes of its key. Threads may share a writer."""
+    """Each change is atomic, and ordered with other writers' changes of its key. Threads may share a writer.
+
+    Readers see a change by the end of the writer's context at the latest.
+    """
 
     @abstractmethod
     def begin(self, key: str, head_bytes: int = 0) -> Upload: ...
@@ -152,6 +157,9 @@ class Store(Reader):
 
     def delete_tree(self, prefix: str, durable: bool = True) -> None:
         """Deletes every object under `prefix`."""
+        keys = [key for key, _ in self.list_sizes(prefix)]
+        # The node's own documents go last, so that what an interruption leaves can still be overwritten.
+        last = {prefix + name for name in DOCUMENT_NAMES}
         with self.writing(durable) as writer:
-            for key, _ in list(self.list_sizes(prefix)):
-                writer.replace(key, None)
+            for group in [key for key in keys if key not in last], last.intersection(keys):
+                parallel_map(lambda key: writer.replace(key, None), list(group), self.concurrency or 1)

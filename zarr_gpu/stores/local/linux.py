@@ -2,8 +2,10 @@
 
 import ctypes
 import errno
+import fcntl
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -113,3 +115,17 @@ def open_unnamed(folder: str) -> int | None:
 def link_unnamed(descriptor: int, path: str) -> None:
     # A folder descriptor, which the absolute path overrides, makes Python call linkat and follow the link.
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
+
+
+def is_open_elsewhere(descriptor: int) -> bool:
+    """Whether anything else has the file open, which is when a lease is refused. False where that cannot be told."""
+    if sys.platform != "linux":
+        return False
+    try:
+        # Opening a leased file signals the holder; unlike SIGIO, this signal is ignored by default.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False

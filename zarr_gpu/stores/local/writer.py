@@ -79,11 +79,13 @@ class LocalWriter(Writer):
                         self._rewrite(path, change(_read_held(key, held, limit_bytes)))
                         return
                 files.confirm_absent(path, "", set())
-                if (parts := change(None)) is None:
+                if (parts := change(None)) is None or self.create(key, parts):
                     return
-                with self._staged(path, parts) as staged:
-                    if staged.publish_new():
-                        return
+
+    def create(self, key: str, parts: Parts) -> bool:
+        """Stores the parts, unless something has the key."""
+        with self._staged(self._path(key), parts) as staged:
+            return staged.publish_new()
 
     def _rewrite(self, path: str, parts: Parts | None) -> None:
         if parts is None:

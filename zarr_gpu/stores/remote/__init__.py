@@ -1,0 +1,1 @@
+"""Stores behind a network, or behind another library."""

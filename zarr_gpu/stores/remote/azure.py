@@ -1,0 +1,140 @@
+"""Azure Blob Storage.
+
+https://learn.microsoft.com/rest/api/storageservices/authorize-with-shared-key
+"""
+
+import base64
+import hmac
+import os
+from collections.abc import Mapping, Sequence
+from email.utils import formatdate
+from urllib.parse import parse_qsl, urlsplit
+
+from zarr_gpu.stores.remote import credentials
+from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
+from zarr_gpu.stores.remote.flight import LocalToProcess
+from zarr_gpu.stores.remote.options import StorageOptions
+from zarr_gpu.stores.remote.transport import Reply
+
+_VERSION = "2023-11-03"
+_SCOPE = "https://storage.azure.com/.default"
+_SIGNED_HEADERS = (
+    "content-encoding", "content-language", "content-length", "content-md5", "content-type", "date",
+    "if-modified-since", "if-match", "if-none-match", "if-unmodified-since", "range",
+)  # fmt: skip
+
+
+def shared_key_header(method: str, url: str, headers: Mapping[str, str], size: int, account: str, key: bytes) -> str:
+    parts = urlsplit(url)
+    values = {name.lower(): value for name, value in headers.items()} | {"content-length": str(size or "")}
+    lines = [method, *(values.get(name, "") for name in _SIGNED_HEADERS)]
+    lines += [f"{name}:{value}" for name, value in sorted(values.items()) if name.startswith("x-ms-")]
+    lines.append(f"/{account}{parts.path}")
+    lines += [f"{name}:{value}" for name, value in sorted(parse_qsl(parts.query, keep_blank_values=True))]
+    signature = hmac.new(key, "\n".join(lines).encode(), "sha256").digest()
+    return f"SharedKey {account}:{base64.b64encode(signature).decode()}"
+
+
+class AzureContainer(Bucket):
+    mark_header = "x-ms-meta-zarrgpuwrite"
+    put_headers: Mapping[str, str] = {"x-ms-blob-type": "BlockBlob"}
+    has_suffixes = False
+    decodes_content = False
+
+    def __init__(self, path: str, options: StorageOptions) -> None:
+        path, _, query = path.partition("?")
+        container, slash, root = path.partition("/")
+        container, _, host = container.partition("@")  # container@account.dfs.core.windows.net
+        self._anonymous = bool(options.take("anon", "skip_signature"))
+        self._credential = options.take("credential")
+        self._principal = [options.take(name) for name in ("tenant_id", "client_id", "client_secret")]
+        given = {name: options.take(name) for name in ("connection_string", "account_name", "account_key", "sas_token")}
+        given["account_name"] = given["account_name"] or host.partition(".")[0]
+        given["sas_token"] = given["sas_token"] or options.take("sas_key") or query
+        self._read_account(given)
+        if account_host := options.take("account_host") or host.replace(".dfs.", ".blob."):
+            self._endpoint = f"https://{account_host}"
+        self._endpoint = checked_endpoint(options.take("endpoint_url", "endpoint") or self._endpoint)
+        self._bearer = LocalToProcess[credentials.BearerToken]()
+        super().__init__("az", container + slash + root, self._endpoint, options.take_settings())
+
+    def _read_account(self, given: dict[str, str]) -> None:
+        """The environment's secrets count only where the options have none, and are for the same account."""
+        found = {name: os.environ.get(f"AZURE_STORAGE_{name.upper()}", "") for name in given}
+        has_secret = (
+            self._credential or all(self._principal) or any(given[name] for name in given if name != "account_name")
+        )
+        if not has_secret:
+            same = not given["account_name"] or found["account_name"] in ("", given["account_name"])
+            given = {name: value or (found[name] if same else "") for name, value in given.items()}
+        fields = dict(part.partition("=")[::2] for part in (given["connection_string"] or "").split(";"))
+        if given["account_name"] and fields.get("AccountName", given["account_name"]) != given["account_name"]:
+            fields = {}
+        self._account = given["account_name"] or fields.get("AccountName") or found["account_name"]
+        if not (self._account or "BlobEndpoint" in fields):
+            raise ValueError("an Azure URL needs account_name or connection_string in storage_options")
+        self._key = base64.b64decode(given["account_key"] or fields.get("AccountKey", ""))
+        self._signed_query = (given["sas_token"] or fields.get("SharedAccessSignature", "")).removeprefix("?")
+        host = f"{self._account}.blob.{fields.get('EndpointSuffix', 'core.windows.net')}"
+        self._endpoint = fields.get("BlobEndpoint") or f"{fields.get('DefaultEndpointsProtocol', 'https')}://{host}"
+
+    def bucket_url(self) -> str:
+        return f"{self._endpoint}/{self.bucket}"
+
+    def _renew(self) -> tuple[str, float]:
+        credential = self._credential
+        if credential is None:
+            identity = credentials.library("azure.identity", "azure-identity", self.name)
+            principal = self._principal
+            credential = (
+                identity.ClientSecretCredential(*principal) if all(principal) else identity.DefaultAzureCredential()
+            )
+        token = credential.get_token(_SCOPE)
+        return token.token, token.expires_on
+
+    def authorized(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+    ) -> tuple[str, dict[str, str]]:
+        headers = {**headers, "x-ms-version": _VERSION, "x-ms-date": formatdate(usegmt=True)}
+        if self._signed_query:
+            url += ("&" if "?" in url else "?") + self._signed_query
+        elif self._key:
+            headers["Authorization"] = shared_key_header(
+                method, url, headers, len(body or b""), self._account, self._key
+            )
+        elif not self._anonymous:
+            headers["Authorization"] = self._bearer.get(
+                lambda: credentials.BearerToken(self.name, self._renew)
+            ).header()
+        return url, headers
+
+    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[tuple[str, int]], list[str], str]:
+        query = {"restype": "container", "comp": "list", **query, "marker": token}
+        query = {name: value for name, value in query.items() if value}
+        page = self._xml(prefix, self._call("GET", prefix, self.bucket_url(), query)[1], "EnumerationResults")
+        objects = [
+            (blob.findtext("Name", ""), int(blob.findtext("Properties/Content-Length") or 0))
+            for blob in page.iterfind("Blobs/Blob")
+            if blob.findtext("Properties/ResourceType") != "directory"
+        ]
+        return (
+            objects,
+            [name.text or "" for name in page.iterfind("Blobs/BlobPrefix/Name")],
+            page.findtext("NextMarker", ""),
+        )
+
+    def start_multipart(self, key: str) -> str:
+        return os.urandom(12).hex()
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+        block = base64.b64encode(f"{upload}{number:06}".encode()).decode()
+        self._call("PUT", key, self.url(key), {"comp": "block", "blockid": block}, data)
+        return block
+
+    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
+        blocks = "".join(f"<Latest>{block}</Latest>" for block in receipts)
+        body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'.encode()
+        return self.send("PUT", key, with_query(self.url(key), {"comp": "blocklist"}), headers, body)
+
+    def abort_multipart(self, key: str, upload: str) -> None:
+        """Azure has no such request: it drops blocks that were never committed after a week."""

@@ -1,0 +1,140 @@
+"""An object store that speaks S3's XML dialect; the services override what they do differently."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import quote, urlencode, urlsplit
+from xml.etree import ElementTree
+from xml.sax.saxutils import escape
+
+from zarr_gpu.errors import StoreError
+from zarr_gpu.limits import MiB
+from zarr_gpu.stores.keys import check_prefix
+from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.retry import PassingError
+from zarr_gpu.stores.remote.secrets import digest
+from zarr_gpu.stores.remote.transport import Reply, Settings
+
+# A page of a listing has at most 5,000 names of 1 KiB.
+_MAX_PAGE_BYTES = 64 * MiB
+
+
+def checked_endpoint(endpoint: str) -> str:
+    if urlsplit(endpoint).scheme not in ("http", "https"):
+        raise ValueError("the endpoint must be a URL that starts with http:// or https://")
+    return endpoint.rstrip("/")
+
+
+class Bucket(Client):
+    #: Holds the mark by which a writer knows its own object.
+    mark_header: str
+    #: Holds the tag that a conditional write names.
+    tag_header = "ETag"
+    #: Every put of a whole object has these.
+    put_headers: Mapping[str, str] = {}
+    #: The last step of a multipart upload can be conditional.
+    has_conditional_completion = True
+
+    def __init__(self, scheme: str, path: str, place: object, settings: Settings) -> None:
+        """`place` tells this bucket from others of its name."""
+        self.bucket, _, root = path.strip("/").partition("/")
+        self._prefix = f"{root}/" if root else ""
+        if not self.bucket.replace("-", "").replace(".", "").replace("_", "").replace(":", "").isalnum():
+            raise ValueError(f"a {scheme}:// URL starts with the name of a bucket")
+        check_prefix(self._prefix)
+        super().__init__(f"{scheme}://{self.bucket}/{root}".rstrip("/"), digest(place), settings)
+
+    @abstractmethod
+    def bucket_url(self) -> str: ...
+
+    def url(self, key: str) -> str:
+        return f"{self.bucket_url()}/{quote(self._prefix + key)}"
+
+    def condition(self, tag: str | None) -> dict[str, str]:
+        """Headers for a write that is to fail unless the object has this tag, or is absent for None."""
+        return {"If-None-Match": "*"} if tag is None else {"If-Match": tag}
+
+    def _call(
+        self, method: str, key: str, url: str, query: Mapping[str, str], body: bytes | None = None
+    ) -> tuple[Reply, bytes]:
+        def attempt() -> tuple[Reply, bytes]:
+            with self.send(method, key, with_query(url, query), {}, body) as reply:
+                if reply.status >= 300:
+                    raise self.refusal(key, reply)
+                return reply, self.body(key, reply, _MAX_PAGE_BYTES)
+
+        return self.retrying(attempt, key)
+
+    def _xml(self, key: str, text: bytes, root: str) -> ElementTree.Element:
+        try:
+            document = ElementTree.fromstring(text)
+        except (ElementTree.ParseError, ValueError, LookupError):
+            document = None
+        if document is None or document.tag.rpartition("}")[2] != root:
+            raise StoreError(f"{self.name_of(key)}: the server's answer is no {root}")
+        return document
+
+    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[tuple[str, int]], list[str], str]:
+        """Objects with their sizes, folders, and the token of the next page."""
+        query = {"list-type": "2", **query, **({"continuation-token": token} if token else {})}
+        page = self._xml(prefix, self._call("GET", prefix, f"{self.bucket_url()}/", query)[1], "ListBucketResult")
+        objects = [
+            (each.findtext("{*}Key", ""), int(each.findtext("{*}Size") or 0)) for each in page.iterfind("{*}Contents")
+        ]
+        folders = [each.text or "" for each in page.iterfind("{*}CommonPrefixes/{*}Prefix")]
+        token = page.findtext("{*}NextContinuationToken", "")
+        if page.findtext("{*}IsTruncated") != "true":
+            return objects, folders, ""
+        if not token:
+            raise StoreError(f"{self.name_of(prefix)}: the server cut its listing short")
+        return objects, folders, token
+
+    def _pages(self, prefix: str, **query: str) -> Iterator[tuple[list[tuple[str, int]], list[str]]]:
+        """Names are from `prefix` on. Those that end in a slash are the marks that some tools put for folders."""
+        full, token = self._prefix + prefix, ""
+        while True:
+            objects, folders, token = self._page(prefix, {"prefix": full, **query}, token)
+            objects = [(key[len(full) :], size) for key, size in objects if key.startswith(full) and key[-1:] != "/"]
+            yield objects, [name for folder in folders if (name := folder[len(full) : -1])]
+            if not token:
+                return
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        pages = list(self._pages(prefix, delimiter="/"))
+        return sorted(name for page in pages for name, _ in page[0]), sorted(
+            {name for page in pages for name in page[1]}
+        )
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for objects, _ in self._pages(prefix):
+            yield from ((prefix + name, size) for name, size in objects)
+
+    def start_multipart(self, key: str) -> str:
+        text = self._call("POST", key, self.url(key), {"uploads": ""}, b"")[1]
+        return self._xml(key, text, "InitiateMultipartUploadResult").findtext("{*}UploadId", "")
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+        """Returns the part's receipt. Parts count from 1."""
+        reply, _ = self._call("PUT", key, self.url(key), {"partNumber": str(number), "uploadId": upload}, data)
+        return reply.headers.get("ETag", "")
+
+    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
+        """One attempt."""
+        parts = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(receipt)}</ETag></Part>"
+            for number, receipt in enumerate(receipts, 1)
+        )
+        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        headers = {"Content-Type": "application/xml", **headers}
+        with self.send("POST", key, with_query(self.url(key), {"uploadId": upload}), headers, body) as reply:
+            if reply.status < 300 and reply.error_code:  # S3 sends its status before it knows the outcome
+                raise PassingError(reply.summary, refused=True)
+            return reply
+
+    def abort_multipart(self, key: str, upload: str) -> None:
+        """One attempt, since it follows a failure."""
+        self.send("DELETE", key, with_query(self.url(key), {"uploadId": upload}), {}).close()
+
+
+def with_query(url: str, query: Mapping[str, str]) -> str:
+    """In the order and the encoding that signatures are made from."""
+    return f"{url}?{urlencode(sorted(query.items()), quote_via=quote)}"

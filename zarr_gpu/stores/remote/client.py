@@ -1,0 +1,127 @@
+"""What all stores over HTTP share: one attempt at a request, and what its answer means."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+from urllib.parse import urljoin, urlsplit
+
+from zarr_gpu.errors import StoreError
+from zarr_gpu.stores.base import check_size
+from zarr_gpu.stores.remote.retry import PASSING_STATUSES, PassingError, retrying, sleep
+from zarr_gpu.stores.remote.transport import Reply, Settings, send
+
+T = TypeVar("T")
+
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_MAX_REDIRECTS = 10
+_NO_BUCKET = frozenset({"NoSuchBucket", "ContainerNotFound"})
+_ENCODINGS = frozenset({"gzip", "x-gzip", "deflate"})
+
+
+class Client(ABC):
+    """Speaks to one service about the keys under one root. It can be pickled."""
+
+    #: The service takes a range that counts from the end.
+    has_suffixes = True
+    #: Content-Encoding is of the transfer, and not a label on the stored bytes.
+    decodes_content = True
+    #: Every change of an object changes its ETag, however soon it follows the last.
+    has_exact_tags = True
+
+    def __init__(self, name: str, identity: int, settings: Settings) -> None:
+        self.name, self.identity, self.settings = name, identity, settings
+        self.ignored_range = False
+        self._has_answered = False
+
+    @abstractmethod
+    def url(self, key: str) -> str: ...
+
+    @abstractmethod
+    def authorized(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+    ) -> tuple[str, dict[str, str]]:
+        """The URL and headers to send."""
+
+    @abstractmethod
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]: ...
+
+    @abstractmethod
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]: ...
+
+    def _moved(self, url: str, reply: Reply) -> str | None:
+        """Where to ask instead."""
+        if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+            return None
+        return urljoin(url, reply.headers["Location"])
+
+    def _is_own(self, url: str) -> bool:
+        own, other = urlsplit(self.url("")), urlsplit(url)
+        return own[:2] == other[:2] or (other.scheme == "https" and own.netloc == other.netloc)
+
+    def name_of(self, key: str) -> str:
+        return f"{self.name}/{key}" if key else self.name
+
+    def retrying(self, attempt: Callable[[], T], key: str, pause: Callable[[float], None] = sleep) -> T:
+        return retrying(attempt, self.name_of(key), self.settings.retry_seconds, pause, self._has_answered)
+
+    def send(self, method: str, key: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> Reply:
+        """Follows redirects, with credentials for the store's own host only."""
+        headers = {"Accept-Encoding": "identity", "User-Agent": "zarr_gpu", **headers}
+        for hop in range(_MAX_REDIRECTS):
+            request = self.authorized(method, url, headers, body) if not hop or self._is_own(url) else (url, headers)
+            reply = send(self.name_of(key), method, *request, body, self.settings)
+            self._has_answered = True
+            if reply.status < 300:
+                return reply
+            with reply:
+                cause = reply.summary
+            if reply.status in PASSING_STATUSES or reply.error_code == "RequestTimeout":
+                refused = reply.status in (408, 429, 503)
+                raise PassingError(cause, wait_seconds=reply.retry_after_seconds, refused=refused)
+            if (moved := self._moved(url, reply)) is None:
+                return reply
+            url = moved
+        raise StoreError(f"{self.name_of(key)}: more than {_MAX_REDIRECTS} redirects")
+
+    def refusal(self, key: str, reply: Reply, hint: str = "") -> StoreError:
+        if reply.status in (401, 403):
+            hint = f"; check the credentials{hint}"
+        return StoreError(f"{self.name_of(key)}: {reply.summary}{hint}")
+
+    def get(self, key: str, byte_range: str | None = None, method: str = "GET") -> Reply | None:
+        """None for a definite not-found. A range that the server does not take comes back with its status."""
+        reply = self.send(method, key, self.url(key), {"Range": f"bytes={byte_range}"} if byte_range else {})
+        status = reply.status
+        if status == 200 or (byte_range and status in (206, 400, 416, 501)):
+            return reply
+        with reply:
+            if status == 404 and reply.error_code not in _NO_BUCKET:
+                return None
+            if status == 403 and self.settings.missing_on_403 and reply.error_code in ("", "AccessDenied"):
+                return None
+            hint = '. If this server answers 403 for absent keys, pass storage_options={"missing_on_403": True}'
+            raise self.refusal(key, reply, hint if status == 403 and not self.settings.missing_on_403 else "")
+
+    def is_encoded(self, key: str, reply: Reply) -> bool:
+        encoding = reply.headers.get("Content-Encoding", "").strip().lower()
+        if not self.decodes_content or encoding in ("", "identity"):
+            return False
+        if encoding not in _ENCODINGS:
+            raise StoreError(f"{self.name_of(key)}: the server sent Content-Encoding {encoding[:20]!r}, unasked")
+        return True
+
+    def body(self, key: str, reply: Reply, limit_bytes: int) -> bytes:
+        encoded = self.is_encoded(key, reply)
+        check_size(key, 0 if encoded else reply.length or 0, limit_bytes)
+        data = b"".join(reply.blocks(limit_bytes + 1, encoded))
+        check_size(key, len(data), limit_bytes)
+        return data
+
+    def read(self, key: str, limit_bytes: int, pause: Callable[[float], None] = sleep) -> tuple[bytes, Reply] | None:
+        def attempt() -> tuple[bytes, Reply] | None:
+            if (reply := self.get(key)) is None:
+                return None
+            with reply:
+                return self.body(key, reply, limit_bytes), reply
+
+        return self.retrying(attempt, key, pause)

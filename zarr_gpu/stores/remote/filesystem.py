@@ -1,0 +1,149 @@
+"""Any fsspec file system."""
+
+import copy
+import os
+import posixpath
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
+from typing import Any
+
+from zarr_gpu.stores.base import ANY_VERSION, Buffer
+from zarr_gpu.stores.keys import check_prefix
+from zarr_gpu.stores.remote.flight import LocalToProcess
+from zarr_gpu.stores.remote.foreign import ForeignStore, Stat, causes
+from zarr_gpu.stores.remote.secrets import digest, public
+from zarr_gpu.stores.writers import key_lock
+
+# What the file systems call the fields of `info` that change with an object's content.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "mtime", "LastModified", "created")
+
+
+def _is(filesystem: Any, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for kind in type(filesystem).__mro__)
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """fsspec's HTTP turns every failure into FileNotFoundError; only one with no other cause is believed."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        for cause in causes(error.__cause__):
+            of_network = isinstance(cause, ConnectionError | TimeoutError) or "aiohttp" in type(cause).__module__
+            if of_network and getattr(cause, "status", None) != 404:
+                raise
+
+
+class FileSystemStore(ForeignStore):
+    """From a URL or chain with its options, or from a file system and a path in it."""
+
+    def __init__(self, path: str, options: Mapping[str, Any], filesystem: Any = None) -> None:
+        self._path, self._given = path, filesystem
+        self._options: dict[str, Any] = dict(options)
+        self._made_in = os.getpid()
+        self._opened = LocalToProcess[tuple[Any, str]]()
+
+    @property
+    def name(self) -> str:
+        return public(self._given.unstrip_protocol(self._path) if self._given else self._path).rstrip("/")
+
+    @cached_property
+    def identity(self) -> Hashable:
+        return self.name, digest(self._path, self._options, self._given and self._given.storage_args)
+
+    def lock_name(self, key: str) -> Hashable:
+        return FileSystemStore, f"{self.name}/{key}"
+
+    def _open(self) -> tuple[Any, str]:
+        if self._given is None:
+            import fsspec
+
+            filesystem, root = fsspec.core.url_to_fs(self._path, **self._options)
+        else:  # a copy is built anew from its arguments, which a forked child needs
+            filesystem, root = self._given if self._made_in == os.getpid() else copy.deepcopy(self._given), self._path
+        return filesystem, f"{root.rstrip('/')}/" if root else ""
+
+    @contextmanager
+    def _at(self, key: str) -> Iterator[tuple[Any, str]]:
+        """Only asynchronous file systems can be trusted with threads; others may share one connection or file."""
+        filesystem, root = self._opened.get(self._open)
+        lock: AbstractContextManager[None] = nullcontext()
+        if _is(filesystem, "SimpleCacheFileSystem"):
+            lock = key_lock((id(filesystem), root + key))
+        elif not filesystem.async_impl or _is(filesystem, "CachingFileSystem"):
+            lock = key_lock(id(filesystem))
+        with lock:
+            yield filesystem, root + key
+
+    def stat(self, key: str) -> Stat | None:
+        with self._at(key) as (filesystem, path), _unless_absent():
+            if _is(filesystem, "CachingFileSystem"):  # `info` would describe the original and not the copy
+                with filesystem.open(path, "rb") as file:
+                    return Stat(file.seek(0, os.SEEK_END))
+            if _is(filesystem, "ReferenceFileSystem"):  # `info` lists a folder for an absent key, and counts base64
+                if (reference := filesystem.references.get(path)) is None:
+                    return None
+                if isinstance(reference, str | bytes):
+                    return Stat(len(filesystem.cat_file(path)))
+            else:
+                filesystem.invalidate_cache(path)
+            info = filesystem.info(path)
+            if info.get("type") == "directory":
+                raise IsADirectoryError("it is a folder")
+            marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+            size = len(filesystem.cat_file(path)) if info.get("size") is None else int(info["size"])
+            return Stat(size, digest(size, marks) if marks else ANY_VERSION)
+        return None
+
+    def get(self, key: str, span: tuple[int, int] | None) -> Buffer | None:
+        with self._at(key) as (filesystem, path), _unless_absent():
+            return filesystem.cat_file(path, start=span[0], end=span[1]) if span else filesystem.cat_file(path)
+        return None
+
+    def put(self, key: str, data: bytes | None) -> None:
+        with self._at(key) as (filesystem, path):
+            if data is None:
+                with _unless_absent():
+                    filesystem.rm_file(path)
+            else:
+                try:
+                    filesystem.pipe_file(path, data)
+                except FileNotFoundError:  # it has real folders
+                    filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+                    filesystem.pipe_file(path, data)
+            if _is(filesystem, "CachingFileSystem"):
+                with suppress(FileNotFoundError, NotImplementedError):
+                    filesystem.pop_from_cache(path)
+
+    def _listing(self, prefix: str, recursive: bool) -> dict[str, Mapping[str, Any]]:
+        """The `info` of each name from `prefix` on."""
+
+        def find() -> dict[str, Mapping[str, Any]]:
+            with self._at(prefix) as (filesystem, path), _unless_absent():
+                folder = path.rstrip("/") or path
+                filesystem.invalidate_cache(folder)
+                infos = (
+                    filesystem.find(folder, detail=True).values() if recursive else filesystem.ls(folder, detail=True)
+                )
+                start = path.lstrip("/")
+                names = ((info["name"].lstrip("/"), info) for info in infos)
+                return {
+                    rest: info
+                    for name, info in names
+                    if name.startswith(start) and (rest := name[len(start) :].rstrip("/"))
+                }
+            return {}
+
+        check_prefix(prefix)
+        return self.call(prefix, find)
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        listing = self._listing(prefix, recursive=False)
+        folders = {name for name, info in listing.items() if info["type"] == "directory"}
+        return sorted(listing.keys() - folders), sorted(folders)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for name, info in self._listing(prefix, recursive=True).items():
+            if info["type"] != "directory":
+                yield prefix + name, int(info.get("size") or 0)

@@ -1,0 +1,143 @@
+"""Requests that are in flight together, and can be abandoned."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from zarr_gpu.stores.remote.retry import POLL_SECONDS
+from zarr_gpu.threads import Cancelled, PerProcess, check_cancelled
+
+T = TypeVar("T")
+R = TypeVar("R")
+Task: TypeAlias = Callable[[], None]
+
+# Bounds the process's requests, and so its sockets, however many reads run at once.
+MAX_IN_FLIGHT = 128
+
+
+class LocalToProcess(Generic[T]):
+    """An attribute that is made at first use in each process, and is not pickled."""
+
+    def __init__(self) -> None:
+        # A parent's value stays referenced in a child, where finalising it could disturb their shared connections.
+        self._values: dict[int, T] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalToProcess, ()
+
+    def get(self, make: Callable[[], T]) -> T:
+        process = os.getpid()
+        if process not in self._values:
+            with self._locks.setdefault(process, threading.Lock()):
+                if process not in self._values:
+                    self._values[process] = make()
+        return self._values[process]
+
+
+class _Waiters:
+    """Daemon threads, so that one stuck on a dead server does not keep the process from ending."""
+
+    def __init__(self) -> None:
+        self._tasks = queue.SimpleQueue[Task]()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            if self._unfinished >= self._threads and self._threads < MAX_IN_FLIGHT:
+                try:
+                    threading.Thread(target=self._work, name="zarr_gpu_request", daemon=True).start()
+                    self._threads += 1
+                except RuntimeError:  # no thread starts once the interpreter is exiting
+                    pass
+            if queued := self._threads > 0:
+                self._unfinished += 1
+                self._tasks.put(task)
+        if not queued:
+            task()
+
+    def _work(self) -> None:
+        while True:
+            self._tasks.get()()
+            with self._lock:
+                self._unfinished -= 1
+
+
+_waiters = PerProcess(_Waiters)
+
+
+class Flight:
+    """Runs tasks, which may add more. Once `run` has ended, in whatever way, none gets through `gate`."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._workers = width, 0
+        self._tasks = deque[Task]()
+        self._lock, self._gate = threading.Lock(), threading.Lock()
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        try:
+            if tasks:
+                self.add(*tasks)
+                while not self._ended.wait(POLL_SECONDS):
+                    check_cancelled()
+        finally:
+            with self._gate:
+                self._ended.set()
+        if self._error:
+            raise self._error
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        results: dict[int, R] = {}
+
+        def keep(index: int) -> None:
+            results[index] = function(items[index])
+
+        self.run([partial(keep, index) for index in range(len(items))])
+        return [results[index] for index in range(len(items))]
+
+    def add(self, *tasks: Task) -> None:
+        with self._lock:
+            self._tasks.extend(tasks)
+            more = min(len(tasks), self._width - self._workers)
+            self._workers += more
+        for _ in range(more):
+            _waiters().submit(self._work)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if self._ended.is_set() or not self._tasks:
+                    self._workers -= 1
+                    if not self._workers:
+                        self._ended.set()
+                    return
+                task = self._tasks.popleft()
+            try:
+                task()
+            except BaseException as error:
+                self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            if not self._ended.is_set():
+                self._error = error
+                self._ended.set()
+
+    @contextmanager
+    def gate(self) -> Iterator[None]:
+        """Around every write to the caller's buffer."""
+        with self._gate:
+            self.pause(0)
+            yield
+
+    def pause(self, seconds: float) -> None:
+        if self._ended.wait(seconds):
+            raise Cancelled

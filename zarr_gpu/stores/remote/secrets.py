@@ -1,0 +1,42 @@
+"""Keeps credentials out of messages, reprs and names."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?(?:(?!::)[^\s'\"])+")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|sas|cookie|headers|connection_string", re.I)
+
+
+def public(text: str) -> str:
+    """Without the user, password and query of any URL in it."""
+    return _QUERY.sub("", _USER.sub("", text))
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if name != "fo":  # a reference file system's whole table
+                yield from _secrets(item, secret or bool(_SECRET_OPTION.search(str(name))))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif secret and isinstance(value, str) and value:
+        yield value
+
+
+def describe(error: BaseException, options: Any = None) -> str:
+    """Another library's error and its cause, to stand in for them: they may quote a URL or one of the options."""
+    text = f"{type(error).__name__}: {error}"
+    if error.__cause__:
+        text += f" ({type(error.__cause__).__name__}: {error.__cause__})"
+    for secret in sorted(_secrets(options, False), key=len, reverse=True):
+        text = text.replace(secret, "...")
+    return public(text)
+
+
+def digest(*values: object) -> int:
+    """A positive 63-bit number that is the same in every process and gives nothing away."""
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1 or 1

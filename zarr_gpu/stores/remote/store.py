@@ -1,0 +1,61 @@
+"""The store over any `Client`."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from zarr_gpu.errors import StoreError
+from zarr_gpu.limits import MiB
+from zarr_gpu.stores.base import Answers, Requests, Store, Writer
+from zarr_gpu.stores.keys import check_keys, check_prefix
+from zarr_gpu.stores.remote.bucket import Bucket
+from zarr_gpu.stores.remote.bucket_writer import BucketWriter
+from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.download import Download
+from zarr_gpu.stores.remote.flight import Flight
+from zarr_gpu.tables import Bytes
+
+_ATTEMPTS = 5
+
+
+class RemoteStore(Store):
+    """A web server or an object store."""
+
+    # A connection carries about this much in the time that one more request waits for its first byte.
+    gap_bytes = 1 * MiB
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.concurrency = client.settings.concurrency
+
+    @property
+    def name(self) -> str:
+        return self._client.name
+
+    @property
+    def identity(self) -> Hashable:
+        return self._client.name, self._client.identity
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        check_keys(requests.keys)
+        for _ in range(_ATTEMPTS):
+            answers, torn = Download(self._client, requests, buffer).run()
+            if not torn:
+                return answers
+        raise StoreError(f"{self.name}: objects were replaced during each of {_ATTEMPTS} tries to read them")
+
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        check_keys(keys)
+        flight = Flight(self.concurrency)
+        found = flight.map(lambda key: self._client.read(key, limit_bytes, flight.pause), keys)
+        return [None if each is None else each[0] for each in found]
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        check_prefix(prefix)
+        return self._client.list_dir(prefix)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        check_prefix(prefix)
+        return self._client.list_sizes(prefix)
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        return BucketWriter(self._client) if isinstance(self._client, Bucket) else super().writing(durable)

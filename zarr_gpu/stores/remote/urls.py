@@ -1,0 +1,58 @@
+"""Which store serves a URL."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.stores.base import Store
+from zarr_gpu.stores.remote.azure import AzureContainer
+from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.gcs import LOGINS_OF_GCSFS, GoogleBucket
+from zarr_gpu.stores.remote.options import StorageOptions
+from zarr_gpu.stores.remote.s3 import S3Bucket
+from zarr_gpu.stores.remote.store import RemoteStore
+from zarr_gpu.stores.remote.web import WebClient
+
+# Each scheme that we speak ourselves, and the package that fsspec would use.
+_PACKAGES = {
+    **dict.fromkeys(("http", "https"), "aiohttp"),
+    **dict.fromkeys(("s3", "s3a"), "s3fs"),
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
+}
+_BUCKETS: dict[str, Callable[[str, StorageOptions], Client]] = {
+    "s3fs": S3Bucket,
+    "gcsfs": GoogleBucket,
+    "adlfs": AzureContainer,
+}
+
+
+def _configured(package: str) -> dict[str, Any]:
+    """What the user's fsspec configuration files and FSSPEC_ variables say."""
+    from fsspec.config import conf
+
+    return {
+        name: value
+        for scheme in _PACKAGES
+        if _PACKAGES[scheme] == package
+        for name, value in conf.get(scheme, {}).items()
+    }
+
+
+def own_store(url: str, given: Mapping[str, Any]) -> Store | None:
+    """None if the scheme, or one of the options, is known only to fsspec."""
+    scheme, _, path = url.partition("://")
+    if (package := _PACKAGES.get(scheme.lower())) is None:
+        return None
+    given = {**_configured(package), **given}
+    options = StorageOptions(given)
+    client = _BUCKETS[package](path, options) if package in _BUCKETS else WebClient(url, options)
+    unknown = ["token"] if package == "gcsfs" and given.get("token") in LOGINS_OF_GCSFS else options.left_over
+    if not unknown:
+        return RemoteStore(client)
+    if importlib.util.find_spec(package) is None:
+        names = ", ".join(name for name in unknown if re.fullmatch(r"\w+", str(name)))
+        raise UnsupportedError(f"{client.name}: the storage options {names} are unknown, or need {package} installed")
+    return None

@@ -1,0 +1,96 @@
+"""The store itself."""
+
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self
+
+from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.stores.base import Answers, Requests, Store, Writer
+from zarr_gpu.stores.keys import check_prefix, children
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.zip.format import Entry
+from zarr_gpu.stores.zip.reader import DirectoryCache, ZipReader
+from zarr_gpu.stores.zip.writer import Archive, ZipWriter, archive_at
+from zarr_gpu.tables import Bytes
+
+
+class ZipStore(Store):
+    """The zip file at `path`, or with that key in the store `within`; `root` is a folder inside it.
+
+    The file is whole after every write, so closing is optional. Only a local one can be written.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, within: Store | None = None, root: str = "") -> None:
+        self._key = os.fspath(path)
+        if isinstance(within, LocalStore):
+            self._key, within = f"{within.root}/{self._key}", None
+        if within is None:
+            folder, self._key = os.path.split(os.path.realpath(os.path.expanduser(self._key)))
+            within = LocalStore(folder)
+        self._source: Store = within
+        self._prefix = f"{root.strip('/')}/" if root.strip("/") else ""
+        check_prefix(self._prefix)
+        self.concurrency, self.gap_bytes = within.concurrency, within.gap_bytes
+        self._cache = DirectoryCache()
+        self._archive: Archive | None = None  # keeps the spare file while this store lives
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_archive": None}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Deletes the spare file now, and not when the store is collected. The store can still be used."""
+        if self._archive:
+            archive_at(self._archive.path).release()
+
+    @property
+    def name(self) -> str:
+        return f"{self._source.name.removesuffix('/')}/{self._key}/{self._prefix}".removesuffix("/")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._source.identity, self._key, self._prefix
+
+    @contextmanager
+    def snapshot(self) -> Iterator[ZipReader]:
+        with self._source.snapshot() as reader:
+            yield ZipReader(self._source, reader, self._key, self._prefix, self._cache)
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        with self.snapshot() as reader:
+            return reader.fetch(requests, buffer, threads)
+
+    def _lacks_folder(self) -> bool:
+        return isinstance(self._source, LocalStore) and not os.path.lexists(self._source.root)
+
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        if self._lacks_folder():
+            return [None] * len(keys)
+        with self.snapshot() as reader:
+            return reader.read(keys, limit_bytes)
+
+    def _entries(self) -> dict[str, Entry]:
+        if self._lacks_folder():
+            return {}
+        with self.snapshot() as reader:
+            return reader.with_directory(lambda directory: directory.entries) or {}
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        return children(self._entries(), self._prefix + prefix)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for name, entry in self._entries().items():
+            if name.startswith(self._prefix + prefix) and not name.endswith("/"):
+                yield name[len(self._prefix) :], entry.size
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        if not isinstance(self._source, LocalStore):
+            raise ReadOnlyError(f"{self.name} cannot be written to: write a local zip file and upload it")
+        self._archive = archive_at(str(self._source.root / self._key))
+        return ZipWriter(self._archive, self._prefix, durable)
