@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -185,7 +184,7 @@ def join(*parts: Any) -> Bytes:
     return np.concatenate([wrap(part) for part in parts])
 
 
-def require(package: str) -> ModuleType:
+def require(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:

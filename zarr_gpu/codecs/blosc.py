@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numcodecs import blosc
 
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
 from zarr_gpu.codecs.lz4 import decode_block
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
@@ -25,10 +24,6 @@ LZ4_FORMAT, SNAPPY_FORMAT = 1, 2
 MAX_TYPESIZE = 255
 # A whole block is split into a stream per byte of the type, within these limits.
 MAX_SPLITS, MIN_SPLIT_BYTES = 16, 128
-
-# Left to itself, numcodecs serves the main thread from a pool of its own, under a global lock.
-if blosc.use_threads is None:
-    blosc.use_threads = False
 
 
 class Header(NamedTuple):
@@ -56,6 +51,10 @@ class Blosc(Codec):
     max_bytes = (1 << 31) - 1 - HEADER.size
 
     def configure(self, settings: Settings, source: Source) -> None:
+        self._blosc = require("numcodecs.blosc")
+        # Left to itself, numcodecs serves the main thread from a pool of its own, under a global lock.
+        if self._blosc.use_threads is None:
+            self._blosc.use_threads = False
         settings.ignore_unknown()
         self._compressor = settings.choice("cname", COMPRESSORS, "lz4")
         self._level = settings.integer("clevel", 0, 9, 5)
@@ -82,7 +81,8 @@ class Blosc(Codec):
         return frame if len(frame) <= self.encoded_bound(len(data)) else self._compress(data, "lz4", 0)
 
     def _compress(self, data: Bytes, compressor: str, level: int) -> Bytes:
-        return wrap(blosc.compress(data, compressor.encode(), level, self._shuffle, self._block_bytes, self._typesize))
+        frame = self._blosc.compress(data, compressor.encode(), level, self._shuffle, self._block_bytes, self._typesize)
+        return wrap(frame)
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         frame = as_bytes(values)
@@ -94,7 +94,7 @@ class Blosc(Codec):
             return out
         if header.flags >> 5 == SNAPPY_FORMAT:
             frame = _recode(frame, header, LZ4_FORMAT, _snappy_to_raw)
-        blosc.decompress(frame, out)
+        self._blosc.decompress(frame, out)
         return out
 
 

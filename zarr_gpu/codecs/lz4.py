@@ -1,9 +1,8 @@
 """numcodecs' LZ4: the decoded size in four bytes, then one block."""
 
 import numpy as np
-from numcodecs import lz4
 
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -17,6 +16,7 @@ class Lz4(Codec):
     max_bytes = 0x7E000000
 
     def configure(self, settings: Settings, source: Source) -> None:
+        self._lz4 = require("numcodecs.lz4")
         settings.ignore_unknown()
         self._acceleration = settings.integer("acceleration", -(1 << 31), (1 << 31) - 1, 1)
 
@@ -24,7 +24,7 @@ class Lz4(Codec):
         return HEADER_BYTES + decoded_bytes + decoded_bytes // 255 + 16
 
     def encode(self, values: Values) -> Values:
-        return wrap(lz4.compress(as_bytes(values), self._acceleration))
+        return wrap(self._lz4.compress(as_bytes(values), self._acceleration))
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
@@ -33,10 +33,10 @@ class Lz4(Codec):
             raise CorruptChunkError(f"declares {size} bytes, which a chunk of {len(data)} cannot hold")
         form.check_size(size)
         out = np.empty(size, BYTE) if out is None else out
-        lz4.decompress(data, out)
+        self._lz4.decompress(data, out)
         return out
 
 
 def decode_block(block: Bytes, size: int) -> Bytes:
     """A bare block, inside another format. The caller has checked `size`."""
-    return wrap(lz4.decompress(size.to_bytes(HEADER_BYTES, "little") + block.tobytes()))
+    return wrap(require("numcodecs.lz4").decompress(size.to_bytes(HEADER_BYTES, "little") + block.tobytes()))
