@@ -15,7 +15,12 @@ enum Column { FIRST_TILE, GROUPS, LINE_GROUPS, ROW, CHUNK_BYTES, SOURCE, TARGET,
 enum DimColumn { COUNT, FIRST, SOURCE_STRIDE, TARGET_STRIDE, DIM_COLUMNS };
 
 struct Point { i64 source, target; };
-struct Scaling { Working scale, offset; };
+
+struct Scaling {
+    Working scale, offset;
+
+    METHOD Working operator()(Working value) const { return add_rn(mul_rn(value, scale), offset); }
+};
 
 struct Gather {
     Rows rows;  // SOURCE counts from the row's address; with no rows it is the address
@@ -46,8 +51,8 @@ struct Piece {
     METHOD i64 operator[](u32 column) const { return __ldg(fields + column * column_length); }
 
     METHOD Dim dim(u32 number) const {
-        u32 at = PIECE_COLUMNS + number * DIM_COLUMNS;
-        return {u32((*this)[at + COUNT]), (*this)[at + FIRST], (*this)[at + SOURCE_STRIDE], (*this)[at + TARGET_STRIDE]};
+        Piece own = {fields + (PIECE_COLUMNS + number * DIM_COLUMNS) * column_length, column_length};
+        return {u32(own[COUNT]), own[FIRST], own[SOURCE_STRIDE], own[TARGET_STRIDE]};
     }
 };
 
@@ -127,7 +132,7 @@ DEVICE GroupWord<To> converted_group(const Gather& gather, GroupWord<From> word,
     Scaling scaling = SCALES ? gather.scalings[channel] : Scaling{};
 #pragma unroll
     for (u32 i = 0; i < GROUP; i++) {
-        if (SCALES) to.items[i] = convert<To>(add_rn(mul_rn(convert<Working>(from.items[i]), scaling.scale), scaling.offset));
+        if constexpr (SCALES != 0) to.items[i] = convert<To>(scaling(convert<Working>(from.items[i])));
         else to.items[i] = convert<To>(from.items[i]);
     }
     return same_bits<GroupWord<To>>(to);

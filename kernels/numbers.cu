@@ -142,6 +142,24 @@ DEVICE BFloat16 to_bfloat16(float value) {
     return {u16(value != value ? bits >> 31 << 15 | 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
+// Rounds towards zero and sets the last bit if that lost anything, so that rounding again is like rounding once.
+DEVICE float to_odd_float(double value) {
+    float nearest = to_float(value);
+    double back = to_double(nearest);
+    if (back == value || value != value) return nearest;
+    return same_bits<float>((same_bits<u32>(nearest) - (value > 0 ? back > value : back < value)) | 1);
+}
+
+template <class Integer>
+DEVICE float to_odd_float(Integer value) {
+    if (sizeof(Integer) <= 2) return value;
+    u64 magnitude = value < 0 ? -u64(value) : u64(value);
+    if (magnitude >> 53 && magnitude & 0x7ff) magnitude = (magnitude & ~0x7ffull) | 0x800;  // now a double holds it
+    return to_odd_float(value < 0 ? -double(magnitude) : double(magnitude));
+}
+
+DEVICE float to_odd_float(float value) { return value; }
+
 // NumPy leaves a float outside the integer's range to the processor. Here it saturates, and NaN gives 0.
 template <class Integer, class Real>
 DEVICE Integer saturated(Real value) {
@@ -163,6 +181,8 @@ DEVICE To convert(From value) {
         else return {convert<ToPart>(value.real), convert<ToPart>(value.imag)};
     } else if constexpr (!Alike<To, ToPart>::value) return {convert<ToPart>(value), 0};
     else if constexpr (Alike<From, Bool>::value) return convert<To>(u8(value.byte != 0));
+    else if constexpr (Alike<From, BFloat16>::value && Alike<To, Half>::value)
+        return to_half(to_float(to_bfloat16(to_float(value))));  // ml_dtypes drops a NaN's payload here
     else if constexpr (Alike<From, Half>::value || Alike<From, BFloat16>::value) return convert<To>(to_float(value));
     else if constexpr (Alike<To, Bool>::value) {
         if constexpr (FROM_FLOAT) return {u8(same_bits<u32>(value) << 1 != 0)};
@@ -170,7 +190,7 @@ DEVICE To convert(From value) {
     } else if constexpr (Alike<To, Half>::value) {
         if constexpr (FROM_DOUBLE) return to_half(value);
         else return to_half(convert<float>(value));
-    } else if constexpr (Alike<To, BFloat16>::value) return to_bfloat16(convert<float>(value));
+    } else if constexpr (Alike<To, BFloat16>::value) return to_bfloat16(to_odd_float(value));
     else if constexpr (FROM_FLOAT && Alike<To, double>::value) return to_double(value);
     else if constexpr (FROM_DOUBLE && Alike<To, float>::value) return to_float(value);
     else if constexpr (FROM_FLOAT || FROM_DOUBLE) return saturated<To>(value);
