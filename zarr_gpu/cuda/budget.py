@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias, overload
 from weakref import WeakKeyDictionary
 
 from zarr_gpu.cuda.arenas import roomy
@@ -120,6 +120,9 @@ class Lease:
         try:
             self.work.reset()
             reusable = True
+        except KeyboardInterrupt:
+            self.work.wait()  # the caller is about to drop the arrays that this stream writes to
+            raise
         finally:
             _lender(self.work.gpu).take_back(self.work, reusable)
 
@@ -130,7 +133,11 @@ class Lease:
         self.release()
 
 
-def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, block: bool = True) -> Lease | None:
+@overload
+def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int) -> Lease: ...
+@overload
+def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool) -> Lease | None: ...
+def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool = True) -> Lease | None:
     """A workspace with this much memory, once the budget has room; one larger than the budget runs alone.
 
     Raises MemoryError if the device is short. With `block=False`, gives None in both cases: a caller that holds

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import sys
+import threading
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from zarr_gpu.errors import DeviceError
@@ -11,6 +13,7 @@ from zarr_gpu.errors import DeviceError
 # cudaError_t
 OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
 
+_DRIVER = "libcuda.so.1"
 _FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA started; "
     'start workers with the "spawn" method, or use device="cpu" in them'
@@ -36,7 +39,7 @@ def driver_present() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(_DRIVER)
     except OSError:
         return False
     return True
@@ -69,6 +72,13 @@ def explain(error: Any) -> DeviceError:
 def _import_packages() -> Any:
     try:
         import_module("nvidia.libnvcomp")
-        return import_module("cupy")
+        if "cupy" in sys.modules or not driver_present() or not find_spec("cupy"):
+            return import_module("cupy")
+        starting = threading.Thread(target=ctypes.CDLL(_DRIVER).cuInit, args=(0,))  # while CuPy takes its second
+        starting.start()
+        try:
+            return import_module("cupy")
+        finally:
+            starting.join()
     except ImportError as error:
         raise DeviceError(f"the GPU needs CuPy and nvCOMP; install the cuda12 or cuda13 extra ({error})") from error
