@@ -34,7 +34,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "host_fallback: the device may refuse a chunk that the host then decodes")
     if config.getoption("--gpu", False) and GPU_ID != "cuda":
-        raise pytest.UsageError("--gpu: no GPU can be used here; `zarr-gpu doctor` says why")
+        raise pytest.UsageError(
+            "--gpu: no GPU can be used here; it takes an NVIDIA driver, and the cuda12 or cuda13 extra"
+        )
 
 
 def pytest_report_header():

@@ -1,7 +1,9 @@
 """Small kernels for testing the layer and the emulator."""
 
 import ctypes
+import time
 
+from tests import emulator
 from zarr_gpu.cuda.program import PROGRAMS, Program
 
 PRELUDE = "struct Probe { u32* values; u32 count, by; };\n"
@@ -49,3 +51,10 @@ ADD, RUNNING_SUM, LAST_WRITER, STALL = (
 
 def add(work, address, count, by):
     work.launch(ADD, -(-count // 64), 64, values=address, count=count, by=by)
+
+
+def busy_stream(gpu):
+    """A stream on which new work will not run for a while, unless something waits for it."""
+    stream = gpu.xp.cuda.Stream(non_blocking=True)
+    stream.launch_host_func(time.sleep, 0 if emulator.installed() else 0.05)
+    return stream

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tests.values import assert_same
-from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
 from zarr_gpu.engine import piece_table
@@ -17,12 +16,6 @@ from zarr_gpu.plan.pieces import Picks, Plan, Run
 from zarr_gpu.tables import offsets_of
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
-
-@pytest.fixture
-def work(gpu):
-    with budget.lease(gpu, 1 << 20, 1 << 20) as lease:
-        yield lease.work
 
 
 def chain_of(axes, dtype):
@@ -207,7 +200,7 @@ def test_scatter_equals_numpy_assignment(work, stored, given, monkeypatch):
 def test_scaling_per_channel_rounds_twice_like_numpy(work, stored, wanted, working):
     for seed in range(30):
         rng = np.random.default_rng(seed)
-        case, chain = RandomCase(rng), None
+        case = RandomCase(rng)
         array = random_values(rng, case.shape, stored)
         channel_dim = int(rng.integers(len(case.plan.shape)))
         scale, offset = rng.normal(size=(2, case.plan.shape[channel_dim] if seed % 4 else 1))

@@ -3,6 +3,7 @@
 An operation runs the current stream's earlier work, and leaves the storing of its own result waiting there.
 """
 
+import copy
 import math
 import operator
 import sys
@@ -150,7 +151,7 @@ def _is_basic(part):
 def _host_key(key):
     if any(isinstance(part, ndarray) for part in key):
         current_queue().run()
-    return tuple(np.array(_unwrap(part)) if isinstance(part, ndarray | np.ndarray) else part for part in key)
+    return tuple(copy.copy(_unwrap(part) if isinstance(part, ndarray) else part) for part in key)
 
 
 def _quietly(function, *args, **kwargs):

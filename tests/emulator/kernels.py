@@ -121,7 +121,7 @@ class Function:
         """Checks each word that looks like a pointer."""
         blocks = []
         for word in memoryview(argument[: len(argument) // 8 * 8]).cast("Q"):
-            if word < 1 << 20:
+            if not 1 << 20 <= word < 1 << 48:
                 continue
             if block := block_at(word):
                 blocks.append(block if block.device is None else device_block(word, 0, self._device, self.name))

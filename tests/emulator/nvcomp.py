@@ -35,7 +35,7 @@ def temp_bytes(codec, direction, count, largest, total):
         return 32768 * count if direction == "Compress" else 0
     if direction == "Compress":
         return total * 37 // 10  # as measured on an H100; the library tells only with a GPU
-    return 3 * total + 6936 * count * -(-largest // (128 << 10))
+    return 3 * total + 3468 * max(2 * count, total // 65536)
 
 
 def _encode(codec, data):

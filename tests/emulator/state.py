@@ -53,8 +53,12 @@ class Machine:
         # Destructors run at any moment, so they only leave their work here for the next call.
         self.dropped = deque()
         self._depth = 0
-        self._started_in = None
+        self._started = self._forked_after_start = False
         self._clear_counters()
+        os.register_at_fork(after_in_child=self._note_fork)
+
+    def _note_fork(self):
+        self._started, self._forked_after_start = False, self._started or self._forked_after_start
 
     def reset_counters(self):
         self.settle()
@@ -69,7 +73,7 @@ class Machine:
 
     def settle(self):
         """Brings the counts of memory up to date."""
-        if self._started_in == os.getpid():
+        if self._started:
             with self:
                 pass
 
@@ -78,10 +82,10 @@ class Machine:
         raise Fault(message)
 
     def __enter__(self):
-        if self._started_in not in (None, os.getpid()):
+        if self._forked_after_start:
             raise CUDARuntimeError(3)
+        self._started = True
         self.lock.acquire()
-        self._started_in = os.getpid()
         self._depth += 1
         try:
             while self._depth == 1 and self.dropped:
@@ -96,7 +100,7 @@ class Machine:
 
     def check_started(self):
         """For calls that touch only the thread's own state, and so need not wait for a running kernel."""
-        if self._started_in != os.getpid():
+        if not self._started:
             with self:
                 pass
 
