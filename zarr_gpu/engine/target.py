@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from zarr_gpu.tables import Values
@@ -39,7 +38,7 @@ def castable(values: Values, dtype: np.dtype[Any]) -> Values:
 
     NumPy leaves a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
     """
-    if dtype.kind not in "iu" or not (values.dtype.kind == "f" or values.dtype == ml_dtypes.bfloat16):
+    if dtype.kind not in "iu" or not (values.dtype.kind == "f" or values.dtype.name == "bfloat16"):
         return values
     limits, wide = np.iinfo(dtype), values.astype(np.promote_types(values.dtype, np.float32), copy=False)
     beyond = wide >= float(limits.max + 1)  # a power of two, so exact where the maximum is not
