@@ -56,7 +56,8 @@ def smooth(*shape):
         (24, 600, 2500),
     ],
 )
-def test_blosc_frames_are_read_by_c_blosc(gpu, tmp_path, cname, shuffle, typesize, blocksize, chunk_bytes):
+def test_blosc_frames_are_read_by_c_blosc(gpu, tmp_path, monkeypatch, cname, shuffle, typesize, blocksize, chunk_bytes):
+    monkeypatch.delattr("numcodecs.blosc.compress")
     rng = np.random.default_rng(0)
     values = np.tile(np.arange(chunk_bytes) // (50 * typesize) % 200 + 1, (3, 1)).astype("uint8")
     values[1, ::typesize][: chunk_bytes // 2] = rng.integers(1, 256, len(values[1, ::typesize][: chunk_bytes // 2]))

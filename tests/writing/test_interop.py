@@ -146,4 +146,7 @@ def test_zarr_python_reads_types_that_are_not_numbers(device, tmp_path, layout, 
     model = np.array(items, array.dtype)[np.arange(14) // 2 % 3]
     array[...] = model
     array[[4, 13]] = model[[4, 13]] = model[2]
+    assert np.asarray(array).tolist() == model.tolist()
+    if model.dtype.names and "zarr_format" not in layout and not hasattr(zarr.dtype, "Struct"):
+        pytest.skip("this zarr-python has no struct type")
     assert open_with_zarr(tmp_path)[...].tolist() == model.tolist()

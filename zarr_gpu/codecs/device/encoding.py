@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from zarr_gpu.codecs.base import Codec
 from zarr_gpu.codecs.chain import Chain
-from zarr_gpu.codecs.device.blosc_encode import COMPRESSORS, BloscEncoder
 from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, back_to_back
 from zarr_gpu.codecs.device.streams_encode import (
     MAX_STREAM_BYTES,
@@ -70,8 +69,10 @@ def _stage_encoder(codec: Codec) -> StageEncoder | None:
             return ZstdEncoder()
         case "lz4":
             return Lz4Encoder()
-        case "blosc" if settings["cname"] in COMPRESSORS and settings["clevel"]:
-            return BloscEncoder(settings)
+        case "blosc" if settings["clevel"]:
+            from zarr_gpu.codecs.device.blosc_encode import COMPRESSORS, BloscEncoder  # loads numcodecs
+
+            return BloscEncoder(settings) if settings["cname"] in COMPRESSORS else None
         case "crc32c":
             return Crc32cEncoder(at_start=settings["location"] == "start")
     return None

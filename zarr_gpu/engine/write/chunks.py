@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from zarr_gpu.engine.placement import describe_chunk
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import Bytes, Shape, Table, Values
+from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
 
 NOT_STORED = -1  # as a size
 # Ordinary chunks differ from the fill within their first items; the rest is compared in steps that stay in the cache.
@@ -23,6 +24,19 @@ class Encoded:
 
     parts: list[Bytes]
     sizes: Table  # per row; NOT_STORED for a chunk that is all fill, or not covered
+
+    @cached_property
+    def offsets(self) -> Table:
+        """Where each row's bytes start, and where the last one's end."""
+        return offsets_of(np.append(np.maximum(self.sizes, 0), 0))
+
+    def copy_of_bytes(self) -> Bytes:
+        return np.concatenate([np.empty(0, np.uint8), *self.parts])
+
+    def rows(self, begin: int, end: int) -> "Encoded":
+        """A view of some rows, if there is at most one part."""
+        low, high = self.offsets[[begin, end]].tolist()
+        return Encoded([part[low:high] for part in self.parts if low < high], self.sizes[begin:end])
 
 
 def keeps_empty_chunks(stored: StoredArray) -> bool:

@@ -3,6 +3,7 @@
 Unlike a read's, these waves must end in order: a shard may span several, and takes its chunks in turn.
 """
 
+import threading
 from collections.abc import Iterator
 from functools import cached_property, partial
 
@@ -12,14 +13,13 @@ from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine import waves
-from zarr_gpu.engine.write.chunks import Encoded
 from zarr_gpu.engine.write.host import run_tasks, write_on_host
 from zarr_gpu.engine.write.painters import ValuePainter
 from zarr_gpu.engine.write.sink import Sink, Task
 from zarr_gpu.engine.write.values import whole_on_host
 from zarr_gpu.engine.write.wave import WaveMaker, WaveResult
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import offsets_of
+from zarr_gpu.threads import check_cancelled
 
 # A wave's two dozen small tables are each padded and aligned.
 _FIXED_BYTES = 32 * KiB
@@ -41,6 +41,7 @@ class WaveWriter:
         """Leases are taken in order, or a wave that waits for its turn could hold the memory of the one before it."""
         begin, rows = 0, len(self._job.shapes)
         needs = self._maker.costs.device_bytes, self._maker.costs.pinned_bytes
+        running: list[threading.Event] = []
         while begin < rows:
             reach = self._weight_before.searchsorted(self._weight_before[begin] + self._limit, "right") - 1
             end = max(int(reach), begin + 1)
@@ -48,22 +49,26 @@ class WaveWriter:
             try:
                 lease = budget.lease(self._gpu, device_bytes, pinned_bytes)
             except MemoryError:
-                if self._shrink(begin, end):
+                if _await_one(running) or self._shrink(begin, end):
                     continue
                 yield partial(self._write_without_device, begin, rows)
                 return
             assert lease is not None
-            yield partial(self._write_leased, lease, begin, end)
+            running = [*(done for done in running if not done.is_set()), threading.Event()]
+            yield partial(self._write_leased, lease, begin, end, running[-1])
             begin = end
 
     def _shrink(self, begin: int, end: int) -> bool:
         self._limit = min(self._limit, (self._weight_before[end] - self._weight_before[begin]) / 2)
         return end - begin > 1
 
-    def _write_leased(self, lease: budget.Lease, begin: int, end: int) -> None:
-        with self._gpu.activate(), lease:
-            lease.work.wait_for(self._ready)
-            self._write(lease.work, begin, end)
+    def _write_leased(self, lease: budget.Lease, begin: int, end: int, done: threading.Event) -> None:
+        try:
+            with self._gpu.activate(), lease:
+                lease.work.wait_for(self._ready)
+                self._write(lease.work, begin, end)
+        finally:
+            done.set()
 
     def _write(self, work: Workspace, begin: int, end: int) -> None:
         try:
@@ -83,11 +88,8 @@ class WaveWriter:
             self._write_without_device(begin, end)
 
     def _puts(self, result: WaveResult, begin: int, end: int) -> Iterator[Task]:
-        offsets = offsets_of(np.append(np.maximum(result.sizes, 0), 0))
         for number, low, high in self._job.units(0, begin, end):
-            data = result.data[offsets[low - begin] : offsets[high - begin]]
-            chunks = Encoded([data] if len(data) else [], result.sizes[low - begin : high - begin])
-            yield partial(self._sink.put, number, low, chunks, result.painter)
+            yield partial(self._sink.put, number, low, result.chunks.rows(low - begin, high - begin), result.painter)
 
     def _write_without_device(self, begin: int, end: int) -> None:
         write_on_host(self._job, self._sink, self._last_resort, begin, end)
@@ -97,3 +99,13 @@ class WaveWriter:
         """For when the GPU has no room for even one chunk."""
         self._ready.synchronize()
         return ValuePainter(self._job, whole_on_host(self._maker.values))
+
+
+def _await_one(running: list[threading.Event]) -> bool:
+    """Waits for the oldest of the earlier waves to give its memory back; False if there is none."""
+    if not running:
+        return False
+    while not running[0].wait(0.1):
+        check_cancelled()
+    del running[0]
+    return True

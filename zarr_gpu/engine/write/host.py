@@ -16,13 +16,15 @@ from zarr_gpu.threads import core_count
 
 # A stretch of a shard is one write call. Small ones spread a small write over the cores; large ones save calls.
 MIN_STRETCH_BYTES, MAX_STRETCH_BYTES = 128 * KiB, 2 * MiB
-# A thread that waits for the disk or for its turn in a shard leaves its core to another.
-_THREADS_PER_CORE, _DURABLE_THREADS = 2, 16
+# A thread that waits for fsync leaves its core to another, and a journal commits those that wait together at once.
+_DURABLE_THREADS = 16
 
 
 def thread_count(stored: StoredArray) -> int:
-    waiting = _DURABLE_THREADS if stored.options.durable else 0
-    return max(_THREADS_PER_CORE * core_count(), waiting, stored.store.concurrency)
+    """Without fsync, only a few threads wait for their turn in a shard; more would crowd the caches."""
+    cores = core_count()
+    threads = max(2 * cores, _DURABLE_THREADS) if stored.options.durable else cores + cores // 4
+    return max(threads, stored.store.concurrency)
 
 
 def write_on_host(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> None:
@@ -40,7 +42,7 @@ def run_tasks(job: Job, sink: Sink, tasks: Iterator[Task]) -> None:
 def _tasks(job: Job, sink: Sink, painter: Painter, begin: int, end: int, stretch_bytes: int) -> Iterator[Task]:
     rows = max(1, stretch_bytes // int(job.chunk_bytes[begin]))  # the chunks in shards have one shape
     for number, first, last in job.units(0, begin, end):
-        step = rows if job.covered[-1][first:last].any() else last - first
+        step = rows if last - first <= rows or job.covered[-1][first:last].any() else last - first
         for low in range(first, last, step):
             yield partial(_write_stretch, job, sink, painter, number, low, min(low + step, last))
 

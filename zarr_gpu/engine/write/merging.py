@@ -12,7 +12,7 @@ from zarr_gpu.engine.write.shards import DamagedIndexError, ShardEdit, joined, s
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Writer
-from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
+from zarr_gpu.tables import Bytes, Shape, Table
 from zarr_gpu.threads import core_count, parallel_map
 
 # Decoding and encoding this much outweighs waking a thread.
@@ -47,16 +47,15 @@ class Draft:
 
     def __init__(self, job: Job, editor: ChunkEditor, begin: int, end: int) -> None:
         self._job, self._editor, self._begin = job, editor, begin
-        self._data = bytearray()
-        self._offsets, self._sizes = np.empty((2, end - begin), np.int64)
+        self._buffers: list[Bytes] = []
+        self._ranges = np.empty((3, end - begin), np.int64)  # each row's buffer, offset and size
         self._painters: dict[int, Painter] = {}
 
     def add(self, begin: int, chunks: Encoded, painter: Painter) -> None:
         end = begin + len(chunks.sizes)
-        own = slice(begin - self._begin, end - self._begin)
-        self._offsets[own], self._sizes[own] = len(self._data) + offsets_of(np.maximum(chunks.sizes, 0)), chunks.sizes
-        for part in chunks.parts:
-            self._data += part.data
+        ranges = self._ranges[:, begin - self._begin : end - self._begin]
+        ranges[0], ranges[1], ranges[2] = len(self._buffers), chunks.offsets[:-1], chunks.sizes
+        self._buffers.append(chunks.copy_of_bytes())
         uncovered = begin + np.flatnonzero(~self._job.covered[-1][begin:end])
         if len(uncovered):
             self._painters.update(dict.fromkeys(uncovered.tolist(), painter.lasting(uncovered)))
@@ -76,8 +75,7 @@ class Draft:
     def _put_chunks(self, edit: ShardEdit, rows: Table) -> None:
         job, entries = self._job, self._job.placement.entries[-1]
         covered, uncovered = rows[job.covered[-1][rows]], rows[~job.covered[-1][rows]]
-        own = covered - self._begin
-        edit.put_ranges(entries[covered], np.frombuffer(self._data, np.uint8), self._offsets[own], self._sizes[own])
+        edit.put_ranges(entries[covered], self._buffers, *self._ranges[:, covered - self._begin])
 
         def merge(row: int) -> Bytes | None:
             return merged_chunk(job, self._editor, self._painters[row], row, edit.get(entries[row]))

@@ -48,11 +48,12 @@ class ValuePainter(Painter):
 
     def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
         job = self._job
-        if self._may_hold_chunks and job.chunk_bytes[row] >= _IN_PLACE_BYTES:
+        if self._may_hold_chunks and job.chunk_bytes[row] >= _IN_PLACE_BYTES and not job.needs_fill[row]:
             shape, axes, dtype = job.shape_of(row), job.stored.layout.chain.axes, job.stored.metadata.dtype
             place = self._copier.place_of(row, shape, axes)
             if place is not None:
                 return arranged(place.view(dtype), shape, axes)
+            self._may_hold_chunks = False  # the other chunks lie in the values with the same strides
         return super().covered_chunk(row, editor)
 
 

@@ -14,6 +14,8 @@ from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
 # Writers that append to a shard leave dead bytes in it, so a sound one can be much larger than its chunks.
 _DEAD_BYTES_FACTOR, _DEAD_BYTES = 4, GiB
 
+Column = Table | int
+
 
 class DamagedIndexError(CorruptChunkError):
     """Does not yet name the array and the key."""
@@ -54,7 +56,7 @@ class ShardEdit:
         self._size = np.full_like(self._offset, NOT_STORED)
         if old is not None:
             table = self._index_of(old, stored_limit(layout, depth + 1, layout.grids[depth + 1].largest_shape))
-            self.put_ranges(np.arange(len(table)), old, table[:, 0], table[:, 1])
+            self.put_ranges(np.arange(len(table)), [old], 0, table[:, 0], table[:, 1])
 
     def _index_of(self, shard: Bytes, entry_limit: int) -> Table:
         level, size = self._level, self._level.index_bytes(len(self._size))
@@ -76,17 +78,17 @@ class ShardEdit:
         offset, size = self._offset[entry], self._size[entry]
         return None if size == NOT_STORED else self._buffers[self._buffer[entry]][offset : offset + size]
 
-    def put_ranges(self, entries: Table | int, data: Bytes, offsets: Table | int, sizes: Table | int) -> None:
-        self._buffer[entries], self._offset[entries], self._size[entries] = len(self._buffers), offsets, sizes
-        self._buffers.append(data)
+    def put_ranges(self, entries: Column, buffers: list[Bytes], buffer: Column, offset: Column, size: Column) -> None:
+        self._buffer[entries], self._offset[entries], self._size[entries] = len(self._buffers) + buffer, offset, size
+        self._buffers += buffers
 
     def put(self, entry: int, data: Bytes | None) -> None:
         if data is None:
             self.remove(entry)
         else:
-            self.put_ranges(entry, data, 0, len(data))
+            self.put_ranges(entry, [data], 0, 0, len(data))
 
-    def remove(self, entries: Table | int) -> None:
+    def remove(self, entries: Column) -> None:
         self._size[entries] = NOT_STORED
 
     def parts(self) -> list[Bytes] | None:

@@ -10,7 +10,7 @@ from zarr_gpu.engine.write.merging import Draft
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.shards import head_bytes, packed_index
 from zarr_gpu.stores.base import Upload, Writer
-from zarr_gpu.tables import Bytes, offsets_of
+from zarr_gpu.tables import Bytes
 
 
 class ShardStream:
@@ -33,13 +33,12 @@ class ShardStream:
 
     def _add_nested(self, begin: int, chunks: Encoded, painter: Painter) -> None:
         job = self._job
-        data = np.concatenate([np.empty(0, np.uint8), *chunks.parts])
-        offsets = offsets_of(np.append(np.maximum(chunks.sizes, 0), 0))
+        if len(chunks.parts) > 1:
+            chunks = Encoded([chunks.copy_of_bytes()], chunks.sizes)
         for number, low, high in job.units(1, begin, begin + len(chunks.sizes)):
             first, end = job.firsts[1][number : number + 2].tolist()
             inner = self._inner = self._inner or Draft(job, self._editor, first, end)
-            part = data[offsets[low - begin] : offsets[high - begin]]
-            inner.add(low, Encoded([part], chunks.sizes[low - begin : high - begin]), painter)
+            inner.add(low, chunks.rows(low - begin, high - begin), painter)
             if high == end:
                 self._inner = None
                 if parts := inner.shard(1, first, end, None):

@@ -12,7 +12,7 @@ from zarr_gpu.codecs.device.steps import allocate_rows
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import scatter
 from zarr_gpu.engine.waves import Costs
-from zarr_gpu.engine.write.chunks import NOT_STORED, arranged, keeps_empty_chunks
+from zarr_gpu.engine.write.chunks import NOT_STORED, Encoded, arranged, keeps_empty_chunks
 from zarr_gpu.engine.write.device_fill import differ_from_fill, fill_chunks
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.painters import ImagePainter, Painter, ValuePainter
@@ -28,8 +28,7 @@ _PAINT_BYTES = 1 * MiB  # a thread's turn at copying host values into pinned mem
 
 @dataclass(frozen=True, eq=False)
 class WaveResult:
-    data: Bytes  # the stored bytes of the chunks that the device encoded, back to back
-    sizes: Table  # per row
+    chunks: Encoded  # those that the device encoded, as one part
     painter: Painter  # of the other rows
 
 
@@ -76,7 +75,7 @@ class WaveMaker:
         if self.encoder is not None and encoded.any():
             data, sizes[encoded] = self._encode(work, self.encoder, rows[encoded])
         work.wait()
-        return WaveResult(data, sizes, painter)
+        return WaveResult(Encoded([data], sizes), painter)
 
     def _encode(self, work: Workspace, encoder: DeviceEncoder, rows: Table) -> tuple[Bytes, Table]:
         job, sizes, stored_sizes = self.job, self.job.chunk_bytes[rows], np.full(len(rows), NOT_STORED)
