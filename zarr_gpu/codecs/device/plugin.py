@@ -9,6 +9,7 @@ valid only during the call.
 
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,8 @@ class PluginDecoder:
     def _decode_alike(self, work: Workspace, step: Step, chosen: int, count: int, capacity: int) -> None:
         width, exact = int(self.codec.encoded_bound(capacity)), self.codec.encoded_bytes(capacity) is not None
         encoded, decoded = (work.array(count * size).reshape(count, size) for size in (width, capacity))
-        sizes, shared = work.array(8 * count).view(np.uint64), {"step": step, "chosen": chosen, "lines": count}
+        sizes = work.array(8 * count).view(np.uint64)
+        shared: dict[str, Any] = {"step": step, "chosen": chosen, "lines": count}
         packing = {"bytes": address_of(encoded), "width": width, "sizes": address_of(sizes), "exact": exact}
         work.launch(_PACK_ROWS, count * step.parts, PART_THREADS, **shared, **packing)
         written = self.codec.device(encoded, sizes, decoded)
