@@ -7,6 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
+import zstandard
 
 import zarr_gpu as zg
 from tests.layouts import codec
@@ -136,3 +137,12 @@ def test_missing_chunks_can_be_an_error(device, tmp_path, shards, absent):
     for key in (..., np.s_[5:25]):
         with pytest.raises(zg.NodeNotFoundError, match=r'c/\d.*missing="raise"'):
             array[key]
+
+
+@pytest.mark.host_fallback
+def test_a_streamed_zstd_frame_with_a_long_window(device, tmp_path):
+    values = by_zarr(tmp_path, shape=(300,), chunks=(300,))
+    parameters = zstandard.ZstdCompressionParameters(window_log=28)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    (tmp_path / "c/0").write_bytes(stream.compress(values.tobytes()) + stream.flush())
+    assert_same(zg.open_array(tmp_path, device=device)[...], values, device)

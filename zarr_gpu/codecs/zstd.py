@@ -9,7 +9,7 @@ import zstandard
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, wrap
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.tables import Bytes, Values
 
 MAGIC = 0xFD2FB528
@@ -19,6 +19,8 @@ RLE_BLOCK, COMPRESSED_BLOCK = 1, 2
 MIN_LEVEL, MAX_LEVEL = -131072, 22
 # A context grows with the level and the window, to hundreds of MiB. A thread keeps only a small one.
 KEPT_CONTEXT_BYTES = 8 * MiB
+# The most that `zstd --long` writes. Only as much of a window is touched as the chunk decodes to.
+MAX_WINDOW_BYTES = 2 * GiB
 
 _frame_start = struct.Struct("<IB").unpack_from
 _block_header = struct.Struct("<HB").unpack_from
@@ -56,7 +58,7 @@ class Zstd(Codec):
             form.check_size(least)
         if out is None:
             out = np.empty(min(most, form.limit), BYTE)
-        context = vars(_contexts).pop("decoder", None) or zstandard.ZstdDecompressor()
+        context = vars(_contexts).pop("decoder", None) or zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
         reader = context.stream_reader(data, read_size=len(data), read_across_frames=True)
         size = reader.readinto(out) if len(out) else 0
         if reader.read(1):
