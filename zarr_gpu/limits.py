@@ -16,5 +16,5 @@ MAX_SHARD_ENTRIES = 1 << 24
 MAX_VARIABLE_CHUNK_BYTES = 2 * GiB
 # One item, such as a fixed-length string or a record, is held as the fill value of every open array.
 MAX_ITEM_BYTES = 64 * MiB
-# Groups within groups. Real hierarchies have under 10 levels; a link to a parent folder makes an endless one.
+# Groups within groups. Real hierarchies have under 10 levels, and each costs a round of requests.
 MAX_HIERARCHY_DEPTH = 256

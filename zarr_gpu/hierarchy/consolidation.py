@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from zarr_gpu.errors import NodeNotFoundError, ReadOnlyError
-from zarr_gpu.hierarchy.nodes import find_node, find_nodes, walk
+from zarr_gpu.hierarchy.nodes import find_node, find_nodes, from_top, walk
 from zarr_gpu.hierarchy.place import Place, join, read_documents
 from zarr_gpu.metadata import consolidated
 from zarr_gpu.metadata.consolidated import Nodes
 from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.json_text import dump_document
 from zarr_gpu.metadata.model import Format
-from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE, V2_GROUP_FILE, V3_FILE
+from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE, V3_FILE
 from zarr_gpu.stores.local import LocalStore
 
 _FILES: dict[Format, str] = {3: V3_FILE, 2: V2_CONSOLIDATED_FILE}
@@ -66,12 +66,15 @@ class _Copy:
             below = f"{path}/" if path else ""
             nodes = {other: node for other, node in nodes.items() if not other.startswith(below)}
         line = [*self.node.ancestors()[len(self.group.ancestors()) + 1 :], self.node]
+        is_member = True  # below a folder that is no group, a node is in the copy only if another writer put it there
         for place, node in zip(line, find_nodes(line, [self.zarr_format]), strict=True):
-            if node is None:  # nothing below a gap is a member
-                nodes.pop(place.relative_to(self.group), None)
-                return nodes
-            nodes[place.relative_to(self.group)] = node
-        if members_too and nodes[path].node_type == "group":
+            name = place.relative_to(self.group)
+            if node is None:
+                is_member = False
+                nodes.pop(name, None)
+            elif is_member or name in nodes:
+                nodes[name] = node
+        if members_too and is_member and nodes[path].node_type == "group":
             nodes |= {join(path, name): node for name, node in walk(self.node, self.zarr_format).items()}
         return nodes
 
@@ -94,7 +97,7 @@ def refreshing_copies(place: Place, durable: bool, members_too: bool = False) ->
 
 def _copies(place: Place) -> list[_Copy]:
     """A v3 group's own document is not in its copy, but a v2 group's is."""
-    node = _from_top(place)
+    node = from_top(place)
     copies = []
     for zarr_format, file in _FILES.items():
         groups = node.ancestors() if zarr_format == 3 else [*node.ancestors(), node]
@@ -102,16 +105,3 @@ def _copies(place: Place) -> list[_Copy]:
             if (copy := _Copy(group, zarr_format, node)).parse(document) is not None:
                 copies.append(copy)
     return copies
-
-
-def _from_top(place: Place) -> Place:
-    """A local store may have been opened at any depth: the same place, from the outermost group around it."""
-    if not isinstance(place.store, LocalStore):
-        return place
-    top = root = place.store.root
-    for parent in root.parents:
-        if any(os.path.isfile(parent / file) for file in (V3_FILE, V2_GROUP_FILE)):
-            top = parent
-        elif os.path.isdir(parent):
-            break
-    return place if top == root else Place(LocalStore(top), join(root.relative_to(top).as_posix(), place.path))

@@ -6,7 +6,7 @@ from typing import Any
 from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, Contents, survey
-from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, find_nodes
+from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, find_nodes, from_top
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH, MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document, as_object
@@ -27,7 +27,7 @@ def group_node(zarr_format: Format, given_attributes: Mapping[str, Any] | None) 
 def format_for(place: Place, zarr_format: Format | None) -> Format:
     """Unless one is asked for, a new node takes the format of the nearest group above it."""
     if zarr_format is None:
-        parents = [node for node in find_nodes(place.ancestors(), ZARR_FORMATS) if node]
+        parents = [node for node in find_nodes(from_top(place).ancestors(), ZARR_FORMATS) if node]
         return parents[-1].zarr_format if parents else 3
     if zarr_format not in ZARR_FORMATS:
         raise ValueError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
@@ -71,20 +71,21 @@ def _missing_parents(place: Place) -> list[Place]:
 
 def _room_for(place: Place, node: NodeMetadata, overwrite: bool) -> Contents | None:
     """What has to be deleted first."""
-    present = _node_files_at(place)
-    if present and not overwrite:
-        raise _exists(place)
-    if node.node_type == "group" and not overwrite:
-        return None
-    contents = survey(place)
-    if overwrite and not contents.is_node and contents.foreign:
-        raise NodeExistsError(
-            f"{place.name} is no Zarr array or group, and is not overwritten: it holds {contents.foreign[0]!r}"
-        )
-    if node.node_type == "array":
-        if contents.documents and not overwrite:
+    if _node_files_at(place):
+        if not overwrite:
             raise _exists(place)
-        _check_no_clash(place, parse_array(node, place.name), contents.foreign)
+    elif overwrite:
+        if first := next(iter(place.store.list_sizes(place.prefix)), None):
+            raise NodeExistsError(
+                f"{place.name} is no Zarr array or group, and is not overwritten: it holds {first[0]!r}"
+            )
+        return None
+    if node.node_type == "group":
+        return survey(place) if overwrite else None
+    contents = survey(place)
+    if contents.documents and not overwrite:
+        raise _exists(place)
+    _check_no_clash(place, parse_array(node, place.name), contents.foreign)
     return contents if overwrite else None
 
 

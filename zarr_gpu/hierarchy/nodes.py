@@ -1,5 +1,6 @@
 """Finds nodes by their own documents, in few rounds of requests."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from zarr_gpu.errors import MetadataError
@@ -10,6 +11,7 @@ from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.stores.keys import DOCUMENT_NAMES
+from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.threads import parallel_map
 
 # Where a folder has the documents of several formats, the first wins.
@@ -58,6 +60,16 @@ def _read_n5(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
 _READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
 
 
+def from_top(place: Place) -> Place:
+    """A local store may have been opened at any depth: the same place, from the outermost group around it."""
+    if not isinstance(place.store, LocalStore):
+        return place
+    top = root = place.store.root
+    while top != top.parent and any(os.path.isfile(top.parent / file) for file in (V3_FILE, V2_GROUP_FILE)):
+        top = top.parent
+    return place if top == root else Place(LocalStore(top), join(root.relative_to(top).as_posix(), place.path))
+
+
 def find_member(place: Place, zarr_format: Format) -> NodeMetadata | None:
     node = find_node(place, [zarr_format])
     if node is None and zarr_format == "n5" and any(place.store.list_dir(place.prefix)):
@@ -79,7 +91,16 @@ def walk(group: Place, zarr_format: Format, max_depth: int | None = None) -> dic
         parents = [path for path, node in level.items() if node.node_type == "group"]
         if not parents or depth == max_depth:
             return found
+        for path in parents:
+            _check_no_loop(group.child(path))
     raise MetadataError(f"{group.name}: groups nest deeper than the limit of {MAX_HIERARCHY_DEPTH}")
+
+
+def _check_no_loop(place: Place) -> None:
+    if isinstance(place.store, LocalStore):
+        folder = place.store.root / place.path
+        if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
+            raise MetadataError(f"{place.name} is a link to a folder above it, so the hierarchy has no end")
 
 
 def _folders_in(group: Place, parents: list[str]) -> list[str]:

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import KeyEncoding, NodeMetadata
-from zarr_gpu.metadata.parse import parse_array
+from zarr_gpu.metadata.parse import file_of, parse_array
 from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import MISSING, Requests
@@ -22,8 +22,12 @@ def stored_array(place: Place, node: NodeMetadata, options: Options) -> StoredAr
 
 
 def with_codecs_checked(stored: StoredArray) -> StoredArray:
-    """Binds the codecs now, and not at the first read."""
-    _ = stored.layout
+    """Binds the codecs now, and not at the first read, so that a fault is reported with its file."""
+    try:
+        _ = stored.layout
+    except (MetadataError, UnsupportedError) as error:
+        file = f"{stored.name}/{file_of(stored.metadata.format, 'array')}"
+        raise type(error)(str(error).replace(stored.name, file, 1)) from error.__cause__
     return stored
 
 

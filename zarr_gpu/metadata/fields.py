@@ -53,10 +53,13 @@ def as_list(value: object, field: str) -> list[Any]:
     return value
 
 
-def as_integer(value: object, field: str, least: int, most: int = MAX_LENGTH) -> int:
+def whole(value: Any) -> Any:
     """JSON has one kind of number, so 10.0 is 10 as long as a float holds it exactly."""
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
-        value = int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53 else value
+
+
+def as_integer(value: object, field: str, least: int, most: int = MAX_LENGTH) -> int:
+    value = whole(value)
     if type(value) is not int or not least <= value <= most:
         raise invalid(field, f"an integer from {least} to {most}", value)
     return value

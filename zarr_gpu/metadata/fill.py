@@ -22,7 +22,7 @@ def parse_fill(value: Any, dtype: DType) -> Values:
         return boxed(b"" if _is_blank(value) else _bytes_of(value))
     if value is None or (kind in "SUTV" and _is_blank(value)):
         return np.zeros((), native(dtype))
-    if dtype.names is not None and not isinstance(value, str):
+    if dtype.names is not None:
         return _parse_record(value, dtype)
     if kind in "SV":
         return _parse_bytes(value, dtype)
@@ -61,7 +61,15 @@ def _parse_bytes(value: object, dtype: DType) -> Values:
 
 def _parse_record(value: object, dtype: DType) -> Values:
     names = dtype.names or ()
-    if isinstance(value, list) and len(value) == len(names):
+    if isinstance(value, str):
+        try:
+            return _parse_bytes(value, dtype)
+        except MetadataError:
+            if len(names) > 1:
+                raise
+    if len(names) == 1 and not isinstance(value, dict):  # tensorstore leaves out the name of an only field
+        value = {names[0]: value}
+    elif isinstance(value, list) and len(value) == len(names):
         value = dict(zip(names, value, strict=True))
     if not isinstance(value, dict) or set(value) != set(names):
         raise invalid("fill_value", f"an object with the fields {', '.join(names)}", value)
@@ -85,9 +93,9 @@ def _parse_bool(value: object, dtype: DType) -> Values:
     return np.array(value, dtype)
 
 
-def _parse_integer(value: object, dtype: DType) -> Values:
-    # GDAL quotes integers that a double cannot hold.
-    if isinstance(value, bool) or (isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,20}", value)):
+def _parse_integer(value: Any, dtype: DType) -> Values:
+    is_quoted = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,20}", value)  # by GDAL, where a double is too short
+    if is_quoted or isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         value = int(value)
     count = 1 << (int(dtype.name[-1]) if is_small_type(dtype) else 8 * dtype.itemsize)
     least = -count // 2 if kind_of(dtype) == "i" else 0

@@ -1,5 +1,6 @@
 """The data type and fill value that a user asks for."""
 
+import math
 import numbers
 from enum import Enum
 from typing import Any
@@ -81,4 +82,7 @@ def _as_fill(value: Any, dtype: DType) -> Values:
         return np.array(value, dtype)
     if isinstance(value, complex):
         value = [value.real, value.imag]
-    return parse_fill(value, dtype)
+    fill = parse_fill(value, dtype)
+    if kind == "f" and isinstance(value, numbers.Real) and math.isfinite(value) and not math.isfinite(fill):
+        raise invalid("fill_value", f"within the range of {dtype}", value)
+    return fill

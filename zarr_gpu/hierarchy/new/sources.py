@@ -86,6 +86,8 @@ def layout_like(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         return ({"chunks": chunks} if is_shape else {}) | keywords
     kept = {"fill_value": model.fill_value, "dimension_names": getattr(metadata, "dimension_names", None)}
     keywords["zarr_format"] = keywords.get("zarr_format") or (2 if model_format == 2 else 3)
+    if keywords["zarr_format"] == 2 and None in (kept["dimension_names"] or ()):
+        del kept["dimension_names"]
     if "chunks" not in keywords:
         kept |= _grids_like(model, with_shards=keywords["zarr_format"] == 3)
     if keywords["zarr_format"] == model_format:
