@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
-from zarr_gpu.metadata.fields import may_ignore
+from zarr_gpu.metadata.fields import may_ignore, whole
 from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.metadata.v3 import parse_codecs
 
@@ -38,7 +38,7 @@ class Settings:
         return value
 
     def integer(self, key: str, low: int, high: int, default: Any = REQUIRED) -> int:
-        value = self.get(key, default)
+        value = whole(self.get(key, default))
         if self.legacy and isinstance(value, str):  # netCDF-C quotes its numbers
             with suppress(ValueError):
                 value = int(value)
@@ -60,9 +60,9 @@ class Settings:
 
     def integers(self, key: str, length: int) -> tuple[int, ...]:
         value = self.get(key)
-        if not isinstance(value, list | tuple) or len(value) != length or any(type(n) is not int for n in value):
+        if not isinstance(value, list | tuple) or len(value) != length or any(type(whole(n)) is not int for n in value):
             raise self.invalid(key, f"a list of {length} integers")
-        return self.keep(key, tuple(value))
+        return self.keep(key, tuple(map(whole, value)))
 
     def dtype(self, key: str, kinds: str, default: Any = REQUIRED) -> np.dtype[Any]:
         """A NumPy type string, of one of NumPy's `kinds`."""

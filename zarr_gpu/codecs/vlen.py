@@ -45,7 +45,10 @@ class Interleaved(Variable):
             item_dtype = settings.dtype("dtype", "biufcmMSU")
             if self.dtype.kind != "O":
                 raise MetadataError(f"gives arrays, not {self.dtype}")
-            self._codec, self._item_bytes = numcodecs.VLenArray(item_dtype), item_dtype.itemsize
+            try:
+                self._codec, self._item_bytes = numcodecs.VLenArray(item_dtype), item_dtype.itemsize
+            except ValueError as error:
+                raise MetadataError(f"dtype is {item_dtype}: {error}") from None
 
     def encode(self, values: Values) -> Values:
         return wrap(self._codec.encode(values.astype(object).ravel()))
