@@ -19,6 +19,7 @@ class Seaweed(NamedTuple):
     endpoint: str
     bucket: str
     storage_options: dict  # in s3fs's spelling
+    metrics_url: str
 
 
 def _free_ports(count):
@@ -64,17 +65,22 @@ def run_seaweed(folder):
     folder.mkdir(parents=True, exist_ok=True)
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-    master, volume, filer, s3 = _free_ports(4)
+    master, volume, filer, s3, metrics = _free_ports(5)
     command = [
         *("weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *(f"-master.port={master}", "-master.volumeSizeLimitMB=1024", "-master.electionTimeout=1s"),
         *(f"-volume.port={volume}", "-volume.max=100", "-volume.preStopSeconds=0", f"-filer.port={filer}"),
         *("-s3", "-s3.ip.bind=127.0.0.1", f"-s3.port={s3}", "-s3.port.iceberg=0", f"-s3.config={folder / 's3.json'}"),
-        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+        *(
+            "-filer.localSocket=filer.sock",
+            "-s3.localSocket=s3.sock",
+            f"-metricsPort={metrics}",
+            "-metricsIp=127.0.0.1",
+        ),
     ]
     endpoint = f"http://127.0.0.1:{s3}"
     options = {"endpoint_url": endpoint, "key": KEY, "secret": SECRET, "client_kwargs": {"region_name": "us-east-1"}}
-    server, log = Seaweed(endpoint, BUCKET, options), folder / "log.txt"
+    server, log = Seaweed(endpoint, BUCKET, options, f"http://127.0.0.1:{metrics}/metrics"), folder / "log.txt"
     with log.open("wb") as output:
         environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)

@@ -58,7 +58,7 @@ def forked(function, *arguments):
 
 def finish(*processes):
     for process in processes:
-        process.join(120)
+        process.join(60)
         process.kill()
     assert [process.exitcode for process in processes] == [0] * len(processes)
 

@@ -115,6 +115,8 @@ class Store(Reader):
     concurrency: int = 0
     #: Two ranges of an object are cheaper as one request when no more than this lies between them.
     gap_bytes: int = 0
+    #: Chunks outside an array's shape cannot be seen but come back when it grows, so a shrink must clear them first.
+    hides_outside_shape: bool = False
 
     @property
     @abstractmethod

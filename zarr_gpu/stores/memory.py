@@ -69,7 +69,8 @@ class MemoryStore(Store):
                 yield key, len(_as_bytes(value))
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        return nullcontext(_MemoryWriter(self))
+        writable = isinstance(self.objects, MutableMapping)
+        return nullcontext(_MemoryWriter(self)) if writable else super().writing(durable)
 
 
 def _as_bytes(value: Any) -> bytes:

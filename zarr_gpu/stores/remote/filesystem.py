@@ -35,6 +35,45 @@ def _unless_absent() -> Iterator[None]:
                 raise
 
 
+def _stat(filesystem: Any, path: str) -> Stat:
+    filesystem.invalidate_cache(path)
+    info = filesystem.info(path)
+    if info.get("type") == "directory":
+        raise IsADirectoryError("it is a folder")
+    marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+    size = len(filesystem.cat_file(path)) if info.get("size") is None else int(info["size"])
+    return Stat(size, digest(size, marks) if marks else ANY_VERSION)
+
+
+def _stat_reference(filesystem: Any, path: str) -> Stat | None:
+    """Only the table says that a key is absent. `info` would count an inline value's base64."""
+    if (reference := filesystem.references.get(path)) is None:
+        return None
+    return Stat(len(filesystem.cat_file(path)) if isinstance(reference, str | bytes) else int(filesystem.size(path)))
+
+
+def _stat_cached(filesystem: Any, path: str) -> Stat:
+    """Of the copy, which this makes. fsspec keeps a download that failed, and takes any failure for absence."""
+    try:
+        with filesystem.open(path, "rb") as file:
+            return Stat(file.seek(0, os.SEEK_END))
+    except FileNotFoundError:
+        _evict(filesystem, path)
+    except Exception:
+        _evict(filesystem, path)
+        raise
+    _stat(filesystem.fs, path)
+    raise ConnectionError("the object exists, but the cache did not get it")
+
+
+def _evict(filesystem: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        if not _is(filesystem, "SimpleCacheFileSystem"):
+            filesystem.pop_from_cache(path)
+        elif copy_path := filesystem._check_file(path):
+            os.unlink(copy_path)
+
+
 class FileSystemStore(ForeignStore):
     """From a URL or chain with its options, or from a file system and a path in it."""
 
@@ -77,23 +116,13 @@ class FileSystemStore(ForeignStore):
             yield filesystem, root + key
 
     def stat(self, key: str) -> Stat | None:
-        with self._at(key) as (filesystem, path), _unless_absent():
-            if _is(filesystem, "CachingFileSystem"):  # `info` would describe the original and not the copy
-                with filesystem.open(path, "rb") as file:
-                    return Stat(file.seek(0, os.SEEK_END))
-            if _is(filesystem, "ReferenceFileSystem"):  # `info` lists a folder for an absent key, and counts base64
-                if (reference := filesystem.references.get(path)) is None:
-                    return None
-                if isinstance(reference, str | bytes):
-                    return Stat(len(filesystem.cat_file(path)))
-            else:
-                filesystem.invalidate_cache(path)
-            info = filesystem.info(path)
-            if info.get("type") == "directory":
-                raise IsADirectoryError("it is a folder")
-            marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
-            size = len(filesystem.cat_file(path)) if info.get("size") is None else int(info["size"])
-            return Stat(size, digest(size, marks) if marks else ANY_VERSION)
+        with self._at(key) as (filesystem, path):
+            if _is(filesystem, "ReferenceFileSystem"):
+                return _stat_reference(filesystem, path)
+            with _unless_absent():
+                return (
+                    _stat_cached(filesystem, path) if _is(filesystem, "CachingFileSystem") else _stat(filesystem, path)
+                )
         return None
 
     def get(self, key: str, span: tuple[int, int] | None) -> Buffer | None:
@@ -113,8 +142,7 @@ class FileSystemStore(ForeignStore):
                     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
                     filesystem.pipe_file(path, data)
             if _is(filesystem, "CachingFileSystem"):
-                with suppress(FileNotFoundError, NotImplementedError):
-                    filesystem.pop_from_cache(path)
+                _evict(filesystem, path)
 
     def _listing(self, prefix: str, recursive: bool) -> dict[str, Mapping[str, Any]]:
         """The `info` of each name from `prefix` on."""

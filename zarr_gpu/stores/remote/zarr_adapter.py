@@ -1,6 +1,7 @@
 """Any store of zarr-python 3, such as Icechunk's and VirtualiZarr's."""
 
 import itertools
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -11,7 +12,7 @@ from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync
 
-from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores.base import Buffer, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_prefix
 from zarr_gpu.stores.remote.flight import Flight
@@ -23,6 +24,10 @@ T = TypeVar("T")
 # Sizes are asked for this many keys at a time, since a listing is often given up after its first few.
 _LISTING_BATCH = 256
 
+# These stores run on a Rust runtime that never answers in a process forked after it started.
+_RUNTIMES = {"IcechunkStore": "Icechunk", "ManifestStore": "obstore", "ObjectStore": "obstore"}
+_started_in: dict[str, int] = {}
+
 
 class ZarrAdapter(ForeignStore):
     """The keys under `path` in `store`. Calls run on zarr-python's own event loop, which its stores are bound to."""
@@ -31,6 +36,7 @@ class ZarrAdapter(ForeignStore):
         self._store, self._prefix = store, f"{path}/" if path else ""
         # The inherited getsize reads the whole object.
         self.measures_first = type(store).getsize is not ZarrStore.getsize
+        self.hides_outside_shape = type(store).__name__ == "IcechunkStore"
 
     @property
     def name(self) -> str:
@@ -51,6 +57,9 @@ class ZarrAdapter(ForeignStore):
                     await self._store._open()
             return await call()
 
+        runtime = _RUNTIMES.get(type(self._store).__name__)
+        if runtime and _started_in.setdefault(runtime, os.getpid()) != os.getpid():
+            raise StoreError(f'{self.name}: {runtime} cannot be used after a fork; start workers with "spawn"')
         return sync(run())
 
     def stat(self, key: str) -> Stat | None:
@@ -80,33 +89,44 @@ class ZarrAdapter(ForeignStore):
 
     def _names(self, listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
         async def collect() -> list[str]:
-            return [name async for name in listing(self._prefix + prefix)]
+            return [name async for name in listing(prefix)]
 
-        check_prefix(prefix)
         if not self._store.supports_listing:
             raise UnsupportedError(f"{self.name} cannot be listed")
         return self.call(prefix, partial(self._run, collect))
 
     def _is_object(self, key: str) -> bool:
-        def exists() -> bool:
-            try:
-                return self._run(partial(self._store.exists, self._prefix + key))
-            except NotImplementedError:
-                return False
+        path, name = self._prefix + key, key.rpartition("/")[2]
+        if name in DOCUMENT_NAMES:
+            return True
+        with suppress(Exception):  # Icechunk refuses a folder's name as a key, and VirtualiZarr every name
+            # With fsspec a folder exists too, and an object lists itself.
+            exists = self._run(partial(self._store.exists, path))
+            return exists and set(self._names(self._store.list_dir, f"{path}/")) <= {name, path, ""}
+        return False
 
-        return key.rpartition("/")[2] in DOCUMENT_NAMES or self.call(key, exists)
+    def _keys_from(self, path: str) -> list[str]:
+        """At least those under `path` of the whole store. Icechunk lists only from a node that exists."""
+        try:
+            return self._names(self._store.list_prefix, path)
+        except StoreError:
+            if not path:
+                raise
+        if not self._names(self._store.list_dir, path):
+            return []
+        return self._keys_from(path[: path.rfind("/", 0, -1) + 1])
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
-        names = sorted({name.strip("/") for name in self._names(self._store.list_dir, prefix)} - {""})
+        check_prefix(prefix)
+        names = sorted({name.strip("/") for name in self._names(self._store.list_dir, self._prefix + prefix)} - {""})
         is_object = Flight(self.concurrency).map(lambda name: self._is_object(prefix + name), names)
         objects = list(itertools.compress(names, is_object))
         return objects, sorted(set(names).difference(objects))
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        check_prefix(prefix)
         start = self._prefix + prefix
-        keys = [
-            key[len(self._prefix) :] for key in self._names(self._store.list_prefix, prefix) if key.startswith(start)
-        ]
+        keys = [key[len(self._prefix) :] for key in self._keys_from(start) if key.startswith(start)]
         for first in range(0, len(keys), _LISTING_BATCH):
             batch = keys[first : first + _LISTING_BATCH]
             stats = Flight(self.concurrency).map(lambda key: self.call(key, partial(self.stat, key)), batch)

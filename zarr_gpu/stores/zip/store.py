@@ -1,5 +1,6 @@
 """The store itself."""
 
+import copy
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -48,6 +49,12 @@ class ZipStore(Store):
         """Deletes the spare file now, and not when the store is collected. The store can still be used."""
         if self._archive:
             archive_at(self._archive.path).release()
+
+    def whole(self) -> tuple["ZipStore", str]:
+        """The store at the top of the zip file, and this one's path in it."""
+        top = copy.copy(self)
+        top._prefix = ""
+        return top, self._prefix.removesuffix("/")
 
     @property
     def name(self) -> str:

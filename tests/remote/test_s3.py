@@ -1,0 +1,114 @@
+"""S3, against a real server."""
+
+import numpy as np
+import pytest
+import s3fs
+import zarr
+
+import zarr_gpu
+from tests.stores.contract import Contract, Subject
+from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, noise, put, whole
+from zarr_gpu.errors import StoreError
+from zarr_gpu.stores.remote import bucket_writer
+from zarr_gpu.stores.remote.filesystem import FileSystemStore
+from zarr_gpu.stores.resolve import open_store
+
+SMALLEST_PART_BYTES = 5 << 20
+
+
+@pytest.fixture
+def store(seaweed, url):
+    return open_store(url, storage_options=seaweed.storage_options)
+
+
+@pytest.fixture
+def filesystem(seaweed):
+    return s3fs.S3FileSystem(**seaweed.storage_options, use_listings_cache=False)
+
+
+class TestS3(Contract):
+    @pytest.fixture
+    def subject(self, seaweed, url):
+        return Subject(open_store(url, storage_options=seaweed.storage_options), orders_processes=True)
+
+
+class TestThroughS3fs(Contract):
+    @pytest.fixture
+    def subject(self, seaweed, url):
+        store = open_store(url, storage_options={**seaweed.storage_options, "s3_additional_kwargs": {}})
+        assert isinstance(store, FileSystemStore)
+        return Subject(store)
+
+
+def test_mappers_and_zarr_python_stores_get_our_client(seaweed, url, store, filesystem):
+    theirs = zarr.storage.FsspecStore.from_url(url, storage_options=seaweed.storage_options)
+    assert open_store(filesystem.get_mapper(url)) == open_store(theirs) == store
+
+
+def test_large_objects_go_in_parts(store, url, filesystem, monkeypatch):
+    monkeypatch.setattr(bucket_writer, "PART_BYTES", SMALLEST_PART_BYTES)
+    monkeypatch.setattr(bucket_writer, "_PARTS_IN_FLIGHT", 2)
+    data = noise(18 << 20)
+    with store.writing() as writer:
+        writer.replace("whole", [data[:5], data[5:]])
+        upload = writer.begin("steps", head_bytes=100)
+        for start in range(100, len(data), 3 << 20):
+            upload.append([data[start : start + (3 << 20)]])
+        upload.commit(data[:100], guard=lambda: None)
+        writer.begin("abandoned").append([data])
+    for key in "whole", "steps":
+        assert filesystem.info(f"{url}/{key}")["ETag"].endswith('-4"')
+        assert filesystem.cat_file(f"{url}/{key}") == fetch(store, [whole(key)], room=len(data))[0][0] == data
+    assert store.list_dir("") == (["steps", "whole"], [])
+    assert not filesystem.list_multipart_uploads(url.split("/")[2])
+
+
+def test_a_delete_that_loses_a_race_starts_again(seaweed, url, store, filesystem):
+    put(store, {"a": b"empty"})
+
+    def change(old):
+        if old != b"empty":
+            return [old, b"!"]
+        filesystem.pipe_file(f"{url}/a", b"theirs")
+        return None
+
+    with store.writing() as writer:
+        writer.update("a", change, LIMIT)
+    assert store.read(["a"], LIMIT) == [b"theirs!"]
+
+
+def test_listings_of_several_pages(store):
+    objects = {f"c/{number}": b"x" for number in range(1100)}
+    put(store, objects)
+    assert dict(store.list_sizes("")) == dict.fromkeys(objects, 1)
+    assert len(store.list_dir("c/")[0]) == 1100
+
+
+def test_a_wrong_secret_or_bucket_is_an_error(seaweed, url):
+    wrong = open_store(url, storage_options={**seaweed.storage_options, "secret": "SECRET", "missing_on_403": True})
+    with pytest.raises(StoreError, match="403") as caught:
+        fetch(wrong, [whole("a")])
+    assert "SECRET" not in everything_said(caught.value)
+    with pytest.raises(StoreError, match="NoSuchBucket"):
+        fetch(open_store("s3://absent", storage_options=seaweed.storage_options), [whole("a")])
+
+
+def test_processes_that_share_a_shard_lose_nothing(seaweed, url):
+    options = {"storage_options": seaweed.storage_options}
+    array = zarr_gpu.create_array(url, shape=(4, 6), dtype="i4", chunks=(1, 2), shards=(4, 6), **options)
+    values = np.arange(1, 25).reshape(4, 6)
+
+    def write(row):
+        for column in range(6):
+            array[row, column] = values[row, column]
+
+    finish(*(forked(write, row) for row in range(4)))
+    assert zarr.open_array(url, mode="r", **options)[:].tolist() == values.tolist()
+
+
+def test_a_zip_file_in_a_bucket(seaweed, url, store, tmp_path, device):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as archive:
+        zarr.create_array(archive, data=np.arange(64), chunks=(4,), shards=(32,))
+    put(store, {"a.zip": (tmp_path / "a.zip").read_bytes()})
+    array = zarr_gpu.open_array(f"{url}/a.zip", storage_options=seaweed.storage_options, device=device)
+    assert array[3:40].tolist() == list(range(3, 40))

@@ -1,0 +1,231 @@
+import gc
+import multiprocessing
+import os
+import resource
+import struct
+import subprocess
+import sys
+import time
+import tracemalloc
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+import zarr_gpu
+from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, noise, put, whole
+from zarr_gpu.errors import CorruptChunkError, StoreError, ZarrError
+from zarr_gpu.stores import ZipStore
+from zarr_gpu.stores.base import NO_ROOM
+from zarr_gpu.stores.zip import format
+
+METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+LARGE = {"large": noise(600_000)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store.zip"
+
+
+def make_zip(path, objects, method=zipfile.ZIP_STORED, mode="w"):
+    with zipfile.ZipFile(path, mode, method) as archive, warnings.catch_warnings(action="ignore"):
+        for key, data in objects.items():
+            archive.writestr(key, data)
+
+
+def contents(path):
+    with zipfile.ZipFile(path) as archive:
+        assert len(set(archive.namelist())) == len(archive.namelist())
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_reads_and_extends_what_zipfile_wrote(path, monkeypatch, method):
+    monkeypatch.setattr(format, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr("zarr_gpu.stores.zip.reader.BLOCK_BYTES", 700)
+    objects = {"a": noise(3000) * 3, "folder/": b"", "folder/é": b"", "old": b"x"}
+    make_zip(path, objects, method)
+    make_zip(path, {"plain": b"stored"}, mode="a")
+    objects["plain"] = b"stored"
+    rows = [("a", 2500, 4000), ("a", -3, 3), whole("a"), whole("folder/é"), ("plain", 1, 3)]
+    store = ZipStore(path)
+    assert fetch(store, rows, threads=2)[0] == expected(objects, rows)
+    assert store.list_dir("") == (["a", "old", "plain"], ["folder"])
+    put(store, {"old": b"new"})
+    assert contents(path) == {**objects, "old": b"new"}
+
+
+def test_the_last_duplicate_wins_and_none_is_written(path):
+    make_zip(path, {"a": b"first", "b": b"kept"})
+    make_zip(path, {"a": b"second"}, mode="a")
+    store = ZipStore(path)
+    assert (store.read(["a"], LIMIT), store.list_dir("")) == ([b"second"], (["a", "b"], []))
+    put(store, {"b": b"again"})
+    assert contents(path) == {"a": b"second", "b": b"again"}
+    assert path.read_bytes().count(b"PK\3\4") == 2
+
+
+def test_other_tools_read_an_array_that_was_never_closed(path):
+    values = np.arange(24).reshape(4, 6)
+    array = zarr_gpu.create_array(path, shape=values.shape, dtype=values.dtype, chunks=(2, 2))
+    array[:] = values
+    array.attrs["note"] = "x"
+    with zarr.storage.ZipStore(path, mode="r") as store:
+        theirs = zarr.open_array(store, mode="r")
+        assert (theirs[:].tolist(), dict(theirs.attrs)) == (values.tolist(), {"note": "x"})
+    spec = {"driver": "zarr3", "kvstore": {"driver": "zip", "base": f"file://{path}"}}
+    assert tensorstore.open(spec).result().read().result().tolist() == values.tolist()
+
+
+def test_random_changes_match_a_dict(path):
+    random, model, store = np.random.default_rng(0), {}, ZipStore(path)
+    for turn in range(80):
+        size = int(random.choice([0, 10, 150_000]))
+        changes = {f"k{random.integers(12)}": None if random.random() < 0.2 else noise(size, turn) for _ in range(2)}
+        put(store, changes)
+        model = {key: data for key, data in (model | changes).items() if data is not None}
+        if turn % 25 == 24:
+            make_zip(path, {f"other{turn}": b"x"}, mode="a")
+            model[f"other{turn}"] = b"x"
+        assert contents(path) == dict(zip(model, store.read(list(model), LIMIT), strict=True)) == model
+        assert path.stat().st_size <= 1.5 * sum(map(len, model.values())) + 5000
+
+
+def test_small_writes_do_not_copy_a_large_file_each_time(path, monkeypatch):
+    put(store := ZipStore(path), LARGE)
+    written, pwritev = [], os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: written.append(pwritev(*arguments)) or written[-1])
+    for number in range(50):
+        put(store, {f"c/{number}": noise(100, number)})
+    assert sum(written) < 2 * len(LARGE["large"])
+    assert contents(path) == LARGE | {f"c/{number}": noise(100, number) for number in range(50)}
+
+
+@pytest.mark.parametrize("how", ["close", "collect"])
+def test_the_spare_file_goes_with_the_store(path, how):
+    put(store := ZipStore(path), LARGE)
+    put(store, {"a": b"1"})
+    assert len(os.listdir(path.parent)) == 2
+    if how == "close":
+        store.close()
+    else:
+        del store
+        gc.collect()
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_the_spare_file_goes_at_exit(path):
+    code = "import sys, zarr_gpu.stores as s; z = s.ZipStore(sys.argv[1])\nfor key in 'abc':\n"
+    code += " with z.writing(False) as w: w.replace(key, [bytes(500_000)])"
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+    assert (os.listdir(path.parent), list(contents(path))) == ([path.name], ["a", "b", "c"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a file is open")
+def test_an_open_or_linked_earlier_version_stays_as_it_was(path):
+    put(store := ZipStore(path), LARGE)
+    for keep in (lambda: None), (lambda: os.link(path, path.with_name("backup"))):
+        put(store, {"a": b"0"})
+        keep()
+        before = path.read_bytes()
+        with path.open("rb") as file:
+            for number in range(4):
+                put(store, {"a": b"%d" % number})
+            assert file.read() == before
+    assert path.with_name("backup").read_bytes() == before
+
+
+def test_a_killed_writer_leaves_a_whole_zip_file(path):
+    def write(started):
+        store = ZipStore(path)
+        for number in range(10**9):
+            put(store, dict.fromkeys("ab", noise(20_000, number)))
+            started.set()
+
+    put(ZipStore(path), LARGE)
+    for turn in range(6):
+        child = forked(write, started := multiprocessing.Event())
+        assert started.wait(60)
+        time.sleep(turn / 300)
+        child.kill()
+        child.join()
+        found = contents(path)
+        assert (found["a"], found["large"]) == (found["b"], LARGE["large"])
+    put(ZipStore(path), {"c": b""})
+    assert not [name for name in os.listdir(path.parent) if name != path.name]
+
+
+def test_a_write_that_runs_out_of_space_leaves_the_old_file(path):
+    def write():
+        store = ZipStore(path)
+        put(store, LARGE)
+        put(store, {"a": b"1"})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (700_000, 700_000))
+        for size in 200_000, 99_900:  # the entry does not fit; the directory does not
+            with pytest.raises(StoreError, match="too large"):
+                put(store, {"a": bytes(size)})
+            assert contents(path) == {**LARGE, "a": b"1"}
+        put(store, {"b": b"2"})
+
+    finish(forked(write))
+    assert contents(path) == {**LARGE, "a": b"1", "b": b"2"}
+
+
+def test_records_past_4_gib_and_65535_entries(path):
+    entry = format.new_entry(5 << 30, 2, format.checksum(b"hi"))
+    start = entry.offset + len(local := format.local_header("far", entry) + b"hi")
+    with path.open("wb") as file:
+        file.seek(entry.offset)
+        file.write(local + format.directory_bytes([format.central_header("far", entry)], start))
+    assert contents(path) == {"far": b"hi"}
+    assert fetch(ZipStore(path), [whole("far")])[0] == [b"hi"]
+    tail = format.directory_bytes([b""] * 70_000, 0)
+    assert struct.unpack_from("<2Q", tail, 24) == (70_000, 70_000)
+
+
+def test_another_kind_of_file_is_neither_read_nor_overwritten(path):
+    path.write_bytes(b"precious")
+    for use in lambda store: store.read(["a"], LIMIT), lambda store: put(store, {"a": b"1"}):
+        with pytest.raises(StoreError, match="not a sound zip file"):
+            use(ZipStore(path))
+    assert (path.read_bytes(), os.listdir(path.parent)) == (b"precious", [path.name])
+
+
+def test_a_damaged_entry_fails_its_checksum(path):
+    make_zip(path, {"c/0": b"payload"})
+    path.write_bytes(path.read_bytes().replace(b"payload", b"paylOad"))
+    with pytest.raises(CorruptChunkError, match=r"c/0.*checksum"):
+        fetch(ZipStore(path), [whole("c/0")])
+
+
+def test_an_entry_is_not_inflated_past_its_limit_or_its_stated_size(path):
+    make_zip(path, {"bomb": bytes(40 << 20)}, zipfile.ZIP_DEFLATED)
+    tracemalloc.start()
+    try:
+        assert fetch(ZipStore(path), [whole("bomb")], limit_bytes=1000)[0] == [NO_ROOM]
+        path.write_bytes(path.read_bytes().replace(struct.pack("<I", 40 << 20), struct.pack("<I", 100)))
+        with pytest.raises(CorruptChunkError, match="bomb"):
+            fetch(ZipStore(path), [whole("bomb")])
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_fuzzed_zip_files_read_right_or_raise_our_errors(path):
+    objects = {f"k{method}": noise(20, method) * 4 for method in METHODS}
+    for method in METHODS:
+        make_zip(path, {f"k{method}": objects[f"k{method}"]}, method, mode="a")
+    sound, random = path.read_bytes(), np.random.default_rng(0)
+    for _ in range(int(os.environ.get("ZARR_GPU_FUZZ_CASES", 300))):
+        damaged = np.frombuffer(sound, np.uint8).copy()
+        damaged[random.integers(len(sound), size=2)] = random.choice([0, 255, random.integers(256)], 2)
+        path.write_bytes(damaged[: random.integers(len(sound))] if random.random() < 0.1 else damaged)
+        try:
+            found, _ = fetch(ZipStore(path), [whole(key) for key in objects], room=1000)
+        except ZarrError:
+            continue
+        assert all(isinstance(data, int) or data in objects.values() for data in found)
