@@ -11,19 +11,17 @@ from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
-from zarr_gpu.engine.write.values import assignable
 from zarr_gpu.hierarchy import resizing
 from zarr_gpu.hierarchy.description import ArrayDescription
 from zarr_gpu.hierarchy.handle import Handle
 from zarr_gpu.hierarchy.new.grids import as_lengths
-from zarr_gpu.hierarchy.new.sources import as_source
+from zarr_gpu.hierarchy.new.sources import as_source, storable
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.reports import printable
 from zarr_gpu.hierarchy.stored_arrays import with_actual_separator, with_documents
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.options import Options
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 
 
@@ -83,8 +81,10 @@ class Array(ArrayDescription, Handle):
         axis = normalize_axis_index(operator.index(axis), self.ndim)
         source = as_source(data, self.dtype)
         block = tuple(source.shape)
-        values = assignable(source, self.dtype, Selection.whole(block))
+        if len(block) != self.ndim:
+            raise ValueError(f"{self._opened.name} has {self.ndim} axes, so values of shape {block} do not fit")
         resolve(self.config.device)  # a GPU that is not there is refused before the array grows
+        values = storable(source, resizing.reshaped(self._opened, block))
         with self._changing():
             grown = self._opened = self._stored = resizing.reserve(self._stored, block, axis)
         shape = grown.metadata.shape

@@ -88,7 +88,7 @@ def test_groups(tmp_path, zarr_format):
 def test_a_hierarchy_in_a_zip_file(tmp_path, zarr_format):
     root = populate(zarr_gpu, tmp_path / "a.zip", zarr_format)
     zarr_gpu.consolidate_metadata(tmp_path / "a.zip")
-    root["set"].resize(3, 3)
+    zarr_gpu.open_array(tmp_path / "a.zip/set", mode="r+").resize(3, 3)
     with zarr.storage.ZipStore(tmp_path / "a.zip") as store:
         assert observed(zarr.open_consolidated(store, mode="r")) == observed(root)
 

@@ -140,6 +140,7 @@ def test_rectilinear_arrays_grow_and_zarr_python_reads_them(tmp_path, layout):
         {"dimension_names": ["x", "y"]},
         {"data": np.zeros(5)},
         {"data": np.array(["a", "b", "c", "d"])},
+        {"data": np.array([b"a", b"b", b"c", 4], object), "dtype": bytes},
         {"device": "tpu"},
         {"config": {"nonsense": 1}},
         {"nonsense": 1},
@@ -209,3 +210,17 @@ def test_an_array_is_not_overwritten_from_itself(tmp_path, library):
     with pytest.raises(ValueError, match="its own values"):
         zarr_gpu.from_array(tmp_path / "g", data=source, overwrite=True)
     np.testing.assert_array_equal(source[:], VALUES)
+
+
+def test_a_lazy_source_is_read_before_what_it_may_depend_on_is_overwritten(tmp_path):
+    class Doubled:
+        shape, dtype = VALUES.shape, VALUES.dtype
+
+        def __getitem__(self, key):
+            return 2 * old[key]
+
+        def __array__(self, dtype=None, copy=None):
+            return self[...]
+
+    old = zarr_gpu.create_array(tmp_path, data=VALUES)
+    np.testing.assert_array_equal(zarr_gpu.create_array(tmp_path, data=Doubled(), overwrite=True)[:], 2 * VALUES)

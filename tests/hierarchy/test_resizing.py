@@ -114,6 +114,13 @@ def test_a_refused_resize_or_append_changes_nothing(tmp_path):
     assert (contents(tmp_path), array.shape) == (before, VALUES.shape)
 
 
+def test_values_that_a_codec_refuses_do_not_grow_the_array():
+    array = zarr_gpu.create_array(data=[b"a"], dtype=bytes)
+    with pytest.raises(TypeError):
+        array.append([b"b", 3])
+    assert zarr_gpu.open_array(array.store)[:].tolist() == [b"a"]
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_append_is_concatenate(tmp_path, zarr_format, axis):
     array = zarr_gpu.create_array(tmp_path, data=VALUES, chunks=(4, 5), zarr_format=zarr_format)

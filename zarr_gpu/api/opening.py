@@ -26,7 +26,8 @@ from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
 from zarr_gpu.options import Options
 
 _MODES = ("r", "r+", "a", "w", "w-")
-_CREATION_KEYWORDS = {"array": KEYWORDS | {"codecs", "chunk_shape"}, "group": {"attributes", "overwrite"}}
+_ARRAY_KEYWORDS = KEYWORDS | {"codecs", "chunk_shape"}
+_GROUP_KEYWORDS = {"attributes", "overwrite"}
 
 
 def open_array(
@@ -127,7 +128,7 @@ def _open(
     if zarr_format not in (None, *ALL_FORMATS):
         raise ValueError(f'zarr_format must be 2, 3 or "n5", not {zarr_format!r}')
     options = take_options(keywords, replace(WRITABLE, read_only=mode == "r"))
-    allowed = _CREATION_KEYWORDS[kind or "group"]
+    allowed = _GROUP_KEYWORDS if kind == "group" else _ARRAY_KEYWORDS
     refuse_unknown(dict.fromkeys(keywords.keys() - allowed), f"open_{kind}" if kind else "open")
     if keywords.pop("overwrite", False) and mode != "w":
         raise ValueError(f'mode {mode!r} never deletes; use mode "w" to overwrite')

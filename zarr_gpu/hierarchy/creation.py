@@ -71,7 +71,7 @@ def _missing_parents(place: Place) -> list[Place]:
 
 def _room_for(place: Place, node: NodeMetadata, overwrite: bool) -> Contents | None:
     """What has to be deleted first."""
-    if _node_files_at(place):
+    if node_files_at(place):
         if not overwrite:
             raise _exists(place)
     elif overwrite:
@@ -89,7 +89,7 @@ def _room_for(place: Place, node: NodeMetadata, overwrite: bool) -> Contents | N
     return contents if overwrite else None
 
 
-def _node_files_at(place: Place) -> list[str]:
+def node_files_at(place: Place) -> list[str]:
     texts = place.store.read([place.prefix + file for file in NODE_FILES], MAX_METADATA_BYTES)
     return [file for file, text in zip(NODE_FILES, texts, strict=True) if text is not None]
 
@@ -124,7 +124,7 @@ def _claim(place: Place, node: NodeMetadata, durable: bool) -> None:
 
     place.update(file, if_absent, durable)
     # A rival of another format or kind has claimed another file.
-    if set(_node_files_at(place)) - {file}:
+    if set(node_files_at(place)) - {file}:
         place.update(file, lambda _: None, durable)
         raise _exists(place)
     if node.zarr_format == 2 and node.attributes:

@@ -12,6 +12,7 @@ from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.stores.keys import DOCUMENT_NAMES
 from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.zip import ZipStore
 from zarr_gpu.threads import parallel_map
 
 # Where a folder has the documents of several formats, the first wins.
@@ -62,6 +63,9 @@ _READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
 
 def from_top(place: Place) -> Place:
     """A local store may have been opened at any depth: the same place, from the outermost group around it."""
+    if isinstance(place.store, ZipStore):
+        archive, folder = place.store.whole()
+        return Place(archive, join(folder, place.path)) if folder else place
     if not isinstance(place.store, LocalStore):
         return place
     top = root = place.store.root

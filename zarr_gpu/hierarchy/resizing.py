@@ -31,7 +31,7 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
                 f"{stored.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
                 "would cut off values that this handle has not seen; open it again"
             )
-        _clear_margin(current, _reshaped(current, shape).metadata.shape)
+        _clear_margin(current, reshaped(current, shape).metadata.shape)
         return shape
 
     before, after = _change_shape(stored, choose)
@@ -50,7 +50,7 @@ def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
 
     def choose(current: StoredArray) -> Shape:
         now = current.metadata.shape
-        if len(block) != len(now) or (*block[:axis], now[axis], *block[axis + 1 :]) != now:
+        if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
             raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
         return (*now[:axis], now[axis] + block[axis], *now[axis + 1 :])
 
@@ -68,7 +68,7 @@ def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], Shape]) -
     def change(document: Document | None) -> Document:
         nonlocal before, after
         before = _current(stored, document)
-        after = _reshaped(before, choose(before))
+        after = reshaped(before, choose(before))
         return after.metadata.document
 
     with refreshing_copies(place, stored.options.durable):
@@ -93,7 +93,7 @@ def _clear_margin(current: StoredArray, extent: Shape) -> None:
         if now is None or now.get("shape") != document["shape"]:
             raise _ShapeChangedError
 
-    discard_outside(_reshaped(current, tuple(map(max, shape, extent))), shape, check_unchanged)
+    discard_outside(reshaped(current, tuple(map(max, shape, extent))), shape, check_unchanged)
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:
@@ -106,14 +106,15 @@ def _current(stored: StoredArray, document: Document | None) -> StoredArray:
     return current
 
 
-def _reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
+def reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
+    """Changes nothing in the store."""
     metadata, grids = stored.metadata, stored.layout.grids
     with naming(stored.name):
         document = metadata.document | {"shape": list(as_shape(list(shape), "shape"))}
     grid = extend_grid(metadata.grid, shape, grids[1].largest_shape if grids[1:] else (1,) * len(shape))
     if grid != metadata.grid or 0 in metadata.shape:  # an empty axis may have had chunks of no length
         document |= {"chunks": list(grid.largest_shape)} if metadata.format == 2 else {"chunk_grid": write_grid(grid)}
-    reshaped = with_documents(stored, document, stored.metadata.attributes)
+    result = with_documents(stored, document, stored.metadata.attributes)
     if grid != metadata.grid:
-        reshaped.layout.check_writable()
-    return reshaped
+        result.layout.check_writable()
+    return result

@@ -9,13 +9,16 @@ import numpy as np
 from zarr_gpu.cuda.arrays import as_array, is_device_array
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
+from zarr_gpu.engine.write.rehearsal import may_refuse_values
 from zarr_gpu.engine.write.values import assignable
+from zarr_gpu.hierarchy.creation import node_files_at
 from zarr_gpu.hierarchy.new.items import as_dtype
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.memory import MemoryStore
 from zarr_gpu.stores.resolve import open_store
 
 # How much of a source that is not in memory is read at a time.
@@ -45,14 +48,29 @@ def dtype_of(source: Any) -> DType:
 
 def checked_for(source: Any, stored: StoredArray, overwrite: bool) -> Any:
     """Raises what can be foreseen of writing `source`, while the store is still as it was."""
-    shape, dtype = stored.metadata.shape, stored.metadata.dtype
+    shape = stored.metadata.shape
     if tuple(source.shape) != shape:
         raise ValueError(f"{stored.name}: data has shape {tuple(source.shape)}, not {shape}")
-    if _is_in_memory(source):
-        return assignable(source, dtype, Selection.whole(shape))
-    if overwrite and f"{_location_of(source)}/".startswith(f"{stored.name}/"):
-        raise ValueError(f"{stored.name} cannot be overwritten with its own values; read them into memory first")
-    return source
+    if not _is_in_memory(source):
+        if not (overwrite and node_files_at(Place(stored.store, stored.path))):
+            return source
+        # A source that does not say where it reads from may depend on what is about to be deleted.
+        if (location := _location_of(source)) is not None:
+            if f"{location}/".startswith(f"{stored.name}/"):
+                raise ValueError(
+                    f"{stored.name} cannot be overwritten with its own values; read them into memory first"
+                )
+            return source
+    return storable(source, stored)
+
+
+def storable(source: Any, stored: StoredArray) -> Any:
+    """`source` in memory, as values that the type and the codecs of `stored`, which has its shape, will take."""
+    whole = Selection.whole(stored.metadata.shape)
+    values = assignable(source, stored.metadata.dtype, whole)
+    if may_refuse_values(stored.metadata):
+        write_selection(StoredArray(MemoryStore(), stored.path, stored.metadata, stored.options), whole, values)
+    return values
 
 
 def _location_of(source: Any) -> str | None:
