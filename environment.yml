@@ -7,7 +7,6 @@ dependencies:
   - python>=3.11
   - cramjam
   - fsspec
-  - ml_dtypes
   - numcodecs
   - numpy
   - python-isal

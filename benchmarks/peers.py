@@ -1,6 +1,7 @@
 """The other libraries, behind one interface, with each setting that may be their fastest."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ REMOTE_CONCURRENCY = 128
 
 @dataclass(frozen=True)
 class Location:
-    """An array or group: a local folder, or a URL with obstore's options for it."""
+    """An array or group: a local folder, or a URL. S3 has `storage_options`, in s3fs's spelling."""
 
     url: str
     zarr_format: int = 3
@@ -87,14 +88,15 @@ class ZarrPython(Peer):
             return location.url
         from obstore.store import from_url  # several times faster than fsspec's clients
 
-        options = dict(location.storage_options or {})
-        store = from_url(location.url, client_options={"allow_http": True}, **options)
+        store = from_url(location.url, client_options={"allow_http": True}, **_s3_settings(location))
         return self._zarr.storage.ObjectStore(store, read_only=True)
 
     def open(self, location: Location) -> Any:
         # Some settings are read on opening and some on reading, so they stay until the next array is opened.
         self._configured(location.is_remote)
-        return self._zarr.open_array(self._store(location), mode="r", zarr_format=location.zarr_format)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Successfully reconstructed a store")  # zarrs, of every obstore
+            return self._zarr.open_array(self._store(location), mode="r", zarr_format=location.zarr_format)
 
     @cached_property
     def _callers(self) -> ThreadPoolExecutor:
@@ -124,6 +126,18 @@ class ZarrPython(Peer):
         return {name: member for name, member in members if isinstance(member, self._zarr.Array)}
 
 
+def _s3_settings(location: Location) -> dict[str, str]:
+    """In obstore's spelling."""
+    if not (options := location.storage_options):
+        return {}
+    return {
+        "endpoint": options["endpoint_url"],
+        "region": options["client_kwargs"]["region_name"],
+        "access_key_id": options["key"],
+        "secret_access_key": options["secret"],
+    }
+
+
 def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -142,9 +156,9 @@ class Tensorstore(Peer):
 
         self._ts, self._batched, self.setting = tensorstore, batched, "batched" if batched else ""
 
-    def _open(self, location: Location, context: Any) -> Any:
+    def _open(self, location: Location, context: Any, batch: Any = None) -> Any:
         driver = "zarr" if location.zarr_format == 2 else "zarr3"
-        return self._ts.open({"driver": driver, "kvstore": _kvstore(location)}, context=context)
+        return self._ts.open({"driver": driver, "kvstore": _kvstore(location)}, context=context, batch=batch)
 
     def _context(self, durable: bool = True) -> Any:
         limit = {"limit": REMOTE_CONCURRENCY}
@@ -179,7 +193,8 @@ class Tensorstore(Peer):
 
     def open_arrays(self, group: Location, names: Sequence[str], consolidated: bool) -> dict[str, Any]:
         context = self._context()
-        opening = {name: self._open(Location(f"{group.url}/{name}"), context) for name in names}
+        with self._batch() as batch:
+            opening = {name: self._open(Location(f"{group.url}/{name}"), context, batch) for name in names}
         return {name: array.result() for name, array in opening.items()}
 
 
@@ -188,14 +203,14 @@ def _kvstore(location: Location) -> Any:
         return {"driver": "file", "path": location.url}
     if not location.url.startswith("s3://"):
         return location.url
-    assert location.storage_options is not None
+    settings = _s3_settings(location)
     bucket, _, path = location.url.removeprefix("s3://").partition("/")
     return {
         "driver": "s3",
         "bucket": bucket,
         "path": path,
-        "endpoint": location.storage_options["endpoint"],
-        "aws_region": location.storage_options["region"],
+        "endpoint": settings["endpoint"],
+        "aws_region": settings["region"],
         # Its default looks for credentials on the network.
         "context": {"aws_credentials": {"type": "environment"}},
     }

@@ -93,7 +93,7 @@ SMALL = replace(
     layouts={name: _halved(layout, 4) for name, layout in FULL.layouts.items()},
     crops={name: replace(boxes, count=max(2, boxes.count // 16)) for name, boxes in FULL.crops.items()},
     remote_crops=replace(FULL.remote_crops, count=16),
-    trial_seconds=1.5,
+    trial_seconds=3,
 )
 
 SIZES = {size.name: size for size in (SMALL, FULL)}

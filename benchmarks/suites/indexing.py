@@ -1,4 +1,4 @@
-"""Index arrays and masks. Each library makes its own result; with a GPU the peers upload it from pinned memory."""
+"""Index arrays and masks. Each library makes its own result; with a GPU the peers upload theirs from pinned memory."""
 
 from collections.abc import Iterator
 from typing import Any

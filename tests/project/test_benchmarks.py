@@ -60,6 +60,12 @@ def test_every_suite_fills_its_table(suite, device, tmp_path):
         assert all(row[header.index(OURS)][0].isdigit() for row in rows)
 
 
+def test_remote_rows_count_each_runs_own_requests(tmp_path):
+    header, row = table_rows("remote", "cpu", installed_peers(), tmp_path, ["HTTP zstd-1M"])
+    for library in (OURS, "tensorstore"):
+        assert row[header.index(library)].endswith("4 requests)")  # one for each chunk
+
+
 @pytest.mark.parametrize("suite", ["reads", "writes"])
 def test_it_runs_without_peers(suite, tmp_path):
     header, *rows = table_rows(suite, "cpu", [], tmp_path, ["blosc-lz4"])
