@@ -78,10 +78,7 @@ class ZarrPython(Peer):
 
     def _configured(self, remote: bool) -> AbstractContextManager[Any]:
         concurrency = REMOTE_CONCURRENCY if remote else max(10, 2 * core_count())
-        settings = {"codec_pipeline.path": self._pipeline, "async.concurrency": concurrency}
-        if remote:
-            settings["codec_pipeline.chunk_concurrent_maximum"] = concurrency  # read by zarrs alone
-        return self._zarr.config.set(settings)
+        return self._zarr.config.set({"codec_pipeline.path": self._pipeline, "async.concurrency": concurrency})
 
     def _store(self, location: Location) -> Any:
         if not location.is_remote:

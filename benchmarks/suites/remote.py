@@ -2,6 +2,9 @@
 
 The HTTP server waits 30 ms before each answer. S3 is SeaweedFS, and is left out unless `weed` is on PATH and botocore
 is installed. Each run starts from a newly opened array, so the requests include those for shard indexes.
+
+zarrs has one request in flight for each thread of a process-wide pool. To see its best, run this suite by itself with
+`RAYON_NUM_THREADS=64`.
 """
 
 import shutil
