@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 import random
 from contextlib import suppress
@@ -74,9 +73,7 @@ def look_at(node):
     shown = [repr(node), node.info, dict(node.attrs)]
     if isinstance(node, zarr_gpu.Group):
         return [*shown, node.tree(), *(look_at(member) for _, member in node.members())]
-    # A valid chunk may have 16 GiB, and a read takes room for it.
-    is_small = math.prod(node.metadata.grid.largest_shape) < 1 << 20
-    return [*shown, node.nchunks, node[(slice(1),) * node.ndim] if is_small else None]
+    return [*shown, node.nchunks, node[(slice(1),) * node.ndim]]
 
 
 @pytest.mark.parametrize("name", SEEDS)

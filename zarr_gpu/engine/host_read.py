@@ -25,6 +25,8 @@ THREAD_BYTES = 128 * KiB
 LEAST_PARALLEL_CHUNK_BYTES = 8 * KiB
 # Fewer threads work on chunks so large that all of them together would hold more.
 SCRATCH_BYTES = 2 * GiB
+# Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
+UNASKED_BYTES = 64 * MiB
 
 
 class Sink(Protocol):
@@ -78,9 +80,12 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
 def _decode_batch(part: Part, sink: Sink, room_bytes: int | None = None) -> None:
     located, job = part.located, part.located.job
     decoded_bytes = job.decoded_bytes[part.rows].tolist()
-    scratch_bytes = max(decoded_bytes)
-    with host_scratch(scratch_bytes + (room_bytes or int(located.room_bytes[part.rows].sum()))) as memory:
-        buffer = memory[scratch_bytes:]
+    if room_bytes is None:
+        asks_first = located.within is None and decoded_bytes[0] > UNASKED_BYTES
+        room_bytes = 0 if asks_first else int(located.room_bytes[part.rows].sum())
+    scratch_bytes = max(decoded_bytes) if room_bytes else 0
+    with host_scratch(scratch_bytes + room_bytes) as memory:
+        buffer = memory[scratch_bytes:] if room_bytes else memory[:0]
         answers = np.array(fetch_part(part, buffer)).tolist()
         rows = zip(range(part.begin, part.end), job.shapes[part.rows].tolist(), decoded_bytes, *answers, strict=True)
         for row, shape, chunk_bytes, status, offset, size in rows:
