@@ -48,6 +48,7 @@ def _write_hierarchy(root: Path, shapes: dict[str, tuple[int, ...]], consolidate
     documents = {path.partition("/")[0]: GROUP for path in shapes}
     for path, shape in shapes.items():
         _, documents[path] = metadata(replace(WHOLE_READS["zstd-1M"], shape=shape), np.dtype("float32"))
+    documents = dict(sorted(documents.items()))  # zarr-python 3.1 needs each group's members side by side
     summary = {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": documents}}
     for path, document in {"": GROUP | summary if consolidated else GROUP, **documents}.items():
         (root / path).mkdir()

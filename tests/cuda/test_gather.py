@@ -28,7 +28,7 @@ def native(dtype):
 
 def run_gather(work, plan, chunks, chain, target, fill=0, statuses=None, gaps=None, sizes=None):
     """Stores the chunks with `gaps` bytes before each, gathers them, and returns the statuses."""
-    blobs = [chunk.transpose(chain.axes).astype(chain.stored_dtype).tobytes() for chunk in chunks]
+    blobs = [chunk.transpose(chain.axes).astype(chain.stored_dtype).ravel().tobytes() for chunk in chunks]
     gaps = np.zeros(len(blobs), int) if gaps is None else gaps
     lengths = np.array([len(blob) for blob in blobs])
     stored = np.frombuffer(b"".join(bytes(gap) + blob for gap, blob in zip(gaps, blobs, strict=True)), np.uint8)
