@@ -47,7 +47,7 @@ test-gpu: compiler ## Run the tests on a real GPU; fails without one
 test-gpu-online: $(call with,test)
 	$(PYTEST) --gpu $(ORDINARY_TESTS)
 
-# Uses the packages that $(PYTHON) has, without changing them, and so works offline.
+# Uses the packages that $(PYTHON) has, without changing them. Offline, they must include setuptools.
 test-gpu-borrowed:
 	$(PYTHON) -m venv --clear --without-pip $(BORROWED)
 	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
