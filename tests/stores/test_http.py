@@ -125,11 +125,11 @@ def test_long_reads_are_split(server, small_pieces, row):
 
 def test_an_object_replaced_between_pieces_is_never_mixed(server, small_pieces):
     new = {"a": noise(10_000, 1)}
-    for versions in None, fetch(opened(server), [("a", 0, 0)])[1].version:
+    for pinned in False, True:
         put(LocalStore(server.folder), OBJECTS)
-        versions = versions and fetch(opened(server), [("a", 0, 0)])[1].version
+        versions = fetch(opened(server), [("a", 0, 0)])[1].version if pinned else None
         server.faults.extend([None, lambda: put(LocalStore(server.folder), new)])
-        assert fetch(opened(server), [whole("a")], versions=versions)[0] == [CHANGED if versions else new["a"]]
+        assert fetch(opened(server), [whole("a")], versions=versions)[0] == [CHANGED if pinned else new["a"]]
 
 
 def test_a_server_that_ignores_ranges_is_asked_once_per_object(server):
@@ -192,7 +192,9 @@ def test_credentials_are_sent_but_never_shown(server):
         with pytest.raises(StoreError) as caught:
             fetch(each, [whole("a")])
         said.append(everything_said(caught.value))
-    assert "SECRET" not in "".join(said)
+    with pytest.raises(ValueError, match="percent-encoded") as caught:
+        open_store(server.url.replace("//", "//user:SECRET/4@"))
+    assert "SECRET" not in "".join([*said, everything_said(caught.value)])
 
 
 def test_a_redirect_to_another_host_gets_the_range_but_no_credentials(server):

@@ -19,7 +19,7 @@ import zarr_gpu
 from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, noise, put, whole
 from zarr_gpu.errors import CorruptChunkError, StoreError, ZarrError
 from zarr_gpu.stores import ZipStore
-from zarr_gpu.stores.base import NO_ROOM
+from zarr_gpu.stores.base import CHANGED, NO_ROOM
 from zarr_gpu.stores.zip import format
 
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
@@ -69,6 +69,18 @@ def test_the_last_duplicate_wins_and_none_is_written(path):
     assert path.read_bytes().count(b"PK\3\4") == 2
 
 
+def test_the_comment_is_kept_and_a_write_of_nothing_leaves_the_file_alone(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = b'{"ome": {}}'
+        archive.writestr("a", b"1")
+    before = path.stat()
+    put(ZipStore(path), {"absent": None})
+    assert os.path.samestat(path.stat(), before)
+    put(ZipStore(path), {"a": b"2"})
+    with zipfile.ZipFile(path) as archive:
+        assert (archive.comment, archive.read("a")) == (b'{"ome": {}}', b"2")
+
+
 def test_other_tools_read_an_array_that_was_never_closed(path):
     values = np.arange(24).reshape(4, 6)
     array = zarr_gpu.create_array(path, shape=values.shape, dtype=values.dtype, chunks=(2, 2))
@@ -99,8 +111,10 @@ def test_small_writes_do_not_copy_a_large_file_each_time(path, monkeypatch):
     put(store := ZipStore(path), LARGE)
     written, pwritev = [], os.pwritev
     monkeypatch.setattr(os, "pwritev", lambda *arguments: written.append(pwritev(*arguments)) or written[-1])
+    monkeypatch.setattr(format, "read_directory", None)
     for number in range(50):
         put(store, {f"c/{number}": noise(100, number)})
+        assert store.read([f"c/{number}"], LIMIT) == [noise(100, number)]
     assert sum(written) < 2 * len(LARGE["large"])
     assert contents(path) == LARGE | {f"c/{number}": noise(100, number) for number in range(50)}
 
@@ -157,6 +171,22 @@ def test_a_killed_writer_leaves_a_whole_zip_file(path):
         assert (found["a"], found["large"]) == (found["b"], LARGE["large"])
     put(ZipStore(path), {"c": b""})
     assert not [name for name in os.listdir(path.parent) if name != path.name]
+
+
+def test_a_reader_beside_a_writer_sees_whole_entries(path):
+    def write():
+        store = ZipStore(path)
+        for number in range(60):
+            put(store, {"a": bytes([number]) * 3000})
+
+    put(store := ZipStore(path), {**LARGE, "a": bytes(3000)})
+    child = forked(write)
+    while child.is_alive():
+        with store.snapshot() as snapshot:
+            (end,), answers = fetch(snapshot, [("a", -1, 1)], 1)
+            assert fetch(snapshot, [whole("a")], 3000, versions=answers.version)[0][0] in (end * 3000, CHANGED)
+    finish(child)
+    assert store.read(["a"], LIMIT) == [bytes([59]) * 3000]
 
 
 def test_a_write_that_runs_out_of_space_leaves_the_old_file(path):

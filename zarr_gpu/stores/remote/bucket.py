@@ -11,7 +11,7 @@ from zarr_gpu.limits import MiB
 from zarr_gpu.stores.keys import check_prefix
 from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.retry import PassingError
-from zarr_gpu.stores.remote.secrets import digest
+from zarr_gpu.stores.remote.secrets import digest, public
 from zarr_gpu.stores.remote.transport import Reply, Settings
 
 # A page of a listing has at most 5,000 names of 1 KiB.
@@ -41,7 +41,7 @@ class Bucket(Client):
         if not self.bucket.replace("-", "").replace(".", "").replace("_", "").replace(":", "").isalnum():
             raise ValueError(f"a {scheme}:// URL starts with the name of a bucket")
         check_prefix(self._prefix)
-        super().__init__(f"{scheme}://{self.bucket}/{root}".rstrip("/"), digest(place), settings)
+        super().__init__(public(f"{scheme}://{self.bucket}/{root}".rstrip("/")), digest(place, root), settings)
 
     @abstractmethod
     def bucket_url(self) -> str: ...

@@ -49,7 +49,10 @@ def _stat_reference(filesystem: Any, path: str) -> Stat | None:
     """Only the table says that a key is absent. `info` would count an inline value's base64."""
     if (reference := filesystem.references.get(path)) is None:
         return None
-    return Stat(len(filesystem.cat_file(path)) if isinstance(reference, str | bytes) else int(filesystem.size(path)))
+    if isinstance(reference, str | bytes):
+        return Stat(len(filesystem.cat_file(path)))
+    # The instance's own `info` may run on fsspec's event loop, where it cannot ask the target's file system.
+    return Stat(int(type(filesystem).info(filesystem, path)["size"]))
 
 
 def _stat_cached(filesystem: Any, path: str) -> Stat:

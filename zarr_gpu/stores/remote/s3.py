@@ -5,6 +5,7 @@ https://docs.aws.amazon.com/AmazonS3/latest/API/sig-v4-header-based-auth.html
 
 import hashlib
 import hmac
+import importlib.util
 import os
 import re
 import time
@@ -48,10 +49,11 @@ def signed_headers(
 ) -> dict[str, str]:
     """Signature version 4. The URL's path and query are in canonical form already."""
     parts = urlsplit(url)
-    signed = {"host": parts.netloc, "x-amz-content-sha256": "UNSIGNED-PAYLOAD", "x-amz-date": moment}
+    signed = {"x-amz-content-sha256": "UNSIGNED-PAYLOAD", "x-amz-date": moment}
     if keys.token:
         signed["x-amz-security-token"] = keys.token
-    added = dict(signed)
+    added = {"Host": parts.netloc, **signed}
+    signed["host"] = parts.netloc
     signed |= {
         name.lower(): value for name, value in headers.items() if name.lower().startswith(("x-amz-", "content-"))
     }
@@ -91,28 +93,30 @@ class S3Bucket(Bucket):
         super().__init__("s3", path, (self._endpoint, self._profile), options.take_settings())
 
     def _find_account(self) -> _Account:
-        if self._anonymous:
-            return _Account(None)
         keys = self._keys
         key, secret = _environment("AWS_ACCESS_KEY_ID"), _environment("AWS_SECRET_ACCESS_KEY")
         if not (keys or self._profile) and key and secret:
             keys = Keys(key, secret, _environment("AWS_SESSION_TOKEN"))
-        if keys:
-            return _Account(lambda: keys)
-        return credentials.obtain(self.name, self._ask_botocore)
+        if not (keys or self._anonymous):
+            return credentials.obtain(self.name, lambda: self._ask_botocore(self._find_keys))
+        account = _Account(None if self._anonymous or not keys else lambda: keys)
+        # botocore is slow to import, so it is asked only where its file could name another server.
+        config = os.path.expanduser(_environment("AWS_CONFIG_FILE") or "~/.aws/config")
+        if self._endpoint or not (os.path.exists(config) and importlib.util.find_spec("botocore")):
+            return account
+        return credentials.obtain(self.name, lambda: self._ask_botocore(lambda _: account.keys))
 
-    def _ask_botocore(self) -> _Account:
-        session = credentials.library("botocore.session", "botocore", self.name).Session(profile=self._profile)
-        found: Any = session.get_credentials()
-        if found is None:
+    def _find_keys(self, session: Any) -> Callable[[], Keys]:
+        if (found := session.get_credentials()) is None:
             raise LookupError("none in the environment, AWS's files or an instance role")
+        return lambda: Keys(*credentials.obtain(self.name, found.get_frozen_credentials)[:3])
+
+    def _ask_botocore(self, find_keys: Callable[[Any], Callable[[], Keys] | None]) -> _Account:
+        session = credentials.library("botocore.session", "botocore", self.name).Session(profile=self._profile)
         profile = session.get_scoped_config()
         service = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
-        return _Account(
-            lambda: Keys(*credentials.obtain(self.name, found.get_frozen_credentials)[:3]),
-            profile.get("region"),
-            service.get("endpoint_url") or profile.get("endpoint_url"),
-        )
+        endpoint = service.get("endpoint_url") or profile.get("endpoint_url")
+        return _Account(find_keys(session), profile.get("region"), endpoint)
 
     @property
     def _account(self) -> _Account:

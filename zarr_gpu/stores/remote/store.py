@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from zarr_gpu.errors import StoreError
-from zarr_gpu.limits import MiB
+from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Answers, Requests, Store, Writer
 from zarr_gpu.stores.keys import check_keys, check_prefix
 from zarr_gpu.stores.remote.bucket import Bucket
@@ -20,8 +20,8 @@ _ATTEMPTS = 5
 class RemoteStore(Store):
     """A web server or an object store."""
 
-    # A connection carries about this much in the time that one more request waits for its first byte.
-    gap_bytes = 1 * MiB
+    # Requests wait side by side, so one more costs only its processor time, as does receiving this much.
+    gap_bytes = 256 * KiB
 
     def __init__(self, client: Client) -> None:
         self._client = client

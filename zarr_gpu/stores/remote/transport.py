@@ -14,11 +14,12 @@ import urllib3
 from urllib3 import exceptions
 
 from zarr_gpu.errors import StoreError
-from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.limits import KiB
 from zarr_gpu.stores.remote.flight import MAX_IN_FLIGHT, LocalToProcess
 from zarr_gpu.stores.remote.retry import RETRY_SECONDS, PassingError
 
-BLOCK_BYTES = 1 * MiB
+# Small enough to stay in the cache, and for the allocator to reuse its pages.
+BLOCK_BYTES = 256 * KiB
 # Reading this much that is not wanted is cheaper than a new connection.
 _DRAIN_BYTES = 64 * KiB
 

@@ -2,8 +2,9 @@
 
 import base64
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from html.parser import HTMLParser
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
@@ -15,11 +16,19 @@ from zarr_gpu.stores.remote.secrets import digest
 _PATH_CHARACTERS = "/%:@!$&'()*+,;="
 
 
+def _split(url: str) -> SplitResult:
+    with suppress(ValueError):  # its message may quote the password
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0:
+            return parts
+    raise ValueError("the URL has no valid host and port; a password in it must be percent-encoded")
+
+
 class WebClient(Client):
     has_exact_tags = False
 
     def __init__(self, url: str, options: StorageOptions) -> None:
-        parts = urlsplit(url)
+        parts = _split(url)
         self._root = (
             f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(parts.path.rstrip('/'), _PATH_CHARACTERS)}"
         )

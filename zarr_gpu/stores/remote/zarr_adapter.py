@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -62,13 +63,17 @@ class ZarrAdapter(ForeignStore):
             raise StoreError(f'{self.name}: {runtime} cannot be used after a fork; start workers with "spawn"')
         return sync(run())
 
+    def _is_inline(self, key: str) -> bool:
+        """The size that fsspec gives for a value in a table of references is that of its base64."""
+        if (references := getattr(getattr(self._store, "fs", None), "references", None)) is None:
+            return False
+        return isinstance(references.get(posixpath.join(self._store.path, self._prefix + key).lstrip("/")), str | bytes)
+
     def stat(self, key: str) -> Stat | None:
-        try:
-            size = self._run(partial(self._store.getsize, self._prefix + key))
-        except Exception:  # each store has its own error for an absent key, but all have the same answer to `get`
-            size = 0
-        if size:
-            return Stat(size)
+        # Each store has its own error for the size of an absent key, but all have the same answer to `get`.
+        with suppress(Exception):
+            if not self._is_inline(key) and (size := self._run(partial(self._store.getsize, self._prefix + key))):
+                return Stat(size)
         data = self.get(key, None)
         return None if data is None else Stat(len(data))
 

@@ -32,16 +32,16 @@ class Draft:
 
     end: int = 0
     dead_bytes: int = 0  # before `end`, of entries that were replaced or deleted
+    comment: bytes = b""
     entries: dict[str, Entry] = field(default_factory=dict)
     _headers: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, descriptor: int) -> "Draft":
-        size = os.fstat(descriptor).st_size
-        entries, end = (
-            format.read_directory(name, size, lambda at, count: os.pread(descriptor, count, at)) if size else ({}, 0)
-        )
-        draft = cls(end, max(0, end - sum(_extent(*item) for item in entries.items())))
+        if not (size := os.fstat(descriptor).st_size):
+            return cls()
+        entries, end, comment = format.read_directory(name, size, lambda at, count: os.pread(descriptor, count, at))
+        draft = cls(end, max(0, end - sum(_extent(*item) for item in entries.items())), comment)
         for key, entry in entries.items():
             draft._enter(key, entry)
         return draft
@@ -75,7 +75,7 @@ class Draft:
 
     def compacted(self, source: int, target: int) -> "Draft":
         """Copies the living entries to an empty file."""
-        draft = Draft()
+        draft = Draft(comment=self.comment)
         for name, entry in self.entries.items():
             moved = format.moved_entry(entry, draft.end)
             start = write_at(target, [format.local_header(name, moved)], draft.end)
@@ -84,7 +84,7 @@ class Draft:
         return draft
 
     def finish(self, descriptor: int) -> None:
-        tail = format.directory_bytes(self._headers.values(), self.end)
+        tail = format.directory_bytes(self._headers.values(), self.end, self.comment)
         os.ftruncate(descriptor, write_at(descriptor, [tail], self.end))
 
 

@@ -81,7 +81,7 @@ def central_header(name: str, entry: Entry) -> bytes:
     return _CENTRAL_HEADER.pack(b"PK\1\2", _MADE_ON_UNIX | fields[0], *fields, len(extra), *place) + encoded + extra
 
 
-def directory_bytes(headers: Collection[bytes], offset: int) -> bytes:
+def directory_bytes(headers: Collection[bytes], offset: int, comment: bytes = b"") -> bytes:
     """All that follows the last entry, which ends at `offset`."""
     joined, count = b"".join(headers), len(headers)
     size, large = len(joined), b""
@@ -89,7 +89,7 @@ def directory_bytes(headers: Collection[bytes], offset: int) -> bytes:
         large = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, *[_ZIP64_VERSION] * 2, 0, 0, count, count, size, offset)
         large += struct.pack("<4sIQI", b"PK\6\7", 0, offset + size, 1)
     count, size, offset = min(count, 0xFFFF), min(size, _IN_ZIP64), min(offset, _IN_ZIP64)
-    return joined + large + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, offset, 0)
+    return joined + large + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, offset, len(comment)) + comment
 
 
 def data_offset(name: str, entry: Entry, header: Buffer) -> int:
@@ -124,8 +124,8 @@ class _RangedFile(io.RawIOBase):
         return self._read(self._position - size, size) if size else b""
 
 
-def read_directory(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[dict[str, Entry], int]:
-    """The last entry of each name, and where the directory starts."""
+def read_directory(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[dict[str, Entry], int, bytes]:
+    """The last entry of each name, where the directory starts, and the file's comment."""
     import zipfile
 
     try:
@@ -146,7 +146,7 @@ def read_directory(name: str, size: int, read: Callable[[int, int], bytes]) -> t
             raise StoreError(f"{name} is not a sound zip file: {info.filename!r} has an impossible place or size")
         fields = info.header_offset, info.file_size, info.compress_size, info.CRC, info.compress_type, info.flag_bits
         entries[info.filename] = Entry(*fields, *_dos_time(info.date_time), info.external_attr)
-    return entries, archive.start_dir
+    return entries, archive.start_dir, archive.comment
 
 
 def _decompressor(name: str, entry: Entry, first: bytes) -> tuple[Any, bytes]:

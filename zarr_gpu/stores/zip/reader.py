@@ -47,7 +47,11 @@ class DirectoryCache:
 
 
 class ZipReader(Reader):
-    def __init__(self, source: Store, reader: Reader, key: str, prefix: str, cache: DirectoryCache) -> None:
+    def __init__(
+        self, source: Store, reader: Reader, key: str, prefix: str, cache: DirectoryCache, written: Directory | None
+    ) -> None:
+        """`written` is what this process last wrote to the file, which spares parsing it after each write."""
+        self._written = written
         self._reader, self._key, self._prefix, self._cache = reader, key, prefix, cache
         self._name = f"{source.name}/{key}"
         self._concurrency = source.concurrency
@@ -76,15 +80,15 @@ class ZipReader(Reader):
         return out.tobytes()
 
     def _load(self) -> Directory | None:
-        last = self._cache.last
-        asked = 0 if last and last.settled else _TAIL_BYTES
+        known = {each.version: each for each in (self._cache.last, self._written) if each and each.settled}
+        asked = 0 if known else _TAIL_BYTES
         tail = np.empty(asked, np.uint8)
         answers = self._ask(ANY_VERSION, [-asked], [asked], tail)
         if answers.status[0] == MISSING:
             return None
         size, version = int(answers.object_size[0]), int(answers.version[0])
-        if last and last.settled and last.version == version:
-            return last
+        if version in known:
+            return known[version]
         tail_start = size - int(answers.size[0])
 
         def read(start: int, count: int) -> bytes:
@@ -94,7 +98,7 @@ class ZipReader(Reader):
                 else self._read(version, start, count)
             )
 
-        entries, _ = format.read_directory(self._name, size, read)
+        entries = format.read_directory(self._name, size, read)[0]
         self._cache.last = directory = Directory(entries, version, bool(answers.settled[0]))
         return directory
 

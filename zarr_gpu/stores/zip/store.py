@@ -12,7 +12,7 @@ from zarr_gpu.stores.keys import check_prefix, children
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.stores.zip.format import Entry
 from zarr_gpu.stores.zip.reader import DirectoryCache, ZipReader
-from zarr_gpu.stores.zip.writer import Archive, ZipWriter, archive_at
+from zarr_gpu.stores.zip.writer import Archive, ZipWriter, archive_at, written_directory
 from zarr_gpu.tables import Bytes
 
 
@@ -30,6 +30,7 @@ class ZipStore(Store):
             folder, self._key = os.path.split(os.path.realpath(os.path.expanduser(self._key)))
             within = LocalStore(folder)
         self._source: Store = within
+        self._path = f"{within.name.removesuffix('/')}/{self._key}"
         self._prefix = f"{root.strip('/')}/" if root.strip("/") else ""
         check_prefix(self._prefix)
         self.concurrency, self.gap_bytes = within.concurrency, within.gap_bytes
@@ -48,7 +49,7 @@ class ZipStore(Store):
     def close(self) -> None:
         """Deletes the spare file now, and not when the store is collected. The store can still be used."""
         if self._archive:
-            archive_at(self._archive.path).release()
+            archive_at(self._path).release()
 
     def whole(self) -> tuple["ZipStore", str]:
         """The store at the top of the zip file, and this one's path in it."""
@@ -58,7 +59,7 @@ class ZipStore(Store):
 
     @property
     def name(self) -> str:
-        return f"{self._source.name.removesuffix('/')}/{self._key}/{self._prefix}".removesuffix("/")
+        return f"{self._path}/{self._prefix}".removesuffix("/")
 
     @property
     def identity(self) -> Hashable:
@@ -67,7 +68,7 @@ class ZipStore(Store):
     @contextmanager
     def snapshot(self) -> Iterator[ZipReader]:
         with self._source.snapshot() as reader:
-            yield ZipReader(self._source, reader, self._key, self._prefix, self._cache)
+            yield ZipReader(self._source, reader, self._key, self._prefix, self._cache, written_directory(self._path))
 
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         with self.snapshot() as reader:
@@ -99,5 +100,5 @@ class ZipStore(Store):
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         if not isinstance(self._source, LocalStore):
             raise ReadOnlyError(f"{self.name} cannot be written to: write a local zip file and upload it")
-        self._archive = archive_at(str(self._source.root / self._key))
+        self._archive = archive_at(self._path)
         return ZipWriter(self._archive, self._prefix, durable)

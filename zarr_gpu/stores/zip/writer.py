@@ -17,13 +17,14 @@ from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer, check_size
 from zarr_gpu.stores.keys import check_keys
-from zarr_gpu.stores.local import linux
+from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.locks import Held, locked
 from zarr_gpu.stores.local.staging import HIDDEN_SUFFIX, StagedFile, sync
 from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
 from zarr_gpu.stores.writers import BufferedUpload, key_lock
 from zarr_gpu.stores.zip.draft import Draft, copy_range
 from zarr_gpu.stores.zip.format import directory_bytes
+from zarr_gpu.stores.zip.reader import Directory
 from zarr_gpu.threads import PerProcess
 
 # A file this small is copied as quickly as a spare is brought up to date.
@@ -54,13 +55,14 @@ class _Kept:
         # Two names, since the published file becomes the spare before the spare is published.
         self.spare_paths = [f"{folder}/.{name}.{number}{HIDDEN_SUFFIX}" for number in (0, 1)]
         self.draft: Draft | None = None
+        self.directory: Directory | None = None
         self.published: _OwnFile | None = None
         self.spare: _OwnFile | None = None
         self._process = os.getpid()
 
     def forget(self) -> None:
         published, spare = self.published, self.spare
-        self.draft = self.published = self.spare = None
+        self.draft = self.directory = self.published = self.spare = None
         if spare and self._process == os.getpid():
             with suppress(OSError):
                 if os.path.samestat(os.stat(self.spare_paths[0]), os.fstat(spare.descriptor)):
@@ -71,12 +73,12 @@ class _Kept:
 
 
 class Change:
-    """Holds the zip file's lock from the first changed entry until `commit`."""
+    """Holds the zip file's lock from the first use of an entry until `commit`."""
 
     def __init__(self, path: str, kept: _Kept) -> None:
         self._path, self._kept = path, kept
         self._staged: StagedFile | None = None
-        self.open, self.committed = True, False
+        self.open, self.committed, self._changed = True, False, False
         self._cleanup = ExitStack()
         with self._cleanup:
             self._prepare(self._lock())
@@ -99,16 +101,29 @@ class Change:
         if not (kept.published and kept.published.is_at(self._path)):
             kept.forget()
         self.draft, kept.draft = kept.draft or Draft.of(self._path, held.descriptor), None
+        self.descriptor = held.descriptor
+
+    def _switch_to_copy(self) -> None:
+        kept, original = self._kept, self.descriptor
         spare, copied = kept.spare, 0
         if spare and spare.is_at(kept.spare_paths[0]) and not linux.is_open_elsewhere(spare.descriptor):
-            self.descriptor, copied = spare.descriptor, spare.end
+            target, copied = spare.descriptor, spare.end
         else:
             for path in kept.spare_paths:  # a killed writer's too
                 with suppress(FileNotFoundError):
                     os.unlink(path)
             self._staged = self._stage()
-            self.descriptor = self._staged.descriptor
-        copy_range(held.descriptor, copied, self.draft.end, self.descriptor, copied)
+            target = self._staged.descriptor
+        copy_range(original, copied, self.draft.end, target, copied)
+        self.descriptor, self._changed = target, True
+
+    def put(self, name: str, parts: Parts | None) -> None:
+        if not self._changed and (parts is not None or name in self.draft.entries):
+            self._switch_to_copy()
+        if parts is None:
+            self.draft.remove(name)
+        else:
+            self.draft.add(self.descriptor, name, parts)
 
     def read(self, name: str, limit_bytes: int) -> bytes | None:
         if name not in self.draft.entries:
@@ -120,7 +135,10 @@ class Change:
         self.open = False
         with self._cleanup:
             try:
-                self._publish(durable)
+                if self._changed:
+                    self._publish(durable)
+                else:
+                    self._kept.draft = self.draft
             except BaseException:
                 self._kept.forget()
                 raise
@@ -153,6 +171,7 @@ class Change:
             self._staged.publish_over(exclusive=True)
         else:
             os.rename(source, self._path)
+        kept.directory = Directory(dict(draft.entries), files.describe(published.descriptor).version, settled=True)
 
     def _link_spare(self) -> bool:
         try:
@@ -191,6 +210,11 @@ def archive_at(path: str) -> Archive:
         return _archives().get(path) or _archives().setdefault(path, Archive(path))
 
 
+def written_directory(path: str) -> Directory | None:
+    archive = _archives().get(path)
+    return archive.kept.directory if archive else None
+
+
 class ZipWriter(Writer):
     def __init__(self, archive: Archive, prefix: str, durable: bool) -> None:
         self._archive, self._prefix, self._durable = archive, prefix, durable
@@ -225,10 +249,7 @@ class ZipWriter(Writer):
             change = self._change()
             if guard:
                 guard()
-            if parts is None:
-                change.draft.remove(self._prefix + key)
-            else:
-                change.draft.add(change.descriptor, self._prefix + key, parts)
+            change.put(self._prefix + key, parts)
 
     def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
         """`change` runs without the archive's lock, since it may wait for threads that write other entries."""
