@@ -32,6 +32,8 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
                 "would cut off values that this handle has not seen; open it again"
             )
         _clear_margin(current, reshaped(current, shape).metadata.shape)
+        if current.store.hides_outside_shape:  # Icechunk, where nobody sees a change before the commit
+            discard_outside(current, shape, lambda: None)
         return shape
 
     before, after = _change_shape(stored, choose)
