@@ -1,5 +1,8 @@
 """Reads and writes Zarr v2 and v3 in GPU memory, with a NumPy fallback."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from zarr_gpu.api.creating import create_array, create_group, from_array
 from zarr_gpu.api.opening import consolidate_metadata, group, open, open_array, open_consolidated, open_group, open_like
 from zarr_gpu.api.process import print_debug_info, release_memory
@@ -20,15 +23,37 @@ from zarr_gpu.errors import (
     ZarrError,
 )
 from zarr_gpu.group import Group
-from zarr_gpu.stores import LocalStore, MemoryStore, Store, ZipStore
+from zarr_gpu.imaging.copying import copy
+from zarr_gpu.imaging.mapping import map_blocks
+from zarr_gpu.integrations.dask import from_dask, to_dask
+from zarr_gpu.stores import DiskCache, GpuDirectStore, LocalStore, MemoryStore, Store, ZipStore
 from zarr_gpu.views import View, read_many
 
+if TYPE_CHECKING:
+    from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
+    from zarr_gpu.integrations.zarr_python.pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
+
 __version__ = "0.1.0"
+
+# These import a package that may not be installed, so they load at first use and `import *` leaves them out.
+_LAZY = {
+    "ZarrGpuCodecPipeline": "integrations.zarr_python.pipeline",
+    "to_zarr": "integrations.xarray.writing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
 
 __all__ = [
     "Array",
     "CorruptChunkError",
     "DeviceError",
+    "DiskCache",
+    "GpuDirectStore",
     "Group",
     "LocalStore",
     "MemoryStore",
@@ -45,16 +70,19 @@ __all__ = [
     "__version__",
     "array",
     "consolidate_metadata",
+    "copy",
     "create",
     "create_array",
     "create_group",
     "empty",
     "empty_like",
     "from_array",
+    "from_dask",
     "full",
     "full_like",
     "group",
     "load",
+    "map_blocks",
     "ones",
     "ones_like",
     "open",
@@ -70,6 +98,7 @@ __all__ = [
     "save_array",
     "save_group",
     "set_memory_budget",
+    "to_dask",
     "zeros",
     "zeros_like",
 ]

@@ -192,7 +192,7 @@ def test_config_decides_whether_empty_chunks_are_written(config, stored):
 
 @pytest.mark.parametrize("library", [zarr, zarr_gpu])
 def test_from_array_keeps_the_layout_and_copies_in_blocks(tmp_path, library, zarr_format, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.hierarchy.new.sources._BLOCK_BYTES", 200)
+    monkeypatch.setattr("zarr_gpu.engine.blocks.pipeline._BLOCK_BYTES", 200)
     layout = {"shards": (4, 6), "compressors": codecs.GzipCodec()} if zarr_format == 3 else {"order": "F"}
     layout |= {"chunks": (2, 3), "fill_value": 7, "attributes": {"a": 1}, "zarr_format": zarr_format}
     source = library.create_array(tmp_path / "a", data=VALUES, **layout)

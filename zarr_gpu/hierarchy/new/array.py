@@ -14,11 +14,38 @@ from zarr_gpu.hierarchy.new.sources import as_source, checked_for, dtype_of, wri
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.stored_arrays import stored_array
 from zarr_gpu.metadata.fields import naming
-from zarr_gpu.metadata.model import Format
+from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
 _LAYOUT_KEYWORDS = {field.name for field in fields(Blueprint)}
 KEYWORDS = _LAYOUT_KEYWORDS | {"data", "compressor", "overwrite", "write_data"}
+
+
+def plan_array(
+    place: Place,
+    options: Options,
+    *,
+    shape: Any = None,
+    dtype: Any = None,
+    compressor: Any = "auto",
+    zarr_format: Format | None = None,
+    **layout: Any,
+) -> tuple[NodeMetadata, StoredArray]:
+    """The array as it would be created. Nothing is written."""
+    if unknown := layout.keys() - _LAYOUT_KEYWORDS:
+        raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
+    if not is_auto(compressor):
+        if not is_auto(layout.get("compressors", "auto")):
+            raise ValueError("give either compressor or compressors, not both")
+        layout["compressors"] = compressor
+    if shape is None or dtype is None:
+        raise ValueError(f"{place.name}: a new array needs shape and dtype, or data")
+    chosen_format = format_for(place, zarr_format)
+    with naming(place.name):
+        node = Blueprint(as_lengths(shape, "shape"), as_dtype(dtype), **layout).node(chosen_format)
+    stored = stored_array(place, node, options)
+    stored.layout.check_writable()
+    return node, stored
 
 
 def create_array(
@@ -28,28 +55,14 @@ def create_array(
     shape: Any = None,
     dtype: Any = None,
     data: Any = None,
-    compressor: Any = "auto",
-    zarr_format: Format | None = None,
     overwrite: bool = False,
     write_data: bool = True,
     **layout: Any,
 ) -> StoredArray:
-    if unknown := layout.keys() - _LAYOUT_KEYWORDS:
-        raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
-    if not is_auto(compressor):
-        if not is_auto(layout.get("compressors", "auto")):
-            raise ValueError("give either compressor or compressors, not both")
-        layout["compressors"] = compressor
     source = None if data is None else as_source(data, dtype)
     if source is not None:
         shape, dtype = source.shape if shape is None else shape, dtype_of(source) if dtype is None else dtype
-    if shape is None or dtype is None:
-        raise ValueError(f"{place.name}: a new array needs shape and dtype, or data")
-    chosen_format = format_for(place, zarr_format)
-    with naming(place.name):
-        node = Blueprint(as_lengths(shape, "shape"), as_dtype(dtype), **layout).node(chosen_format)
-    stored = stored_array(place, node, options)
-    stored.layout.check_writable()
+    node, stored = plan_array(place, options, shape=shape, dtype=dtype, **layout)
     if source is None or not write_data:
         create_node(place, node, overwrite, options.durable)
         return stored

@@ -1,28 +1,22 @@
 """The values that a new array starts with, and the layout of one that it is modelled on."""
 
-import itertools
-import math
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array, is_device_array
+from zarr_gpu.engine.blocks.copier import fill_new_array
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.engine.write.rehearsal import may_refuse_values
 from zarr_gpu.engine.write.values import assignable
 from zarr_gpu.hierarchy.creation import node_files_at
 from zarr_gpu.hierarchy.new.items import as_dtype
+from zarr_gpu.hierarchy.overlap import overwrites, place_of
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType
-from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.memory import MemoryStore
-from zarr_gpu.stores.resolve import open_store
-
-# How much of a source that is not in memory is read at a time.
-_BLOCK_BYTES = 256 * MiB
 
 
 def as_source(data: Any, dtype: Any) -> Any:
@@ -55,8 +49,8 @@ def checked_for(source: Any, stored: StoredArray, overwrite: bool) -> Any:
         if not (overwrite and node_files_at(Place(stored.store, stored.path))):
             return source
         # A source that does not say where it reads from may depend on what is about to be deleted.
-        if (location := _location_of(source)) is not None:
-            if f"{location}/".startswith(f"{stored.name}/"):
+        if (location := place_of(source)) is not None:
+            if overwrites(Place(stored.store, stored.path), location):
                 raise ValueError(
                     f"{stored.name} cannot be overwritten with its own values; read them into memory first"
                 )
@@ -73,24 +67,11 @@ def storable(source: Any, stored: StoredArray) -> Any:
     return values
 
 
-def _location_of(source: Any) -> str | None:
-    if hasattr(source, "_stored"):
-        return str(source._stored.name)
-    return Place(open_store(source.store), source.path).name if hasattr(source, "store_path") else None
-
-
 def write_source(stored: StoredArray, source: Any) -> None:
-    shape = stored.metadata.shape
     if _is_in_memory(source):
-        return write_selection(stored, Selection.whole(shape), source)
-    block = [min(length, size) or 1 for length, size in zip(stored.metadata.grid.largest_shape, shape, strict=True)]
-    for axis in reversed(range(len(shape))):
-        repeats = max(_BLOCK_BYTES // (math.prod(block) * stored.metadata.dtype.itemsize), 1)
-        block[axis] = min(block[axis] * repeats, shape[axis] or 1)
-    for origin in itertools.product(*(range(0, size, step) for size, step in zip(shape, block, strict=True))):
-        box = tuple(slice(start, start + step) for start, step in zip(origin, block, strict=True))
-        write_selection(stored, numpy_index(box, shape), source[box])
-    return None
+        write_selection(stored, Selection.whole(stored.metadata.shape), source)
+    else:
+        fill_new_array(stored, source)
 
 
 def layout_like(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Streams arrays of any size through memory, a block at a time."""

@@ -1,0 +1,192 @@
+"""Computes on the caller's thread, while other threads read the next blocks and write the last.
+
+Every block in GPU memory is allocated on the caller's stream, since CuPy reuses memory in that stream's order.
+Another thread first waits for an event of that stream, and lets go of a block only when its own stream is idle.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from zarr_gpu.cuda import budget
+from zarr_gpu.cuda.arrays import consumer_stream
+from zarr_gpu.cuda.devices import Gpu, resolve
+from zarr_gpu.engine.blocks.sources import Source, new_block
+from zarr_gpu.engine.blocks.tiling import Box, Tiling, shape_of
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write import write_selection
+from zarr_gpu.limits import GiB, MiB
+from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.threads import PerProcess, cancellable, check_cancelled, submit
+
+# For the blocks in flight, where there is no GPU to take a budget from.
+DEFAULT_ROOM_BYTES = 2 * GiB
+# A full wave of the device route, and its halo.
+_BLOCK_BYTES = 160 * MiB
+# Blocks being read, and blocks being written. With two, one's first and last steps hide behind the other.
+_DEPTH = 2
+# What is held at that depth: three blocks on their way in, three on their way out, and copies of their parts.
+_BLOCKS_IN_ROOM = 8
+
+
+def room_bytes(memory_bytes: int | None, gpu: Gpu | None) -> int:
+    """What the blocks in flight may take together."""
+    return memory_bytes or (DEFAULT_ROOM_BYTES if gpu is None else budget.limits(gpu)[0])
+
+
+def usual_block_bytes(room: int) -> int:
+    return min(_BLOCK_BYTES, room // _BLOCKS_IN_ROOM)
+
+
+class Write(NamedTuple):
+    stored: StoredArray
+    box: Box
+    values: Any
+
+
+class BlockJob(ABC):
+    tiling: Tiling
+    item_bytes: int  # written for each item of the tiling
+    device: str
+    identity: Any = None  # beside its sources and its function, what tells it from another job
+    framework: str | None = None  # whose stream the computing is done on
+
+    def boxes(self) -> Iterator[tuple[int, Box]]:
+        """The blocks to do, by rising number."""
+        return self.tiling.boxes()
+
+    @abstractmethod
+    def held_bytes(self, depth: int) -> int:
+        """The most that is in memory with this many blocks being read, and as many being written."""
+
+    @abstractmethod
+    def inputs(self, box: Box) -> list[tuple[Source, Box]]: ...
+
+    @abstractmethod
+    def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
+        """Nothing may change the values of a write afterwards."""
+
+
+class Block(NamedTuple):
+    job: int  # its index
+    number: int  # among those of all the jobs
+    box: Box
+
+
+def blocks_of(jobs: Sequence[BlockJob]) -> Iterator[Block]:
+    first = 0
+    for index, job in enumerate(jobs):
+        yield from (Block(index, first + number, box) for number, box in job.boxes())
+        first += job.tiling.count
+
+
+def stream_blocks(
+    jobs: Sequence[BlockJob],
+    blocks: Iterable[Block],
+    memory_bytes: int | None = None,
+    on_written: Callable[[Block], None] = lambda _: None,
+) -> None:
+    """The jobs share a device. `on_written` is called in order, and never past a block that failed."""
+    if not jobs:
+        return
+    gpu = resolve(jobs[0].device)
+    room = room_bytes(memory_bytes, gpu)
+    depth = next((n for n in range(_DEPTH, 0, -1) if all(job.held_bytes(n) <= room for job in jobs)), 0)
+    with nullcontext() if gpu is None else gpu.activate(), consumer_stream(gpu, jobs[0].framework):
+        _Pipeline(jobs, gpu, depth, on_written).run(blocks)
+
+
+class _Pipeline:
+    def __init__(
+        self, jobs: Sequence[BlockJob], gpu: Gpu | None, depth: int, on_written: Callable[[Block], None]
+    ) -> None:
+        self._jobs, self._gpu, self._depth, self._on_written = jobs, gpu, depth, on_written
+        self._reads = deque[tuple[Block, Future[None], list[Any]]]()
+        self._writes = deque[tuple[Block, Future[None]]]()
+        self._stop = threading.Event()
+
+    def run(self, blocks: Iterable[Block]) -> None:
+        try:
+            for block in blocks:
+                check_cancelled()
+                self._begin_read(block)
+                self._advance(self._depth)
+            self._advance(0)
+            self._end_writes(0)
+        except Exception:
+            with suppress(Exception):
+                self._end_writes(0)  # what has been computed is kept
+            raise
+        finally:
+            self._stop.set()
+            wait([read[1] for read in self._reads] + [write[1] for write in self._writes])
+            self._reads.clear()  # or a traceback would keep the blocks
+
+    def _advance(self, reads_left: int) -> None:
+        while len(self._reads) > reads_left:
+            self._compute_next()
+            self._end_writes(self._depth)
+
+    def _begin_read(self, block: Block) -> None:
+        inputs = self._jobs[block.job].inputs(block.box)
+        values = [new_block(shape_of(box), source.dtype, self._gpu) for source, box in inputs]
+
+        def read() -> None:
+            for (source, box), out in zip(inputs, values, strict=True):
+                source.read(box, out)
+
+        self._reads.append((block, self._in_background(read), values))
+
+    def _compute_next(self) -> None:
+        self._reads[0][1].result()
+        block, _, values = self._reads.popleft()
+        writes = self._jobs[block.job].compute(block.box, values, self._gpu)
+        values.clear()
+
+        def write() -> None:
+            for stored, box, result in writes:
+                write_selection(stored, numpy_index((*box, ...), stored.metadata.shape), result)
+            writes.clear()  # before the caller learns that there is room again
+
+        self._writes.append((block, self._in_background(write)))
+
+    def _end_writes(self, left: int) -> None:
+        while self._writes and (len(self._writes) > left or self._writes[0][1].done()):
+            self._writes[0][1].result()
+            self._on_written(self._writes.popleft()[0])
+
+    def _in_background(self, work: Callable[[], None]) -> Future[None]:
+        gpu = self._gpu
+        ready = None if gpu is None else gpu.mark()
+
+        def run() -> None:
+            with nullcontext() if gpu is None else _side_stream(gpu, ready):
+                work()
+
+        with cancellable(self._stop):
+            return submit(run)
+
+
+# Kept, because CuPy's pool holds on to memory for each stream that has ever allocated. By device.
+_idle_streams = PerProcess(lambda: defaultdict[int, list[Any]](list))
+
+
+@contextmanager
+def _side_stream(gpu: Gpu, after: Any) -> Iterator[None]:
+    idle = _idle_streams()[gpu.number]
+    with gpu.activate():
+        try:
+            stream = idle.pop()
+        except IndexError:
+            stream = gpu.xp.cuda.Stream(non_blocking=True)
+        with stream:
+            stream.wait_event(after)
+            try:
+                yield
+            finally:
+                stream.synchronize()
+    idle.append(stream)

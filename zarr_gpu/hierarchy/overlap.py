@@ -1,0 +1,83 @@
+"""Whether two handles lead to the same stored objects, however each was opened."""
+
+import gc
+import os
+import uuid
+from pathlib import Path
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.hierarchy.attributes import change_attributes
+from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.resolve import open_store
+
+# These lead on to the whole program.
+_OPAQUE = (type, ModuleType, FrameType)
+_OPAQUE_PACKAGES = ("asyncio", "concurrent", "distributed", "logging", "threading")
+# Of a v2 or v3 document. Nodes that differ in one of them are not the same.
+_TELLING_FIELDS = ("node_type", "shape", "data_type", "dtype", "chunk_grid", "chunks")
+
+
+def place_of(data: Any) -> Place | None:
+    """Where an array or view of ours, or an array of zarr-python, is stored."""
+    if hasattr(data, "_stored"):
+        return Place(data._stored.store, data._stored.path)
+    return Place(open_store(data.store), data.path) if hasattr(data, "store_path") else None
+
+
+def places_read(data: Any) -> set[Place]:
+    """Those of the stored arrays that `data` is or refers to, as a dask or xarray array does."""
+    places, seen, waiting = set(), set(), [data]
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES):
+            continue
+        seen.add(id(value))
+        if kind is StoredArray:
+            places.add(Place(value.store, value.path))
+        elif kind.__module__ == "zarr.core.array" and hasattr(value, "store_path"):
+            places.add(Place(open_store(value.store), value.path))
+        else:
+            waiting += (value.__closure__, value.__defaults__) if kind is FunctionType else gc.get_referents(value)
+    return places
+
+
+def holds(outer: Place, inner: Place) -> bool:
+    """Whether `inner` is `outer` or lies under it, by their names, and on a disk through links and mounts too."""
+    if f"{inner.name}/".startswith(f"{outer.name}/"):
+        return True
+    if not (isinstance(outer.store, LocalStore) and os.path.exists(outer.name) and os.path.isabs(inner.name)):
+        return False
+    path = Path(os.path.realpath(inner.name))
+    return any(os.path.exists(folder) and os.path.samefile(folder, outer.name) for folder in (path, *path.parents))
+
+
+def is_same_node(source: Place, target: Place) -> bool:
+    """Names cannot tell for a folder that is also served, or a bucket with two addresses.
+
+    So if the documents are alike, an attribute is set on the target for a moment and looked for in the source.
+    """
+    if holds(source, target) and holds(target, source):
+        return True
+    if source.store == target.store or all(isinstance(place.store, LocalStore) for place in (source, target)):
+        return False
+    node = find_node(target, ZARR_FORMATS)
+    twin = node and find_node(source, [node.zarr_format])
+    if not (node and twin) or any(twin.document.get(key) != node.document.get(key) for key in _TELLING_FIELDS):
+        return False
+    probe = f"zarr_gpu_probe/{uuid.uuid4().hex}"
+    change_attributes(target, node.zarr_format, {probe: True}, (), durable=False)
+    try:
+        twin = find_node(source, [node.zarr_format])
+    finally:
+        change_attributes(target, node.zarr_format, {}, [probe], durable=True)
+    return twin is not None and probe in twin.attributes
+
+
+def overwrites(target: Place, source: Place) -> bool:
+    """Whether replacing the node at `target` would delete the source."""
+    return holds(target, source) or is_same_node(source, target)

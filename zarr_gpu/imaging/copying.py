@@ -1,0 +1,169 @@
+"""`copy`: an array or a whole hierarchy into another store, format or layout."""
+
+import base64
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from zarr_gpu.api.creating import place_in
+from zarr_gpu.api.opening import open as open_node
+from zarr_gpu.array import Array
+from zarr_gpu.engine.blocks.copier import CopyJob
+from zarr_gpu.engine.blocks.sources import Source, block_source
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.creation import format_for, group_node
+from zarr_gpu.hierarchy.new.array import plan_array
+from zarr_gpu.hierarchy.new.sources import as_source, empty_like
+from zarr_gpu.hierarchy.overlap import is_same_node, places_read
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.imaging.journal import without_journal
+from zarr_gpu.imaging.progress import Report
+from zarr_gpu.imaging.running import Run
+from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, device_for, opened_for_job, reopened
+from zarr_gpu.metadata.fields import Document
+from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.options import Options
+
+_FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
+_V2_NAMES = "_ARRAY_DIMENSIONS"
+
+
+def copy(
+    source: Any,
+    target: Any,
+    *,
+    path: str | None = None,
+    overwrite: bool = False,
+    resume: bool | str = False,
+    progress: bool | Report | None = False,
+    client: Any = None,
+    rank: int = 0,
+    world_size: int = 1,
+    memory_bytes: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **layout: Any,
+) -> Array | Group:
+    """Copies an array, a view or a group with all below it, and returns the copy, open for writing.
+
+    `source` may be anything that `open` takes. `target` is a store, in which the copy is created at `path`, or an
+    open array. `layout` takes the keywords of `create_array`; what it leaves out is kept from the source, but the
+    format is v3. In a hierarchy, a tuple of `chunks` or `shards` is for the arrays with that many axes.
+
+    The other keywords are those of `map_blocks`.
+    """
+    run = Run("copy", progress, memory_bytes, resume, client, rank, world_size)
+    source = _opened(source)
+    if isinstance(target, Array):
+        creation = {"path": path, "overwrite": overwrite, "storage_options": storage_options} | layout
+        _copy_into(source, opened_for_job(target, creation, bool(resume)), run)
+        return target
+    options = creation_options(layout, source)
+    place = place_in(target, path, True, storage_options)
+    zarr_format = format_for(place, layout.pop("zarr_format", None))
+    writing = replace(options, durable=options.durable or bool(resume))
+    destination = Destination(place, zarr_format, None, overwrite, writing.durable)
+    (_copy_group if isinstance(source, Group) else _copy_array)(source, destination, writing, layout, run)
+    return reopened(place, options)
+
+
+def _opened(source: Any) -> Any:
+    if isinstance(source, Group) or hasattr(source, "_stored"):
+        return source
+    if hasattr(source, "shape") and hasattr(source, "dtype"):
+        return as_source(source, None)
+    if source is None:
+        raise TypeError("the source of a copy is an array, a group or a store, not None")
+    return open_node(getattr(source, "store_path", source))  # zarr-python's groups have one
+
+
+def _copy_into(source: Any, stored: StoredArray, run: Run) -> None:
+    place = Place(stored.store, stored.path)
+    if isinstance(source, Group):
+        raise TypeError(f"a group cannot be copied into the array {place.name}")
+    if any(is_same_node(origin, place) for origin in places_read(source)):
+        raise ValueError(f"the target {place.name} is its own source")
+    values = block_source(source)
+    job = _job(values, stored, False, run, device_for([source], None, stored.options.device))
+    run.start([job], Destination(place, stored.metadata.format), [values])
+
+
+def _copy_array(source: Any, destination: Destination, options: Options, layout: dict[str, Any], run: Run) -> None:
+    check_apart(places_read(source), destination.place, destination.overwrite)
+    node, stored = _planned(source, destination.place, destination.zarr_format, options, layout)
+    values = block_source(source)
+    run.start([_job(values, stored, True, run, options.device)], replace(destination, root=node), [values])
+
+
+def _copy_group(source: Group, destination: Destination, options: Options, layout: dict[str, Any], run: Run) -> None:
+    if given := [name for name in _FOR_ONE_ARRAY if name in layout]:
+        raise TypeError(f"{given[0]} is for the copy of one array, and {source._place.name} is a group")
+    place, zarr_format = destination.place, destination.zarr_format
+    check_apart([source._place], place, destination.overwrite)
+    members = sorted(source.members(max_depth=None), key=lambda member: member[0])
+    check_apart([member._place for _, member in members if _is_link(member._place)], place, False)
+    _check_ranks(layout, {member.ndim for _, member in members if isinstance(member, Array)}, source)
+    nodes, jobs, sources = dict[str, NodeMetadata](), list[CopyJob](), list[Source]()
+    for path, member in members:
+        if isinstance(member, Group):
+            nodes[path] = group_node(zarr_format, without_journal(member.metadata.attributes))
+        else:
+            nodes[path], stored = _planned(member, place.child(path), zarr_format, options, _for_rank(layout, member))
+            sources.append(block_source(member))
+            jobs.append(_job(sources[-1], stored, True, run, options.device))
+    root = group_node(zarr_format, without_journal(source.metadata.attributes))
+    run.start(jobs, replace(destination, root=root, members=nodes, consolidated=source._catalog is not None), sources)
+
+
+def _is_link(place: Place) -> bool:
+    return os.path.islink(place.name)
+
+
+def _ranks(layout: Mapping[str, Any]) -> dict[str, int]:
+    """Of those keywords that have an entry for each axis."""
+    grids = {name: layout.get(name) for name in ("chunks", "shards")}
+    return {name: len(grid) for name, grid in grids.items() if isinstance(grid, Sequence) and not isinstance(grid, str)}
+
+
+def _check_ranks(layout: Mapping[str, Any], present: set[int], source: Group) -> None:
+    for name, rank in _ranks(layout).items():
+        if rank not in present:
+            raise ValueError(f"{name} has {rank} entries, and no array in {source._place.name} has that many axes")
+
+
+def _for_rank(layout: dict[str, Any], member: Array) -> dict[str, Any]:
+    fits = member.ndim > 0 and all(rank == member.ndim for rank in _ranks(layout).values())
+    return {name: value for name, value in layout.items() if fits or name not in ("chunks", "shards")}
+
+
+def _planned(
+    source: Any, place: Place, zarr_format: Format, options: Options, layout: dict[str, Any]
+) -> tuple[NodeMetadata, StoredArray]:
+    keywords = empty_like(source, layout | {"zarr_format": zarr_format})
+    if hasattr(source, "metadata") and hasattr(source, "attrs"):
+        keywords.setdefault("attributes", _attributes(source, keywords))
+        if keywords["dtype"] == "O" and "filters" not in keywords:  # its codec says what the items are
+            keywords["filters"] = [*(source.filters or ()), *filter(None, [source.serializer])]
+    return plan_array(place, options, **keywords)
+
+
+def _attributes(source: Any, keywords: Mapping[str, Any]) -> Document:
+    """xarray keeps two things elsewhere in v3 than in v2: the names of the axes, and the value that it masks."""
+    attributes = without_journal(source.metadata.attributes)
+    if not (source.metadata.zarr_format == 2 and keywords["zarr_format"] == 3 and _V2_NAMES in attributes):
+        return attributes
+    if keywords.get("dimension_names") is not None or not source.shape:
+        del attributes[_V2_NAMES]
+    fill, kind = source.fill_value, source.dtype.kind
+    if fill is not None and fill == fill and kind in "iuf" and keywords["dtype"] == source.dtype:
+        masked = base64.b64encode(struct.pack("<d", fill)).decode() if kind == "f" else int(fill)
+        attributes["_FillValue"] = masked
+    return attributes
+
+
+def _job(source: Source, stored: StoredArray, is_new: bool, run: Run, device: str) -> CopyJob:
+    if source.shape != stored.metadata.shape:
+        raise ValueError(f"{stored.name} has shape {stored.metadata.shape}, and the source has {source.shape}")
+    return CopyJob(source, stored, is_new, device, run.room_bytes(device))

@@ -1,0 +1,189 @@
+"""Arrays as dask arrays and back, in blocks of whole shards that stay on the GPU."""
+
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zarr_gpu.api.creating import create_array, place_in
+from zarr_gpu.array import Array
+from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, shape_of
+from zarr_gpu.engine.results import gpu_for
+from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.hierarchy.overlap import is_same_node, overwrites, places_read
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.imaging.targets import opened_for_job
+from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
+from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.tables import Shape
+from zarr_gpu.views import Indexable
+
+Chunks: TypeAlias = tuple[Shape, ...]  # along each axis, the length of every block
+
+
+def _dask() -> Any:
+    try:
+        import dask.array
+    except ImportError as error:
+        raise UnsupportedError(f"this needs dask; install the dask extra: {error}") from error
+    return dask
+
+
+def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
+    """An array or view as a dask array, whose blocks are CuPy arrays if it is read to a GPU.
+
+    Automatic blocks are whole shards, up to dask's `array.chunk-size`. `chunks` may be anything that dask takes.
+    """
+    if not isinstance(source, Indexable):
+        raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
+    name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
+    return blocks_to_dask(_Reader(source), block_chunks(source, chunks), meta_of(source), name)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    source: Indexable
+
+    def __call__(self, box: Box) -> Any:
+        return self.source[(*box, ...)]
+
+
+@dataclass(frozen=True)
+class _BlockTask:
+    read: Callable[[Box], Any]
+    name: str
+
+    def __call__(self, block_info: Any = None) -> Any:
+        return self.read(tuple(slice(*bounds) for bounds in block_info[None]["array-location"]))
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+
+def blocks_to_dask(read: Callable[[Box], Any], chunks: Chunks, meta: Any, name: str) -> Any:
+    """The dask array whose blocks are what `read` returns for their slices, untouched."""
+    return _dask().array.map_blocks(_BlockTask(read, name), chunks=chunks, dtype=meta.dtype, meta=meta, name=name)
+
+
+def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
+    """An empty array of the kind that a read gives."""
+    wanted = source.dtype if dtype is None else np.dtype(dtype)
+    gpu = gpu_for(source._stored, wanted)
+    return (np if gpu is None else gpu).empty((0,) * source.ndim, wanted)
+
+
+def block_chunks(source: Indexable, chunks: Any = "auto") -> Chunks:
+    dask, grid = _dask(), _grid_of(source)
+    if not (isinstance(chunks, str) and chunks == "auto"):
+        sized = source.dtype if not source.dtype.hasobject else np.dtype(np.complex128)  # dask refuses unsized items
+        return dask.array.core.normalize_chunks(chunks, source.shape, dtype=sized, previous_chunks=grid.largest_shape)
+    return _whole_objects(source.shape, grid, source.dtype.itemsize)
+
+
+def _whole_objects(shape: Shape, grid: ChunkGrid, item_bytes: int) -> Chunks:
+    dask, ones = _dask(), (1,) * len(shape)
+    items = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(item_bytes, 1)
+    tiling = choose_tiling(shape, grid, ones, (0,) * len(shape), items, items)
+    return tuple(
+        tuple(np.diff(axis.start_of(np.arange(count) * step), append=size).tolist()) or (0,)
+        for axis, count, step, size in zip(grid.axes, tiling.counts, tiling.steps, shape, strict=True)
+    )
+
+
+def _grid_of(source: Indexable) -> ChunkGrid:
+    """How the stored objects cut an array or a view."""
+    grid, selection = source._stored.metadata.grid, source._selection or Selection.whole(source.shape)
+    axes: list[GridAxis] = [RegularAxis(1)] * source.ndim
+    for line, axis in zip(selection.maps, grid.axes, strict=True):
+        if isinstance(line, Line) and line.dim is not None and line.step and source.shape[line.dim]:
+            axes[line.dim] = _along(line, source.shape[line.dim], axis)
+    return ChunkGrid(tuple(axes))
+
+
+def _along(line: Line, size: int, axis: GridAxis) -> GridAxis:
+    if line.step != 1:
+        return RegularAxis(max(1, axis.longest // abs(line.step)))
+    if line.start == 0:
+        return axis
+    first, last = axis.chunk_at(np.array([line.start, line.start + size - 1]))
+    lengths = np.diff(axis.start_of(np.arange(first + 1, last + 2)), prepend=line.start)
+    return VaryingAxis(tuple((length, 1) for length in lengths.tolist()))
+
+
+def from_dask(
+    values: Any, target: Any, *, region: Box | None = None, compute: bool = True, client: Any = None, **creation: Any
+) -> Any:
+    """Stores a dask array of NumPy or CuPy blocks, cut anew where needed so that no shard has two writers.
+
+    `target` is an open array, of which `region` may name a part, or a store in which one is created with the keywords
+    of `create_array`. Returns the array; or without `compute`, a dask object that writes when it is computed.
+    """
+    dask = _dask()
+    if not isinstance(values, dask.array.Array):
+        raise TypeError(f"from_dask takes a dask array, not {type(values).__name__}")
+    if np.isnan(values.shape).any():
+        raise ValueError("the shape of this dask array is unknown; call its compute_chunk_sizes() first")
+    array = _target_for(values, target, region, creation)
+    part = array.lazy[(*_checked_region(region, array, values.shape), ...)]
+    grid = _grid_of(part)
+    if values.size and not all(map(_ends_on_objects, values.chunks, grid.axes)):
+        values = values.rechunk(_whole_objects(values.shape, grid, values.dtype.itemsize))
+    writing = dask.array.store(values, _Writer(part, array._place.name), lock=False, compute=False)
+    if not compute:
+        return writing
+    dask.compute(writing, **({} if client is None else {"scheduler": client}))
+    return array
+
+
+def _target_for(values: Any, target: Any, region: Box | None, creation: dict[str, Any]) -> Array:
+    if isinstance(target, Array):
+        opened_for_job(target, creation, durable=False)
+        _refuse_in_place(target._place, any(is_same_node(source, target._place) for source in places_read(values)))
+        return target
+    if region is not None:
+        raise TypeError("region is for a target that is an open array")
+    if creation.get("overwrite"):
+        place = place_in(target, creation.get("path") or creation.get("name"), True, creation.get("storage_options"))
+        _refuse_in_place(place, any(overwrites(place, source) for source in places_read(values)))
+    return create_array(target, **{"shape": values.shape, "dtype": values.dtype} | creation)
+
+
+def _refuse_in_place(target: Place, is_read: bool) -> None:
+    if is_read:
+        raise ValueError(f"{target.name} is both source and target, and a block could be read after it is written")
+
+
+def _checked_region(region: Box | None, array: Array, shape: Shape) -> Box:
+    given = () if region is None else region if isinstance(region, tuple) else (region,)
+    if len(given) > array.ndim or not all(isinstance(part, slice) and part.step in (None, 1) for part in given):
+        raise ValueError(f"region must be up to {array.ndim} slices without steps, not {region!r}")
+    parts = (*given, *[slice(None)] * (array.ndim - len(given)))
+    box = tuple(slice(*part.indices(size)[:2]) for part, size in zip(parts, array.shape, strict=True))
+    if shape_of(box) != shape:
+        raise ValueError(f"{array._place.name}: the values have shape {shape}, and the region has {shape_of(box)}")
+    return box
+
+
+def _ends_on_objects(lengths: Shape, axis: GridAxis) -> bool:
+    cuts = np.cumsum(lengths[:-1], dtype=np.int64)
+    return bool((axis.start_of(axis.chunk_at(cuts)) == cuts).all())
+
+
+@dataclass(frozen=True)
+class _Writer:
+    part: Indexable
+    name: str
+    process: int = field(default_factory=os.getpid)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # so that dask never takes a write as done before
+
+    def __setitem__(self, box: Box, values: Any) -> None:
+        if self.name.startswith("memory:") and (self.process, self.name) != (os.getpid(), self.part._stored.name):
+            raise ValueError(f"{self.name} is in one process's memory, where a cluster's workers cannot write")
+        self.part[(*box, ...)] = values
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
