@@ -1,11 +1,13 @@
 """Every ```python block of the README and docs/ runs: in order within its page, in an empty folder."""
 
+import os
 import re
 import textwrap
 from importlib.util import find_spec
 
 import pytest
 
+from tests import emulator
 from tests.project.processes import CHECKOUT, run_python
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
@@ -13,6 +15,13 @@ BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1``` *$", re.MULTILINE | re.DOTALL
 
 # Only `make test-frameworks` or `make test-remote` installs these, and each runs this file again.
 LARGE_PACKAGES = {"torch", "jax", "icechunk", "virtualizarr", "kerchunk"}
+
+ON_EMULATOR = """
+import runpy, sys
+from tests import emulator
+emulator.install()
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 def script_of(page):
@@ -29,15 +38,20 @@ def test_blocks_keep_their_lines_and_other_languages_are_left_out():
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text("utf-8"))], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
-    code = script_of(page.read_text("utf-8"))
+@pytest.mark.parametrize("auto", ["cpu", "cuda"])
+def test_examples_run(page, auto, tmp_path):
+    code, emulated = script_of(page.read_text("utf-8")), auto == "cuda" and emulator.installed()
     for package in LARGE_PACKAGES.intersection(re.findall(r'(?:import |from |framework=")(\w+)', code)):
         if not find_spec(package):
             pytest.skip(f"needs {package}")
+        if emulated and package in ("torch", "jax"):
+            pytest.skip(f"{package} cannot use the emulator's memory")
     script, folder = tmp_path / f"{page.stem}_examples.py", tmp_path / "empty"
     script.write_text(code, "utf-8")
     folder.mkdir()
-    result = run_python(script, cwd=folder)
+    environment = os.environ | {"ZARR_GPU_DEVICE": auto}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), environment.get("PYTHONPATH")]))
+    result = run_python(*(["-c", ON_EMULATOR] if emulated else []), script, cwd=folder, env=environment)
     assert result.returncode == 0, result.stderr
 
 

@@ -27,7 +27,7 @@ class Sink:
         self._job, self._writer, self._watch = job, writer, watch
         self._firsts: list[int] = job.firsts[0].tolist()
         self._overhangs = np.logical_or.reduceat(job.overhangs, job.firsts[0][:-1])
-        self._is_guarded = self._overhangs.any(axis=1)
+        self._is_guarded = np.logical_or.reduce(self._overhangs, axis=1)
         self._merges = threading.Semaphore(fitting_in_memory(job.stored, 0))
         self._turn = threading.Condition()
         self._open: dict[int, ShardStream | Draft] = {}
