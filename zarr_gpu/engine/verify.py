@@ -1,0 +1,144 @@
+"""Fetches and decodes every stored chunk on the host route, and goes on past damage."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from zarr_gpu.engine.host_read import decode_on_host
+from zarr_gpu.engine.inventory import BATCH_CHUNKS, BadIndex, Objects, Spans, stored_chunks, stored_objects
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.locate import Located, Part, Ranges
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.target import Target
+from zarr_gpu.errors import CorruptChunkError, StoreError
+from zarr_gpu.limits import MiB
+from zarr_gpu.plan.planner import empty_plan
+from zarr_gpu.stores.base import Reader
+from zarr_gpu.tables import Bytes, Shape, Table, cut_by_weight
+
+# Stored bytes between two reports: often enough for a progress bar, and work enough for all cores.
+_STEP_BYTES = 256 * MiB
+# At 1,000 requests a second, asking for this many keys takes three hours.
+MAX_PROBES = 10_000_000
+# Each failure of a remote store has used up all its retries, so this many in a row mean that it is gone.
+_FAILURES_IN_A_ROW = 4
+
+
+class Finding(NamedTuple):
+    kind: Literal["chunk", "index", "unreadable"]
+    key: str  # within the array
+    cause: str
+    region: list[tuple[int, int]]  # along each axis, the start and stop of the values that are affected
+
+
+@dataclass
+class Step:
+    chunks: int = 0
+    stored_bytes: int = 0
+    findings: list[Finding] = field(default_factory=list)
+
+
+def verify(stored: StoredArray) -> Iterator[Step]:
+    stored = replace(stored, cache=None, options=replace(stored.options, missing="fill"))
+    grids, failures = stored.layout.grids, 0
+    chunks_per_object = math.prod(grids[0].largest_shape) / math.prod(grids[-1].largest_shape)
+    for objects in stored_objects(stored, MAX_PROBES):
+        # Few enough that their findings can be held back until the store has served them all.
+        for begin, end in cut_by_weight(objects.sizes / _STEP_BYTES + chunks_per_object / BATCH_CHUNKS, 1):
+            for step in _check_together(stored, objects.take(slice(begin, end))):
+                yield step
+                failed = any(finding.kind == "unreadable" for finding in step.findings) and not step.chunks
+                failures = failures + 1 if failed else 0
+                if stored.store.concurrency and failures == _FAILURES_IN_A_ROW:
+                    raise StoreError(f"{stored.name}: gave up after {failures} objects in a row could not be read")
+
+
+def _check_together(stored: StoredArray, objects: Objects) -> Iterator[Step]:
+    """One object that the store cannot serve fails a whole fetch, and is then looked for."""
+    count = len(objects.sizes)
+    try:
+        yield from _check(stored, objects) if count == 1 else list(_check(stored, objects))
+    except (StoreError, CorruptChunkError) as error:  # an archive checks its members itself
+        if count == 1:
+            yield Step(findings=[_unreadable(stored, Spans.of(stored, objects), 0, str(error))])
+            return
+        for row in range(count):
+            yield from _check_together(stored, objects.take([row]))
+
+
+def _check(stored: StoredArray, objects: Objects) -> Iterator[Step]:
+    whole, other_bytes = Spans.of(stored, objects), int(objects.sizes.sum())  # indexes and gaps remain of these
+    with stored.store.snapshot() as reader:
+        for found in stored_chunks(stored, reader, whole):
+            if isinstance(found, BadIndex):
+                key = found.key.removeprefix(stored.prefix)
+                yield Step(findings=[Finding("index", key, found.cause, _region(stored, found.depth, found.origin))])
+                continue
+            for begin, end in cut_by_weight(found.size, _STEP_BYTES):
+                step = _decode(stored, reader, found.take(slice(begin, end)))
+                other_bytes -= step.stored_bytes
+                yield step
+    yield Step(stored_bytes=other_bytes)
+    for row in np.flatnonzero(whole.changed).tolist():
+        yield Step(findings=[_unreadable(stored, whole, row, "it was replaced while it was being checked")])
+
+
+class _Checker:
+    """A sink that keeps nothing but what is wrong."""
+
+    def __init__(self, stored: StoredArray) -> None:
+        self._chain = stored.layout.chain
+        self.damage: dict[int, str] = {}
+
+    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
+        try:
+            self._chain.decode(data, shape, scratch)
+        except CorruptChunkError as error:
+            self.damage[row] = str(error)
+
+    def absent(self, row: int) -> None:
+        """Deleted since the listing."""
+
+
+def _decode(stored: StoredArray, reader: Reader, chunks: Spans) -> Step:
+    limit_bytes = stored.layout.chain.stored_limit(stored.layout.grid.largest_shape)
+    damage = {
+        row: f"{chunks.size[row]} bytes are stored, and such a chunk takes at most {limit_bytes}"
+        for row in np.flatnonzero(chunks.size > limit_bytes).tolist()
+    }
+    if len(rows := np.flatnonzero(chunks.size <= limit_bytes)):
+        checker = _Checker(stored)
+        decode_on_host([(Part(_located(stored, reader, chunks.take(rows)), 0, len(rows)), checker)])
+        damage |= {int(rows[row]): cause for row, cause in checker.damage.items()}
+    findings = [
+        Finding("chunk", _key(stored, chunks, row), cause, _region(stored, -1, chunks.origins[row]))
+        for row, cause in sorted(damage.items())
+    ]
+    return Step(len(chunks.size), int(chunks.size.sum()), findings)
+
+
+def _located(stored: StoredArray, reader: Reader, chunks: Spans) -> Located:
+    plan = replace(empty_plan((0,), chunks.origins.shape[1]), chunks=stored.layout.grid.chunks_at(chunks.origins))
+    job, count = Job(stored, plan, Target(None)), len(chunks.object)
+    if not stored.layout.levels:
+        return Located(job, reader, stored.keys(plan.chunks), np.arange(count), np.zeros(count, bool))
+    ranges = Ranges(chunks.start, chunks.size, chunks.version, stored.store.gap_bytes)
+    return Located(job, reader, chunks.keys, chunks.object, chunks.changed, ranges)
+
+
+def _unreadable(stored: StoredArray, objects: Spans, row: int, cause: str) -> Finding:
+    return Finding("unreadable", _key(stored, objects, row), cause, _region(stored, 0, objects.origins[row]))
+
+
+def _key(stored: StoredArray, spans: Spans, row: int) -> str:
+    return spans.keys[spans.object[row]].removeprefix(stored.prefix)
+
+
+def _region(stored: StoredArray, depth: int, origin: Table) -> list[tuple[int, int]]:
+    grid = stored.layout.grids[depth]
+    lengths = grid.shapes_of(grid.chunks_at(origin[None]))[0].tolist()
+    axes = zip(origin.tolist(), lengths, stored.metadata.shape, strict=True)
+    return [(start, min(start + length, size)) for start, length, size in axes]
