@@ -2,45 +2,88 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from typing import NoReturn
 
-from zarr_gpu.cli import commands
+from zarr_gpu import __version__
+from zarr_gpu.cli import commands, output
+from zarr_gpu.cli.output import FAILED, MISUSED
 from zarr_gpu.errors import ZarrError
 
 # What a wrong argument, path or store raises. Anything else is a fault of ours, and keeps its traceback.
 _MISTAKES = (ZarrError, OSError, ValueError, MemoryError)
+_EXIT_CODES = "Exit codes: 0 done, 1 failed, 2 wrong command line, 3 done and found problems, 130 interrupted."
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise _UsageError(" ".join(map(output.without_credentials, message.split(" "))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = arguments.run(arguments)
+        status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would otherwise fail again when it flushes at exit.
+    except OSError as error:
+        # Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except _MISTAKES as error:
-        print(f"zarr-gpu: {error}", file=sys.stderr)
-        return 1
+        if isinstance(error, BrokenPipeError):  # the reader has left, as `head` does
+            return 128 + signal.SIGPIPE
+        return _fail(False, "OSError", f"cannot write the output: {error}", FAILED)
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("zarr-gpu", description="Read and write Zarr in GPU memory.")
-    parser.add_argument("--version", action="version", version=version("zarr_gpu"))
+def _run(argv: Sequence[str]) -> int:
+    as_json = "--json" in argv
+    try:
+        arguments = _parse(argv)
+        return int(arguments.run(arguments))
+    except _UsageError as error:
+        raise SystemExit(_fail(as_json, "UsageError", str(error), MISUSED)) from None
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+        return _fail(True, "KeyboardInterrupt", "interrupted", status) if as_json else status
+    except BrokenPipeError:
+        raise
+    except _MISTAKES as error:
+        return _fail(as_json, type(error).__name__, str(error) or "out of memory", FAILED)
+
+
+def _fail(as_json: bool, kind: str, message: str, status: int) -> int:
+    if as_json:
+        print(output.json_text({"error": {"type": kind, "message": message}}))
+    else:
+        output.note(message)
+    return status
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser("zarr-gpu", description="Read and write Zarr in GPU memory.", epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = (command.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(found.name, help=summary, description=command.__doc__)
+        subparser = subparsers.add_parser(
+            found.name, help=summary, description=command.__doc__, epilog=_EXIT_CODES, allow_abbrev=False
+        )
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
-    return parser
+        subparser.add_argument("--json", action="store_true", help="print one JSON object, for an error too")
+        subparser.set_defaults(run=command.run, parser=subparser)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:  # only an option's name is repeated, since what follows it may be a credential
+        names = [word.partition("=")[0] if word[:2] == "--" else word[:2] for word in unknown if word[:1] == "-"]
+        arguments.parser.error(f"unknown option {names[0]}" if names else "too many arguments")
+    return arguments

@@ -13,7 +13,7 @@ from zarr_gpu.errors import DeviceError
 # cudaError_t
 OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
 
-_DRIVER = "libcuda.so.1"
+DRIVER = "libcuda.so.1"
 _FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA started; "
     'start workers with the "spawn" method, or use device="cpu" in them'
@@ -39,7 +39,7 @@ def driver_present() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     try:
-        ctypes.CDLL(_DRIVER)
+        ctypes.CDLL(DRIVER)
     except OSError:
         return False
     return True
@@ -74,7 +74,7 @@ def _import_packages() -> Any:
         import_module("nvidia.libnvcomp")
         if "cupy" in sys.modules or not driver_present() or not find_spec("cupy"):
             return import_module("cupy")
-        starting = threading.Thread(target=ctypes.CDLL(_DRIVER).cuInit, args=(0,))  # while CuPy takes its second
+        starting = threading.Thread(target=ctypes.CDLL(DRIVER).cuInit, args=(0,))  # while CuPy takes its second
         starting.start()
         try:
             return import_module("cupy")

@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 from zarr_gpu.api.creating import create_array
 from zarr_gpu.api.opening import open_array
 from zarr_gpu.array import Array
+from zarr_gpu.cli import output
+from zarr_gpu.cli.arguments import add_device
 from zarr_gpu.errors import ZarrError
 
 SHAPE, SHARDS, CHUNKS = (256, 512, 512), (128, 256, 256), (32, 32, 64)
@@ -19,7 +21,7 @@ CROP, CROP_COUNT = (64, 64, 64), 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,17 +29,29 @@ def run(arguments: argparse.Namespace) -> int:
         array = create_array(
             folder, shape=SHAPE, dtype="uint16", chunks=CHUNKS, shards=SHARDS, device=arguments.device, durable=False
         )
-        print(f"device  {array.device}, so arrays are {array.xp.__name__}.ndarray")
         volume = _volume()
         array[...] = volume
-        stored_bytes = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-        print(f"wrote   {SHAPE} uint16 in shards of {SHARDS}: {volume.nbytes / 1e6:.0f} MB as {stored_bytes / 1e6:.0f}")
-
         array = open_array(folder, device=arguments.device)
-        _read_whole(array, volume)
-        _read_crops(array, volume)
-    print("All values are right.")
-    return 0
+        document = {
+            "device": array.device,
+            "module": array.xp.__name__,
+            "route": array.explain(...).route,
+            "bytes": volume.nbytes,
+            "stored_bytes": sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()),
+            "bytes_per_second": volume.nbytes / _time_and_check(array.read, volume),
+            "crops_per_second": CROP_COUNT / _time_crops(array, volume),
+        }
+    output.show(arguments.json, document, _lines(document))
+    return output.DONE
+
+
+def _lines(document: dict[str, Any]) -> Iterator[str]:
+    megabytes = f"{document['bytes'] / 1e6:.0f} MB as {document['stored_bytes'] / 1e6:.0f}"
+    yield f"device  {document['device']}, so arrays are {document['module']}.ndarray"
+    yield f"wrote   {SHAPE} uint16 in shards of {SHARDS}: {megabytes}"
+    yield f"whole   {document['bytes_per_second'] / 1e9:.2f} GB/s on the {document['route']} route"
+    yield f"crops   {document['crops_per_second']:,.0f} a second, as a float32 batch of {(CROP_COUNT, *CROP)}"
+    yield "All values are right."
 
 
 def _volume() -> np.ndarray:
@@ -50,16 +64,10 @@ def _volume() -> np.ndarray:
     return volume
 
 
-def _read_whole(array: Array, volume: np.ndarray) -> None:
-    seconds = _time_and_check(array.read, volume)
-    print(f"whole   {volume.nbytes / 1e9 / seconds:.2f} GB/s on the {array.explain(...).route} route")
-
-
-def _read_crops(array: Array, volume: np.ndarray) -> None:
+def _time_crops(array: Array, volume: np.ndarray) -> float:
     origins = np.random.default_rng(1).integers(0, np.subtract(SHAPE, CROP) + 1, (CROP_COUNT, len(CROP)))
     expected = np.lib.stride_tricks.sliding_window_view(volume, CROP)[tuple(origins.T)]
-    seconds = _time_and_check(lambda: array.read_boxes(origins, CROP, dtype="float32"), expected)
-    print(f"crops   {CROP_COUNT / seconds:,.0f} a second, as a float32 batch of {expected.shape}")
+    return _time_and_check(lambda: array.read_boxes(origins, CROP, dtype="float32"), expected)
 
 
 def _time_and_check(read: Callable[[], Any], expected: np.ndarray) -> float:

@@ -1,0 +1,116 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+from tests.cli.helpers import contents, sample, write
+from zarr_gpu.cli.commands import copy
+
+VALUES = sample((16, 24))
+
+
+def inner_codecs(folder):
+    codecs = json.loads(Path(folder, "zarr.json").read_text())["codecs"]
+    return codecs[0]["configuration"]["codecs"] if codecs[0]["name"] == "sharding_indexed" else codecs
+
+
+@pytest.mark.parametrize("source", ["old", "old.zip"])
+def test_a_v2_hierarchy_becomes_v3_in_a_new_layout(cli, device, source):
+    root = zarr.open_group("old", mode="w", zarr_format=2, attributes={"title": "scan"})
+    root.create_array("raw/0", data=VALUES, chunks=(3, 24))
+    root.create_array("time", data=np.arange(5.0))
+    shutil.make_archive("old", "zip", "old")
+    result = cli("copy", source, "new", "--chunks", "all,4", "--shards", "16x8", "--device", device, "--json")
+    assert (result.status, result.json["target"]) == (0, os.path.abspath("new"))
+    new = zarr.open_group("new", mode="r", zarr_format=3)
+    assert (dict(new.attrs), new["raw/0"].chunks, new["raw/0"].shards) == ({"title": "scan"}, (16, 4), (16, 8))
+    np.testing.assert_array_equal(new["raw/0"][...], VALUES)
+    np.testing.assert_array_equal(new["time"][...], np.arange(5.0))
+
+
+def test_n5_into_a_zip_of_v2(cli):
+    metadata = {"dimensions": [16, 24], "blockSize": [5, 5], "dataType": "uint16", "compression": {"type": "gzip"}}
+    spec = {"driver": "n5", "kvstore": f"file://{os.getcwd()}/n", "metadata": metadata}
+    tensorstore.open(spec, create=True).result().write(VALUES).result()
+    assert cli("copy", "n", "new.zip", "--zarr-format", 2, "--compressor", "gzip:1", "--no-filters").status == 0
+    with zarr.storage.ZipStore("new.zip", mode="r") as store:
+        np.testing.assert_array_equal(zarr.open_array(store, mode="r", zarr_format=2)[...], VALUES.T)
+
+
+@pytest.mark.parametrize(
+    ("words", "names", "settings"),
+    [
+        ([], ["transpose", "bytes", "gzip"], {}),
+        (["--compressor", "none", "--no-filters"], ["bytes"], {}),
+        (["--compressor", "zstd:7"], ["transpose", "bytes", "zstd", "crc32c"], {"level": 7}),
+        (["--compressor", "blosc-lz4:2"], ["transpose", "bytes", "blosc", "crc32c"], {"cname": "lz4", "clevel": 2}),
+        (["--compressor", '{"name": "zstd"}'], ["transpose", "bytes", "zstd"], {}),
+    ],
+)
+def test_codecs_are_kept_or_replaced(cli, words, names, settings):
+    transpose = {"name": "transpose", "configuration": {"order": [1, 0]}}
+    write("a", VALUES, chunks=(4, 4), shards=(8, 8), filters=[transpose], compressors="gzip")
+    assert cli("copy", "a", "b", *words).status == 0
+    codecs = inner_codecs("b")
+    assert [codec["name"] for codec in codecs] == names
+    assert {name: codecs[2]["configuration"][name] for name in settings} == settings
+    assert zarr.open_array("b").shards == (8, 8)
+    np.testing.assert_array_equal(zarr.open_array("b")[...], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["a", "--overwrite"], "own source"),
+        (["link", "--overwrite"], "own source"),
+        (["a/inside"], "own source"),
+        ([".", "--overwrite"], "own source"),
+        ([""], "empty"),
+        (["taken"], "--overwrite"),
+        (["taken", "--overwrite", "--chunks", "2,2,2"], "chunks"),
+        (["taken", "--overwrite", "--compressor", "zstd:99999"], "level"),
+        (["new", "--compressor", "rar"], "expected zstd"),
+        (["new", "--compressor", "[1]"], "expected zstd"),
+        (["new", "--compressor", '["mystery"]'], "mystery"),
+        (["new", "--chunks", "3,3", "--shards", "4,4"], "divide"),
+        (["new", "--zarr-format", "2", "--shards", "auto"], "shard"),
+        (["new", "--rank", "2", "--world-size", "2"], "rank"),
+        (["new", "--device", "cuda:99"], "cuda"),
+    ],
+)
+def test_a_mistake_changes_nothing(cli, words, text):
+    write("a", VALUES)
+    write("taken", sample(3))
+    os.symlink("a", "link")
+    before, result = contents("."), cli("copy", "a", *words)
+    assert result.status in (1, 2)
+    assert text in result.err.splitlines()[-1]
+    assert contents(".") == before
+
+
+def test_an_interrupted_copy_is_finished_by_the_same_command(cli, monkeypatch):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    root = zarr.open_group("g", mode="w")
+    for name in "abc":
+        root.create_array(name, data=VALUES)
+    with monkeypatch.context() as patch:
+        real = copy.copy
+        patch.setattr(copy, "copy", lambda *stores, **keywords: real(*stores, **keywords | {"progress": interrupt}))
+        assert cli("copy", "g", "new", "--resume").status == 130
+    assert cli("copy", "g", "new", "--resume").status == 0
+    for name in "abc":
+        np.testing.assert_array_equal(zarr.open_array(f"new/{name}")[...], VALUES)
+
+
+def test_jobs_share_a_copy(cli):
+    write("a", VALUES, chunks=(4, 4))
+    assert [cli("copy", "a", "b", "--rank", rank, "--world-size", 2).status for rank in (1, 0)] == [0, 0]
+    np.testing.assert_array_equal(zarr.open_array("b")[...], VALUES)

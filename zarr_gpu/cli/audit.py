@@ -1,0 +1,102 @@
+"""What `verify` finds in a hierarchy: bad documents, consolidated copies that are out of date, and damaged chunks."""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from zarr_gpu.array import Array
+from zarr_gpu.cli.survey import Node, Survey
+from zarr_gpu.engine.inventory import stored_objects
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.errors import MetadataError, ZarrError
+from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
+from zarr_gpu.hierarchy.place import join
+from zarr_gpu.hierarchy.stored_arrays import stored_array
+from zarr_gpu.options import Options
+
+# Each finds a changed bit by itself.
+_CHECKSUMS = {"crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3", "gzip", "zlib", "bz2"}
+
+
+class Problem(NamedTuple):
+    path: str  # of the node, from the root
+    kind: str
+    key: str | None
+    cause: str
+    region: list[tuple[int, int]] | None = None
+
+
+def failure(path: str, error: Exception) -> Problem:
+    return Problem(path, "metadata" if isinstance(error, MetadataError) else "unchecked", None, str(error))
+
+
+def document_problems(survey: Survey) -> Iterator[Problem]:
+    paths = sorted(survey.nodes)
+    for path, node in survey.nodes.items():
+        if node.error:
+            yield failure(path, node.error)
+        elif node.array is None or not path:
+            try:
+                catalog = find_with_catalog(node.place, [survey.zarr_format])[1]
+            except ZarrError as error:
+                yield failure(path, error)
+                continue
+            if catalog:
+                yield from _stale_entries(survey, path, catalog, _below(path, paths))
+
+
+def _below(group: str, paths: list[str]) -> set[str]:
+    """`paths` is sorted, and "0" is the character after the slash."""
+    return set(paths[bisect_left(paths, f"{group}/") : bisect_left(paths, f"{group}0")] if group else paths[1:])
+
+
+def _stale_entries(survey: Survey, group: str, catalog: Catalog, present: set[str]) -> Iterator[Problem]:
+    """Readers believe the copy, so they would miss a member or misread its chunks."""
+    copied = {join(group, path) for path in catalog.walk(catalog.root, None)}
+    for path in sorted(copied | present):
+        if path not in present:
+            cause = "has it, and the store does not"
+        elif survey.nodes[path].error:
+            continue
+        elif path not in copied:
+            cause = "lacks it"
+        elif not _agrees(survey.nodes[path], catalog):
+            cause = "differs from its own document"
+        else:
+            continue
+        yield Problem(path, "stale", None, f"the consolidated metadata of {catalog.root.name} {cause}")
+
+
+def _agrees(node: Node, catalog: Catalog) -> bool:
+    copy = catalog.find(node.place)
+    if copy is None or copy.node_type != node.metadata.node_type:
+        return False
+    if node.array is None:
+        return True
+    try:
+        return _meaning(stored_array(node.place, copy, Options())) == _meaning(node.array._opened)
+    except ZarrError:
+        return False
+
+
+def _meaning(stored: StoredArray) -> Hashable:
+    """What decides the values that are read. Writers spell the same documents differently in their copies."""
+    metadata, layout = stored.metadata, stored.layout
+    fill = repr(metadata.fill) if metadata.dtype.hasobject else metadata.fill.tobytes()
+    levels = tuple((level.axes, level.index_at_start, level.index_chain.signature) for level in layout.levels)
+    return metadata.shape, metadata.dtype, metadata.key_encoding, fill, layout.grids, levels, layout.chain.signature
+
+
+def has_checksum(array: Array) -> bool:
+    return any(
+        stage.name in _CHECKSUMS or (stage.name == "zstd" and stage.configuration["checksum"])
+        for stage in array._opened.layout.chain.stages
+    )
+
+
+def listed_bytes(array: Array) -> int:
+    """0 where it cannot be had from a listing."""
+    with suppress(ZarrError):
+        return sum(int(objects.sizes.sum()) for objects in stored_objects(array._stored, most_probes=0))
+    return 0

@@ -1,0 +1,149 @@
+"""Opens the store of a command line, and finds its nodes without stopping at one that is damaged."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from zarr_gpu.array import Array
+from zarr_gpu.cli import output
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnsupportedError, ZarrError
+from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
+from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_nodes, walk
+from zarr_gpu.hierarchy.place import Place, normal_path
+from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
+from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.metadata.parse import check_group
+from zarr_gpu.options import Options
+from zarr_gpu.stores.base import Store
+from zarr_gpu.stores.resolve import open_store
+
+_BAD_DOCUMENT = (MetadataError, UnsupportedError)
+# Where there is no node, this many folders are searched for one to suggest.
+_HINTED_FOLDERS = 20
+
+
+def open_location(location: str, options: Mapping[str, Any], writable: bool = False) -> Store:
+    if not location:
+        raise ValueError("the name of the store is empty")
+    try:
+        return open_store(location, writable=writable, storage_options=options)
+    except ZarrError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ImportError) as error:  # an option of the wrong type
+        from zarr_gpu.stores.remote.secrets import describe
+
+        cause = describe(error, options).partition(": ")[2]
+        raise ValueError(f"cannot open {output.without_credentials(location)}: {cause}") from None
+
+
+def place_of(arguments: argparse.Namespace) -> Place:
+    return Place(open_location(arguments.store, arguments.storage_option), normal_path(arguments.path))
+
+
+@dataclass(frozen=True)
+class Node:
+    place: Place
+    metadata: NodeMetadata  # an empty group where its document could not be read
+    array: Array | None = None
+    error: ZarrError | None = None  # why it cannot be opened
+
+
+class Survey:
+    """`nodes` is by path from the root, which is "", with parents first.
+
+    With `own_documents`, consolidated metadata only names the members, and only where the store has no listings.
+    """
+
+    def __init__(self, root: Place, max_depth: int | None = None, own_documents: bool = False) -> None:
+        self._errors: dict[str, ZarrError] = {}
+        self.catalog: Catalog | None = None
+        self.catalog_error: ZarrError | None = None
+        found = {"": self._find_root(root)}
+        self.zarr_format = found[""].zarr_format
+        if found[""].node_type == "group" and max_depth != 0:
+            found |= self._members(root, None if max_depth is None else max_depth - 1, own_documents)
+        if own_documents and self.catalog:
+            found[""] = self._find([root], [self.zarr_format])[0] or found[""]
+        self.nodes = {path: self._open(root.child(path), metadata) for path, metadata in found.items()}
+
+    def _find_root(self, root: Place) -> NodeMetadata:
+        for zarr_format in ALL_FORMATS:
+            try:
+                node, self.catalog = find_with_catalog(root, [zarr_format])
+            except _BAD_DOCUMENT as error:
+                node = self._find([root], [zarr_format])[0]
+                if node is None:
+                    raise
+                self.catalog_error = None if root.path in self._errors else error
+            if node is not None:
+                return node
+        raise NodeNotFoundError(f"{root.name}: there is no Zarr array or group here{_hint(root)}")
+
+    def _members(self, root: Place, max_depth: int | None, own_documents: bool) -> dict[str, NodeMetadata]:
+        if self.catalog and not own_documents:
+            return self.catalog.walk(root, max_depth)
+        if self.zarr_format == "n5" and self._errors:
+            return {}
+        try:
+            return dict(self._without_debris(root, walk(root, self.zarr_format, max_depth, self._find)))
+        except UnsupportedError as error:  # the store cannot be listed
+            if not self.catalog:
+                self._errors.setdefault(root.path, error)
+                return {}
+        paths = list(self.catalog.walk(root, max_depth))
+        nodes = self._find([root.child(path) for path in paths], [self.zarr_format])
+        return {path: node for path, node in zip(paths, nodes, strict=True) if node}
+
+    def _without_debris(self, root: Place, nodes: dict[str, NodeMetadata]) -> Iterator[tuple[str, NodeMetadata]]:
+        """In N5 every folder is a group, and so would be the chunk folders of an array whose document is damaged."""
+        for path, node in nodes.items():
+            if self.zarr_format != "n5" or not any(up.path in self._errors for up in root.child(path).ancestors()):
+                yield path, node
+
+    def _find(self, places: Sequence[Place], formats: Sequence[Format]) -> list[NodeMetadata | None]:
+        """A node with a bad document passes for a group, so that what lies below it is still found."""
+        try:
+            return find_nodes(places, formats)
+        except (MetadataError, UnsupportedError, StoreError) as error:
+            if isinstance(error, StoreError) and places[0].store.concurrency:
+                raise  # each further try would take all the retries of a remote store
+            if len(places) == 1:
+                self._errors[places[0].path] = error
+                return [NodeMetadata(formats[0], "group", {}, {})]
+        return self._find(places[: len(places) // 2], formats) + self._find(places[len(places) // 2 :], formats)
+
+    def _open(self, place: Place, metadata: NodeMetadata) -> Node:
+        if place.path in self._errors:
+            return Node(place, metadata, error=self._errors[place.path])
+        try:
+            if metadata.node_type == "array":
+                return Node(place, metadata, Array(with_codecs_checked(stored_array(place, metadata, Options()))))
+            check_group(metadata, place.name)
+        except _BAD_DOCUMENT as error:
+            return Node(place, metadata, error=error)
+        return Node(place, metadata)
+
+
+def _hint(root: Place) -> str:
+    """An archive often has its hierarchy one folder down."""
+    with suppress(ZarrError, ValueError):
+        folders = root.store.list_dir(root.prefix)[1][:_HINTED_FOLDERS]
+        for name, node in zip(folders, find_nodes(list(map(root.child, folders)), ALL_FORMATS), strict=True):
+            if node:
+                return f", but there is one at {output.shell_command([f'--path={root.child(name).path}'])}"
+    return ""
+
+
+def one_array(arguments: argparse.Namespace) -> Array:
+    """The array that was named, or the largest in the group that was."""
+    root = place_of(arguments)
+    nodes = Survey(root).nodes
+    if arrays := [node.array for node in nodes.values() if node.array is not None]:
+        largest = max(arrays, key=lambda array: array.nbytes)
+        if nodes[""].array is None and not arguments.json:
+            output.note(f"taking {largest.path}, the largest array in this group; --path names another")
+        return largest
+    errors = (node.error for node in nodes.values() if node.error)
+    raise next(errors, NodeNotFoundError(f"{root.name} is a group without an array"))

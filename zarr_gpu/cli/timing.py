@@ -1,0 +1,108 @@
+"""Times reads of the stored part of an array, within a budget of time and memory."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from itertools import cycle, takewhile
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from zarr_gpu.array import Array
+from zarr_gpu.cli.layouts import crop_cost, doublings
+from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.engine.inventory import stored_objects
+from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.limits import MiB
+from zarr_gpu.tables import Shape, Table
+
+Size = TypeVar("Size")
+
+# Of one read. Four waves keep every lane of the device route busy.
+MAX_READ_BYTES, MAX_READ_CHUNKS, MAX_BATCH = 512 * MiB, 1 << 18, 256
+# Reads stop growing once one takes this share of a row's time.
+_READ_SHARE = 1 / 4
+# A store without listings is asked for this many keys at most; past that, the objects are taken to be there.
+_PROBES = 1024
+
+
+class Timing(NamedTuple):
+    shape: Shape  # of the largest result
+    reads: int
+    seconds: float
+    nbytes: int
+
+
+def stored_places(array: Array) -> Table:
+    """Coordinates of some stored objects, shuffled. Reads of the unwritten part would only time the fill value."""
+    random = np.random.default_rng(0)
+    try:
+        objects = next(stored_objects(array._stored, _PROBES), None)
+    except UnsupportedError:
+        return random.integers(0, array.metadata.grid.counts(array.shape), (_PROBES, array.ndim))
+    if objects is None:
+        raise ValueError(f"{array._opened.name} has no stored chunk to read")
+    return random.permutation(objects.coordinates)
+
+
+def _affordable(array: Array, shape: Shape, count: int = 1) -> bool:
+    if count * math.prod(shape) * array.dtype.itemsize > MAX_READ_BYTES:
+        return False
+    return count * crop_cost(array.shape, array._opened.layout.grid.largest_shape, shape, 1).chunks <= MAX_READ_CHUNKS
+
+
+def check_crop(array: Array, crop: Shape) -> None:
+    if not _affordable(array, crop):
+        raise ValueError(f"a crop of {crop} is past the limit of {MAX_READ_BYTES} bytes or {MAX_READ_CHUNKS} chunks")
+
+
+def time_blocks(array: Array, places: Table, seconds: float) -> Timing:
+    """The whole array, or blocks of whole chunks and shards."""
+    layout, shape = array._opened.layout, array.shape
+    corners = cycle(array.metadata.grid.starts_of(places).tolist())
+
+    def read(block: Shape) -> Any:
+        starts = [corner - corner % length for corner, length in zip(next(corners), block, strict=True)]
+        return array.read(tuple(slice(start, start + length) for start, length in zip(starts, block, strict=True)))
+
+    blocks = doublings(layout.grid.largest_shape, layout.grids[0].largest_shape, shape)
+    return _time(array, read, [next(blocks), *takewhile(lambda block: _affordable(array, block), blocks)], seconds)
+
+
+def time_crops(array: Array, places: Table, crop: Shape, seconds: float) -> Timing:
+    """Batches of crops, each centred on a random point of a stored object."""
+    grid, random, shape = array.metadata.grid, np.random.default_rng(1), np.array(array.shape)
+
+    def read(count: int) -> Any:
+        objects = places[random.integers(len(places), size=count)]
+        starts = grid.starts_of(objects)
+        centres = starts + random.integers(0, np.minimum(grid.shapes_of(objects), shape - starts))
+        return array.read_boxes((centres - np.array(crop) // 2).clip(0, shape - crop), crop)
+
+    # Crops that share chunks share their decoding, which would flatter a small array.
+    stored_items = min(array.size, len(places) * math.prod(grid.largest_shape))
+    most = stored_items // crop_cost(array.shape, array._opened.layout.grid.largest_shape, crop, 1).decoded_bytes
+    counts = (count for (count,) in doublings((1,), (max(1, min(int(most) // 2, MAX_BATCH)),)))
+    return _time(array, read, takewhile(lambda count: _affordable(array, crop, count), counts), seconds)
+
+
+def _time(array: Array, read: Callable[[Size], Any], sizes: Iterable[Size], seconds: float) -> Timing:
+    """The growing reads also warm up: they compile kernels, pin memory and open connections."""
+    gpu = resolve(array.device)
+
+    def timed(size: Size) -> Timing:
+        start = time.perf_counter()
+        values = read(size)
+        if gpu is not None:
+            gpu.synchronize()
+        return Timing(values.shape, 1, time.perf_counter() - start, values.nbytes)
+
+    for size in sizes:
+        if all(timed(size).seconds > seconds * _READ_SHARE for _ in range(2)):  # once may be a compilation
+            break
+    total = timed(size)
+    while total.seconds < seconds:
+        one = timed(size)
+        shape = max(total.shape, one.shape, key=math.prod)
+        total = Timing(shape, total.reads + 1, total.seconds + one.seconds, total.nbytes + one.nbytes)
+    return total
