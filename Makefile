@@ -47,7 +47,8 @@ test-gpu: compiler ## Run the tests on a real GPU; fails without one
 test-gpu-online: $(call with,test)
 	$(PYTEST) --gpu $(ORDINARY_TESTS)
 
-# Uses the packages that $(PYTHON) has, without changing them. Offline, they must include setuptools.
+# Uses the packages that $(PYTHON) has, without changing them. Offline, they must include setuptools;
+# a missing test package fails the run, after all the tests that do without it.
 test-gpu-borrowed:
 	$(PYTHON) -m venv --clear --without-pip $(BORROWED)
 	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
@@ -55,7 +56,7 @@ test-gpu-borrowed:
 	$(BORROWED)/bin/python -m pip install -q --retries 0 --timeout 10 -e '.[test]' 2>/dev/null || { \
 		echo "Could not fetch packages; using those already installed."; \
 		$(BORROWED)/bin/python -m pip install -q --no-index --no-build-isolation --no-deps -e .; }
-	$(BORROWED)/bin/python -m pytest $(PYTEST_ARGS) --gpu $(ORDINARY_TESTS)
+	$(BORROWED)/bin/python -m pytest $(PYTEST_ARGS) --continue-on-collection-errors --gpu $(ORDINARY_TESTS)
 
 test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)
@@ -63,7 +64,7 @@ test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a loca
 test-frameworks: compiler $(call with,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
 
-test-toolchain: $(call with,test-toolchain $(or $(CUDA_EXTRA),cuda13)) ## Check the GPU code against the real CuPy, nvCOMP and NVRTC; needs no GPU
+test-toolchain: $(call with,test-toolchain $(if $(filter cuda12,$(CUDA_EXTRA)),gds-cuda12,gds)) ## Check the GPU code against the real CuPy, nvCOMP, NVRTC and kvikio; needs no GPU
 	$(PYTEST) tests/toolchain
 
 test-install: ## Install a built wheel and a git URL, and run the demo from each

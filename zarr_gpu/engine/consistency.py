@@ -38,7 +38,7 @@ def read_consistently(
 def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None, is_first_try: bool) -> list[Located]:
     stores = {id(job.stored.store): job.stored.store for job in jobs}
     readers = {name: stack.enter_context(store.snapshot()) for name, store in stores.items()}
-    whole_shards = decoding_gpu is not None and len(jobs) == 1 and routes.wants_whole_shards(jobs[0])
+    whole_shards = decoding_gpu is not None and len(jobs) == 1 and routes.wants_whole_shards(decoding_gpu, jobs[0])
 
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]

@@ -34,6 +34,7 @@ _BLOSC_STREAM_BYTES = 128 * KiB
 # A result this much smaller than a wave is gathered on the host and crosses the bus in one copy.
 _SMALL_RESULT_SHARE = 32
 # Shards go to the device whole only if a wave holds this many, since waves cannot divide them.
+# A store that fills device memory takes any that fit, as it gains most from long reads.
 _SHARDS_PER_WAVE = 4
 
 
@@ -65,8 +66,11 @@ def prefers_device(chain: Chain, decoded_bytes: Table) -> bool:
     return rounds * (_WAVE_SECONDS + serial_seconds) + total_bytes / _DEVICE_RATE < host_seconds
 
 
-def choose_route(gpu: Gpu, jobs: Sequence[Job]) -> Route:
-    """For jobs of one chain, one type and one `decode` option, each with at least one chunk."""
+def choose_route(gpu: Gpu | None, jobs: Sequence[Job]) -> Route:
+    """For jobs of one chain, one type and one `decode` option, each with at least one chunk.
+
+    Without `gpu`, the route that they would take to one with room to spare.
+    """
     stored = jobs[0].stored
     chain, wish = stored.layout.chain, stored.options.decode
     if jobs[0].field is not None or not can_convert(stored.metadata.dtype, jobs[0].target.values.dtype):
@@ -81,7 +85,7 @@ def choose_route(gpu: Gpu, jobs: Sequence[Job]) -> Route:
     ):
         reason = "the host is quicker for these chunks"
     elif (decoder := device_decoder(chain, trusted=wish == "nvcomp")) is None:
-        reason = f"{' + '.join(stage.name for stage in chain.stages)} has no device form"
+        reason = f"{' + '.join(_host_only_stages(chain))} has no device form"
     elif not _chunks_fit(gpu, jobs, decoder):
         reason = "decoding one chunk would exceed the memory budget"
     else:
@@ -91,18 +95,32 @@ def choose_route(gpu: Gpu, jobs: Sequence[Job]) -> Route:
     return Route(reason, None, not is_small and _chunks_fit(gpu, jobs, None))
 
 
-def _chunks_fit(gpu: Gpu, jobs: Sequence[Job], decoder: DeviceDecoder | None) -> bool:
+def _host_only_stages(chain: Chain) -> list[str]:
+    return [
+        f"blosc with {stage.configuration['cname']}" if stage.name == "blosc" else stage.name
+        for stage in chain.stages
+        if device_decoder(Chain(chain.axes, chain.stored_dtype, [stage])) is None
+    ]
+
+
+def _chunks_fit(gpu: Gpu | None, jobs: Sequence[Job], decoder: DeviceDecoder | None) -> bool:
     costs = [chunk_costs(job, decoder, job.likely_stored_bytes) for job in jobs]
-    return all(waves.fits(gpu, int(cost.device_bytes.max()), int(cost.pinned_bytes.max())) for cost in costs)
+    device_bytes, pinned_bytes = np.max([(cost.device_bytes.max(), cost.pinned_bytes.max()) for cost in costs], axis=0)
+    return waves.fits(gpu, int(device_bytes), int(pinned_bytes))
 
 
-def wants_whole_shards(job: Job) -> bool:
+def wants_whole_shards(gpu: Gpu, job: Job) -> bool:
     """Many small shards of which every chunk is wanted: reading their indexes first would double the requests."""
     layout, shard_shape = job.stored.layout, job.stored.metadata.grid.largest_shape
     if job.stored.cache is not None or len(layout.levels) != 1 or layout.levels[0].index_format is None:
         return False
-    if np.prod(shard_shape, dtype=float) * job.stored.metadata.dtype.itemsize * _SHARDS_PER_WAVE > waves.WAVE_BYTES:
+    per_wave = 1 if job.stored.store.takes_device_bytes else _SHARDS_PER_WAVE
+    if np.prod(shard_shape, dtype=float) * job.stored.metadata.dtype.itemsize * per_wave > waves.WAVE_BYTES:
         return False
     placement = place_chunks(layout, job.plan.chunks)
     order, opens = sort_rows(list(placement.objects.T), len(placement.objects))
-    return int(placement.entry_counts[0][order[opens]].sum()) == len(order)
+    if int(placement.entry_counts[0][order[opens]].sum()) != len(order):
+        return False
+    decoder = device_decoder(layout.chain, trusted=job.stored.options.decode == "nvcomp")
+    costs, chunks = chunk_costs(job, decoder, job.likely_stored_bytes), int(placement.entry_counts[0].max())
+    return waves.fits(gpu, chunks * int(costs.device_bytes.max()), chunks * int(costs.pinned_bytes.max()))

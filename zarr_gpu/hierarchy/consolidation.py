@@ -83,7 +83,7 @@ class _Copy:
 def refreshing_copies(place: Place, durable: bool, members_too: bool = False) -> Iterator[None]:
     """Around a change of the node at `place`. Refuses beforehand if a copy could not be brought up to date."""
     for copy in _copies(place):
-        store = copy.group.store
+        store = copy.group.store.uncached
         if isinstance(store, LocalStore) and not os.access(store.root / copy.group.path, os.W_OK):
             raise ReadOnlyError(
                 f"{place.name} is in the consolidated metadata of {copy.group.name}, which is read-only"

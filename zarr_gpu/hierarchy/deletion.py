@@ -63,7 +63,7 @@ class Contents:
                 parallel_map(lambda key: writer.replace(key, None), single, store.concurrency or core_count())
 
     def _is_link(self, folder: str) -> bool:
-        store = self.place.store
+        store = self.place.store.uncached
         return isinstance(store, LocalStore) and os.path.islink(store.root / self.place.path / folder)
 
 

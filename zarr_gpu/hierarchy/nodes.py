@@ -1,7 +1,7 @@
 """Finds nodes by their own documents, in few rounds of requests."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.hierarchy.place import Place, join, read_documents
@@ -63,12 +63,13 @@ _READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
 
 def from_top(place: Place) -> Place:
     """A local store may have been opened at any depth: the same place, from the outermost group around it."""
-    if isinstance(place.store, ZipStore):
-        archive, folder = place.store.whole()
+    store = place.store.uncached
+    if isinstance(store, ZipStore):
+        archive, folder = store.whole()
         return Place(archive, join(folder, place.path)) if folder else place
-    if not isinstance(place.store, LocalStore):
+    if not isinstance(store, LocalStore):
         return place
-    top = root = place.store.root
+    top = root = store.root
     while top != top.parent and any(os.path.isfile(top.parent / file) for file in (V3_FILE, V2_GROUP_FILE)):
         top = top.parent
     return place if top == root else Place(LocalStore(top), join(root.relative_to(top).as_posix(), place.path))
@@ -81,13 +82,18 @@ def find_member(place: Place, zarr_format: Format) -> NodeMetadata | None:
     return node
 
 
-def walk(group: Place, zarr_format: Format, max_depth: int | None = None) -> dict[str, NodeMetadata]:
+def walk(
+    group: Place,
+    zarr_format: Format,
+    max_depth: int | None = None,
+    find: Callable[[Sequence[Place], Sequence[Format]], list[NodeMetadata | None]] = find_nodes,
+) -> dict[str, NodeMetadata]:
     """The nodes below a group by relative path, parents first. Depth 0 is its direct members."""
     found: dict[str, NodeMetadata] = {}
     parents = [""]
     for depth in range(MAX_HIERARCHY_DEPTH):
         paths = _folders_in(group, parents)
-        nodes = find_nodes([group.child(path) for path in paths], [zarr_format])
+        nodes = find([group.child(path) for path in paths], [zarr_format])
         if zarr_format == "n5":
             nodes = [node or n5.parse_node({}) for node in nodes]
         level = {path: node for path, node in zip(paths, nodes, strict=True) if node}
@@ -101,8 +107,8 @@ def walk(group: Place, zarr_format: Format, max_depth: int | None = None) -> dic
 
 
 def _check_no_loop(place: Place) -> None:
-    if isinstance(place.store, LocalStore):
-        folder = place.store.root / place.path
+    if isinstance(store := place.store.uncached, LocalStore):
+        folder = store.root / place.path
         if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
             raise MetadataError(f"{place.name} is a link to a folder above it, so the hierarchy has no end")
 

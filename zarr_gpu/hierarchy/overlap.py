@@ -50,7 +50,7 @@ def holds(outer: Place, inner: Place) -> bool:
     """Whether `inner` is `outer` or lies under it, by their names, and on a disk through links and mounts too."""
     if f"{inner.name}/".startswith(f"{outer.name}/"):
         return True
-    if not (isinstance(outer.store, LocalStore) and os.path.exists(outer.name) and os.path.isabs(inner.name)):
+    if not (isinstance(outer.store.uncached, LocalStore) and os.path.exists(outer.name) and os.path.isabs(inner.name)):
         return False
     path = Path(os.path.realpath(inner.name))
     return any(os.path.exists(folder) and os.path.samefile(folder, outer.name) for folder in (path, *path.parents))
@@ -61,6 +61,7 @@ def is_same_node(source: Place, target: Place) -> bool:
 
     So if the documents are alike, an attribute is set on the target for a moment and looked for in the source.
     """
+    source, target = (Place(place.store.uncached, place.path) for place in (source, target))
     if holds(source, target) and holds(target, source):
         return True
     if source.store == target.store or all(isinstance(place.store, LocalStore) for place in (source, target)):

@@ -117,6 +117,10 @@ class Store(Reader):
     gap_bytes: int = 0
     #: Chunks outside an array's shape cannot be seen but come back when it grows, so a shrink must clear them first.
     hides_outside_shape: bool = False
+    #: A fetch's buffer, and parts for `replace` and `append`, may be `cuda.storage.DeviceBytes` that no stream uses.
+    takes_device_bytes: bool = False
+    #: False where no answer is ever `settled`.
+    settles_versions: bool = True
 
     @property
     @abstractmethod
@@ -127,6 +131,15 @@ class Store(Reader):
     @abstractmethod
     def identity(self) -> Hashable:
         """Equal for stores of one class that hold the same objects; free of credentials."""
+
+    @property
+    def uncached(self) -> "Store":
+        """The store behind any cache."""
+        return self
+
+    def address(self) -> Hashable | None:
+        """Tells these objects from all others in every process, by its repr; None if nothing does. Never shown."""
+        return None
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.identity == other.identity

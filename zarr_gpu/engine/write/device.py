@@ -4,15 +4,18 @@ Unlike a read's, these waves must end in order: a shard may span several, and ta
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine import waves
+from zarr_gpu.engine.write.chunks import Encoded
 from zarr_gpu.engine.write.host import run_tasks, write_on_host
 from zarr_gpu.engine.write.painters import ValuePainter
 from zarr_gpu.engine.write.sink import Sink, Task
@@ -78,7 +81,7 @@ class WaveWriter:
         if result is not None and self._maker.encoder is None:
             write_on_host(self._job, self._sink, result.painter, begin, end)
         elif result is not None:
-            run_tasks(self._job, self._sink, self._puts(result, begin, end))
+            run_tasks(self._job, self._sink, self._puts(work, result, begin, end))
         elif self._shrink(begin, end):
             for half in (begin, (begin + end) // 2), ((begin + end) // 2, end):
                 work.reset()
@@ -87,9 +90,15 @@ class WaveWriter:
         else:
             self._write_without_device(begin, end)
 
-    def _puts(self, result: WaveResult, begin: int, end: int) -> Iterator[Task]:
-        for number, low, high in self._job.units(0, begin, end):
-            yield partial(self._sink.put, number, low, result.chunks.rows(low - begin, high - begin), result.painter)
+    def _puts(self, work: Workspace, result: WaveResult, begin: int, end: int) -> Iterator[Task]:
+        units = self._job.units(0, begin, end)
+        objects: Iterable[tuple[int, int, Encoded]]
+        objects = ((number, low, result.chunks.rows(low - begin, high - begin)) for number, low, high in units)
+        if self._maker.is_direct:
+            covered = self._job.covered[0]  # other shards are merged with their old chunks, on the host
+            objects = [(number, low, new if covered[low] else _downloaded(work, new)) for number, low, new in objects]
+            work.wait()
+        return (partial(self._sink.put, *each, result.painter) for each in objects)
 
     def _write_without_device(self, begin: int, end: int) -> None:
         write_on_host(self._job, self._sink, self._last_resort, begin, end)
@@ -99,6 +108,11 @@ class WaveWriter:
         """For when the GPU has no room for even one chunk."""
         self._ready.synchronize()
         return ValuePainter(self._job, whole_on_host(self._maker.values))
+
+
+def _downloaded(work: Workspace, chunks: Encoded) -> Encoded:
+    parts = cast(list[DeviceBytes], chunks.parts)
+    return Encoded([work.download(part.address, len(part), np.uint8) for part in parts], chunks.sizes)
 
 
 def _await_one(running: list[threading.Event]) -> bool:

@@ -1,14 +1,15 @@
-"""What one wave of a write does on the device: values to chunks, chunks to stored bytes in pinned memory."""
+"""What one wave of a write does on the device: values to chunks, chunks to stored bytes that the store can take."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.codecs.device.encoding import DeviceEncoder
 from zarr_gpu.codecs.device.steps import allocate_rows
+from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import scatter
 from zarr_gpu.engine.waves import Costs
@@ -43,6 +44,11 @@ class WaveMaker:
     @cached_property
     def _from_host(self) -> ValuePainter | None:
         return ValuePainter(self.job, self.values) if isinstance(self.values, np.ndarray) else None
+
+    @property
+    def is_direct(self) -> bool:
+        """Encoded chunks stay on the device, as `DeviceBytes`. Nested shards are put together on the host."""
+        return self.job.stored.store.takes_device_bytes and len(self.job.stored.layout.levels) <= 1
 
     @cached_property
     def _fill(self) -> Values:
@@ -92,7 +98,10 @@ class WaveMaker:
         if not kept.any():
             return np.empty(0, np.uint8), stored_sizes
         address, stored_sizes[kept] = encoder.encode(work, addresses[kept], sizes[kept])
-        return work.download(address, int(stored_sizes[kept].sum()), np.uint8), stored_sizes
+        total_bytes = int(stored_sizes[kept].sum())
+        if self.is_direct:
+            return cast(Bytes, DeviceBytes(work.gpu, int(address), total_bytes)), stored_sizes
+        return work.download(address, total_bytes, np.uint8), stored_sizes
 
     def _scatter(self, work: Workspace, rows: Table, addresses: Table, chain: Chain) -> None:
         scatter(work, self.job.plan.take(rows), self.values, addresses, self.job.shapes[rows], chain)

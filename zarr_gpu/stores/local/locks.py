@@ -70,7 +70,7 @@ def _flock(descriptor: int, operation: int) -> bool:
     return True
 
 
-def _acquire(path: str) -> Held | None:
+def _acquire(path: str, wait: bool) -> Held | None:
     flags = os.O_RDONLY  # replacing a file takes no right to write to it
     while True:
         try:
@@ -78,7 +78,7 @@ def _acquire(path: str) -> Held | None:
         except FileNotFoundError:
             return None
         try:
-            exclusive = _flock(descriptor, fcntl.LOCK_EX)
+            exclusive = _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 return Held(descriptor, exclusive)
         except BaseException as error:
@@ -92,9 +92,12 @@ def _acquire(path: str) -> Held | None:
 
 
 @contextmanager
-def locked(path: str) -> Iterator[Held | None]:
-    """Holds the file now at `path` until it is replaced or the context ends; None if there is no file."""
-    held = _acquire(path)
+def locked(path: str, wait: bool = True) -> Iterator[Held | None]:
+    """Holds the file now at `path` until it is replaced or the context ends; None if there is no file.
+
+    Without `wait`, a lock that is taken raises `BlockingIOError`.
+    """
+    held = _acquire(path, wait)
     try:
         yield held
     finally:

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Answers, Reader, Requests
-from zarr_gpu.stores.filling import Filling
+from zarr_gpu.stores.filling import Copy, Filling
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
@@ -124,13 +124,18 @@ class LocalReader(Reader):
                 filling.missing(index)
                 return
             try:
-                for start, target in filling.found(index, file.size, file.version, not file.unsettled_ns):
-                    files.read_into(file.descriptor, start, target, threads)
+                self._copy(
+                    file.descriptor, filling.found(index, file.size, file.version, not file.unsettled_ns), threads
+                )
             finally:
                 if passing:
                     self._close([file], ranged)
         except OSError as error:
             raise failure(f"{self._root}/{key}", error) from None
+
+    def _copy(self, descriptor: int, copies: Sequence[Copy], threads: int) -> None:
+        for start, target in copies:
+            files.read_into(descriptor, start, target, threads)
 
     def _fetch_table(self, requests: Requests, buffer: Bytes, threads: int) -> Answers:
         """Many ranges, with no Python per row."""

@@ -38,6 +38,9 @@ class LocalStore(Store):
     def identity(self) -> Hashable:
         return self._root
 
+    def address(self) -> Hashable | None:
+        return self._root
+
     def snapshot(self) -> AbstractContextManager[Reader]:
         return LocalReader(self._root)
 

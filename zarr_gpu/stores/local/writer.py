@@ -87,6 +87,9 @@ class LocalWriter(Writer):
         with self._staged(self._path(key), parts) as staged:
             return staged.publish_new()
 
+    def write_at(self, descriptor: int, parts: Parts, position: int) -> int:
+        return write_at(descriptor, parts, position)
+
     def _rewrite(self, path: str, parts: Parts | None) -> None:
         if parts is None:
             self._delete(path)
@@ -102,7 +105,7 @@ class LocalWriter(Writer):
     @contextmanager
     def _staged(self, path: str, parts: Parts) -> Iterator[StagedFile]:
         with closing(StagedFile(path, self.changed_folders)) as staged:
-            write_at(staged.descriptor, parts, 0)
+            self.write_at(staged.descriptor, parts, 0)
             staged.flush(self.durable)
             self.changed_folders.add(staged.folder)
             yield staged
@@ -125,7 +128,7 @@ class _LocalUpload(Upload):
 
     def append(self, parts: Parts) -> None:
         with reporting(self._staged.path):
-            self._end = write_at(self._staged.descriptor, parts, self._end)
+            self._end = self._writer.write_at(self._staged.descriptor, parts, self._end)
 
     def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
         with reporting(self._staged.path):

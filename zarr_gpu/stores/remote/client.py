@@ -58,6 +58,10 @@ class Client(ABC):
         own, other = urlsplit(self.url("")), urlsplit(url)
         return own[:2] == other[:2] or (other.scheme == "https" and own.netloc == other.netloc)
 
+    def address(self) -> tuple[object, ...]:
+        """With the endpoint that is really used, which a configuration file may have chosen."""
+        return self.name, self.url("").partition("?")[0]
+
     def name_of(self, key: str) -> str:
         return f"{self.name}/{key}" if key else self.name
 

@@ -48,6 +48,7 @@ def _may_pass(error: BaseException) -> bool:
 
 class ForeignStore(Store):
     concurrency = 32
+    settles_versions = False
     gap_bytes = 1 * MiB
     #: Asking for a size is cheap, so a whole object is measured before it is read.
     measures_first = True

@@ -8,6 +8,22 @@ from typing import Any
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?(?:(?!::)[^\s'\"])+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|sas|cookie|headers|connection_string", re.I)
+# The parameter that marks a signed URL of Amazon's, Google's or Azure's, and all that belong to its signature.
+_SIGNATURES = {
+    "X-Amz-Signature": "X-Amz-(Algorithm|Credential|Date|Expires|SignedHeaders|Signature|Security-Token)",
+    "X-Goog-Signature": "X-Goog-(Algorithm|Credential|Date|Expires|SignedHeaders|Signature)",
+    "Key-Pair-Id": "Key-Pair-Id|Policy|Expires|Signature",
+    "sv": "sig|sv|ss|srt|sr|sp|st|se|sip|spr|si|sdd|skoid|sktid|skt|ske|sks|skv",
+}
+
+
+def unsigned(query: str) -> list[str]:
+    """The parameters that stay when a URL is signed anew."""
+    parameters = [(text.partition("=")[0], text) for text in query.split("&") if text]
+    names = {name for name, _ in parameters}
+    is_signed = any(name == "sig" or name.endswith("Signature") for name in names)
+    patterns = [pattern for mark, pattern in _SIGNATURES.items() if is_signed and mark in names]
+    return [text for name, text in parameters if not any(re.fullmatch(pattern, name) for pattern in patterns)]
 
 
 def public(text: str) -> str:

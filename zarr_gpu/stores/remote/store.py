@@ -35,6 +35,9 @@ class RemoteStore(Store):
     def identity(self) -> Hashable:
         return self._client.name, self._client.identity
 
+    def address(self) -> Hashable | None:
+        return self._client.address()
+
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         for _ in range(_ATTEMPTS):

@@ -10,7 +10,7 @@ from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.secrets import digest
+from zarr_gpu.stores.remote.secrets import digest, unsigned
 
 # What may stand in a URL's path as it is; "%" too, since the user's URL may be encoded already.
 _PATH_CHARACTERS = "/%:@!$&'()*+,;="
@@ -41,6 +41,10 @@ class WebClient(Client):
 
     def url(self, key: str) -> str:
         return f"{self._root}/{quote(key)}{self._query}"
+
+    def address(self) -> tuple[object, ...]:
+        """Any header or parameter may choose the content, except those of a known signature."""
+        return self._root, digest(unsigned(self._query.removeprefix("?")), sorted(self._headers.items()))
 
     def authorized(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None

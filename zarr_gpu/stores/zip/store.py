@@ -65,6 +65,9 @@ class ZipStore(Store):
     def identity(self) -> Hashable:
         return self._source.identity, self._key, self._prefix
 
+    def address(self) -> Hashable | None:
+        return (source := self._source.address()) and (source, self._key, self._prefix)
+
     @contextmanager
     def snapshot(self) -> Iterator[ZipReader]:
         with self._source.snapshot() as reader:
