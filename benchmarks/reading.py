@@ -27,6 +27,19 @@ def whole_row(bench: Bench, name: str, dataset: Dataset) -> Row:
     return Row(name, "GB/s", dataset.values.nbytes / 1e9, trials, destination.is_right)
 
 
+def cached_row(bench: Bench, name: str, dataset: Dataset) -> Row:
+    """A later epoch: an untimed read has filled the cache."""
+    destination = Destination(bench.memory, dataset.values)
+    array = bench.open(dataset.location).cached(2 * dataset.values.nbytes, on="device")
+
+    def read() -> Any:
+        return bench.memory.wait(array.read(out=destination.array))
+
+    read()
+    trials = [Trial(OURS, "", read, destination.poison)]
+    return Row(name, "GB/s", dataset.values.nbytes / 1e9, trials, destination.is_right)
+
+
 def boxes_row(bench: Bench, name: str, dataset: Dataset, boxes: Boxes) -> Row:
     """The batch comes out as float32, as a model takes it."""
     origins, selections = boxes.origins(dataset.values.shape), boxes.selections(dataset.values.shape)
