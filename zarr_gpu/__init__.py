@@ -23,6 +23,7 @@ from zarr_gpu.errors import (
     ZarrError,
 )
 from zarr_gpu.group import Group
+from zarr_gpu.imaging import ome
 from zarr_gpu.imaging.copying import copy
 from zarr_gpu.imaging.mapping import map_blocks
 from zarr_gpu.integrations.dask import from_dask, to_dask
@@ -32,11 +33,27 @@ from zarr_gpu.views import View, read_many
 if TYPE_CHECKING:
     from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
     from zarr_gpu.integrations.zarr_python.pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
+    from zarr_gpu.loader.cast import Cast
+    from zarr_gpu.loader.dataset import Dataset
+    from zarr_gpu.loader.loader import Loader
+    from zarr_gpu.loader.patches import Patches
+    from zarr_gpu.loader.requests import Sampler
+    from zarr_gpu.loader.rows import Rows
+    from zarr_gpu.loader.sparse import read_sparse
+    from zarr_gpu.loader.windows import Windows
 
 __version__ = "0.1.0"
 
-# These import a package that may not be installed, so they load at first use and `import *` leaves them out.
+# These load at first use. `import *` leaves out those that need a package that may not be installed.
 _LAZY = {
+    "Cast": "loader.cast",
+    "Dataset": "loader.dataset",
+    "Loader": "loader.loader",
+    "Patches": "loader.patches",
+    "Rows": "loader.rows",
+    "Sampler": "loader.requests",
+    "Windows": "loader.windows",
+    "read_sparse": "loader.sparse",
     "ZarrGpuCodecPipeline": "integrations.zarr_python.pipeline",
     "to_zarr": "integrations.xarray.writing",
 }
@@ -50,21 +67,28 @@ def __getattr__(name: str) -> Any:
 
 __all__ = [
     "Array",
+    "Cast",
     "CorruptChunkError",
+    "Dataset",
     "DeviceError",
     "DiskCache",
     "GpuDirectStore",
     "Group",
+    "Loader",
     "LocalStore",
     "MemoryStore",
     "MetadataError",
     "NodeExistsError",
     "NodeNotFoundError",
+    "Patches",
     "ReadOnlyError",
+    "Rows",
+    "Sampler",
     "Store",
     "StoreError",
     "UnsupportedError",
     "View",
+    "Windows",
     "ZarrError",
     "ZipStore",
     "__version__",
@@ -83,6 +107,7 @@ __all__ = [
     "group",
     "load",
     "map_blocks",
+    "ome",
     "ones",
     "ones_like",
     "open",
@@ -92,6 +117,7 @@ __all__ = [
     "open_like",
     "print_debug_info",
     "read_many",
+    "read_sparse",
     "register_codec",
     "release_memory",
     "save",

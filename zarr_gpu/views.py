@@ -273,6 +273,11 @@ def read_many(reads: Iterable[tuple[Indexable, Any] | Indexable]) -> list[Any]:
     return [view._item_or_array(each) for view, each in zip(views, pending, strict=True)]
 
 
+def parts_of(source: Indexable) -> tuple[StoredArray, Selection, Field]:
+    """What the engine needs to read from an array or a view."""
+    return source._stored, source._selection or Selection.whole(source.shape), source._field
+
+
 def _field_names(item: Any) -> Sequence[str]:
     if isinstance(item, str):
         return [item]

@@ -33,7 +33,7 @@ class ndarray(NDArrayOperatorsMixin):
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         dtype = _checked_dtype(dtype)
         shape = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
-        pointer = memptr or memory.default_pool.malloc(math.prod(shape) * dtype.itemsize)
+        pointer = memptr or memory.alloc(math.prod(shape) * dtype.itemsize)
         self._memory, self.base = pointer.mem, None
         buffer = np.asarray(pointer.mem.block) if pointer.mem.size else np.empty(0, np.uint8)
         self._values = np.ndarray(shape, dtype, buffer, pointer.ptr - pointer.mem.ptr, strides, order)

@@ -4,6 +4,7 @@ import bisect
 import ctypes
 import weakref
 from collections import defaultdict
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class OutOfMemoryError(MemoryError):
 class Block:
     """Lives while a pointer, a NumPy view or waiting work refers to it. Pinned memory has no `device`."""
 
-    def __init__(self, size, device):
+    def __init__(self, size, device, queue=None):
+        self.queue = queue  # of the stream that device memory was allocated on
         found = ctypes.c_void_p()
         if _libc.posix_memalign(ctypes.byref(found), _ALIGNMENT, size):
             raise MemoryError
@@ -84,14 +86,12 @@ class Segment:
 
 
 class _DevicePool:
+    """As in CuPy, one that is dropped never frees its segments."""
+
     def __init__(self, device):
         self.device = device
         self.segments = defaultdict(list)  # by queue
         self.freed = []  # (queue, block), oldest first
-
-    def __del__(self, dropped=machine.dropped):
-        device, total = self.device, self.total()
-        dropped.append(lambda: _cuda_free(device, total))
 
     def total(self):
         return sum(segment.size for segments in self.segments.values() for segment in segments)
@@ -122,7 +122,7 @@ class _DevicePool:
                 if block.settled:
                     block.poison()
                 return block
-        return Block(size, self.device)
+        return Block(size, self.device, queue)
 
     def take_back(self, queue, segment, size, block):
         segment.used -= size
@@ -220,6 +220,25 @@ class MemoryPool:
 
 
 default_pool = MemoryPool()
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.ptr, self.size, self._owner, self.device_id = ptr, size, owner, device_id
+        self.block = device_block(ptr, size, device_id, "UnownedMemory")
+
+
+@contextmanager
+def using_allocator(allocator):
+    machine.thread.allocators.append(allocator)
+    try:
+        yield
+    finally:
+        machine.thread.allocators.pop()
+
+
+def alloc(size):
+    return (machine.thread.allocators or [default_pool.malloc])[-1](size)
 
 
 class PinnedMemory:

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from tests.emulator import kernels, memory, streams
+from tests.emulator import kernels, kvikio, memory, streams
 from tests.emulator.arrays import Capsule, compute, ndarray, rearrange
 from tests.emulator.state import DEVICES, CUDARuntimeError, driver_call, machine
 
@@ -111,6 +111,8 @@ def namespaces():
             "is_available": driver_call(lambda: True),
             "MemoryPointer": memory.MemoryPointer,
             "MemoryPool": memory.MemoryPool,
+            "UnownedMemory": memory.UnownedMemory,
+            "using_allocator": memory.using_allocator,
             "PinnedMemory": memory.PinnedMemory,
             "PinnedMemoryPointer": memory.pinned_memory_pointer,
         },
@@ -146,6 +148,7 @@ def modules():
         parent, _, child = name.rpartition(".")
         if parent in made:
             setattr(made[parent], child, module)
+    made["kvikio"] = kvikio
     cupy = made["cupy"]
     cupy.emulated, cupy.__version__, made["nvidia.libnvcomp"].__version__ = True, "14.0.0+emulated", "6.0.0+emulated"
     cupy.get_array_module = lambda *args: cupy if any(isinstance(value, ndarray) for value in args) else np

@@ -34,8 +34,9 @@ class ThreadState(threading.local):
         self.device = 0
         self.has_context = False
         self.earlier_devices = []
-        self.streams = [[] for _ in range(DEVICES)]  # a stack for each device
-        self.entered = []  # the stacks that `with stream:` has pushed to
+        self.allocators = []
+        self.streams = {}  # the current one of each device
+        self.entered = []  # the device and stream of each open `with stream:`
 
 
 class Machine:

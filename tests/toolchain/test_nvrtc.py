@@ -14,6 +14,8 @@ from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
 from zarr_gpu.cuda.program import OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
+from zarr_gpu.loader.cast import as_dtype
+from zarr_gpu.loader.moving import spread_kernel
 
 ARCHITECTURES = ("sm_75", "sm_90")
 
@@ -27,6 +29,8 @@ def all_programs():
     gathers += [("u1", "f2", np.dtype("f4")), ("i8", "f8", np.dtype("f8"))]
     for source, target, working in gathers:
         kernel_for(np.dtype(source), np.dtype(target), working)
+    for name in ("bool", "int16", "float16", "bfloat16", "float32", "complex128"):
+        spread_kernel(as_dtype(name))
     return [*PROGRAMS, PROGRAM]
 
 

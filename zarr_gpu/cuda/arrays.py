@@ -65,7 +65,9 @@ def export(array: Any, framework: str | None) -> Any:
     if framework == "numpy":
         return gpu.download(array)
     with gpu.activate():  # CuPy orders an export after the current stream of the current device
-        return _import("torch").from_dlpack(array) if framework == "torch" else _jax_for(array).from_dlpack(array)
+        return (
+            import_framework("torch").from_dlpack(array) if framework == "torch" else _jax_for(array).from_dlpack(array)
+        )
 
 
 @contextmanager
@@ -78,8 +80,8 @@ def consumer_stream(gpu: Gpu | None, framework: str | None) -> Iterator[None]:
     if gpu is None or framework != "torch":
         yield
         return
-    stream = _ForeignStream(_import("torch").cuda.current_stream(gpu.number))
-    with gpu.activate(), gpu.xp.cuda.Stream.from_external(stream):
+    stream = _ForeignStream(import_framework("torch").cuda.current_stream(gpu.number))
+    with gpu.using(gpu.xp.cuda.Stream.from_external(stream)):
         yield
 
 
@@ -93,7 +95,7 @@ class _ForeignStream:
         return 0, self._stream.cuda_stream
 
 
-def _import(name: str) -> Any:
+def import_framework(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
@@ -118,14 +120,14 @@ def _export_from_host(array: Any, framework: str) -> Any:
         return numbered(None).upload(array)
     if framework == "jax":
         return _jax_for(array).asarray(array)
-    torch = _import("torch")
+    torch = import_framework("torch")
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def _jax_for(array: Any) -> Any:
-    jax = _import("jax")
+    jax = import_framework("jax")
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise ValueError(f"JAX would cut {array.dtype} to 32 bits; ask for a smaller dtype, or set jax_enable_x64")
     return jax.numpy

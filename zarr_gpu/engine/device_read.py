@@ -1,7 +1,7 @@
 """Reads into GPU memory. Each wave is loaded, stored or decoded, then gathered and checked."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from zarr_gpu.codecs.device.decoding import DeviceDecoder
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.cuda.rows import ABSENT, REFUSED
+from zarr_gpu.cuda.rows import ABSENT, REFUSED, Rows
 from zarr_gpu.cuda.workspace import Workspace
-from zarr_gpu.engine.device_gather import fill_pieces, gather
-from zarr_gpu.engine.device_load import is_on_device, load_decoded, load_stored
+from zarr_gpu.engine.clock import clocked
+from zarr_gpu.engine.device_gather import fill_pieces, prepare_gather
+from zarr_gpu.engine.device_load import is_direct, is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.waves import Costs, run_waves
@@ -35,8 +36,11 @@ def chunk_costs(job: Job, decoder: DeviceDecoder | None, loaded_bytes: Table) ->
     for dim, kind in enumerate(plan.dims):
         if isinstance(kind, Picks):
             piece_bytes += plan.count[:, dim] * 8 * (len(kind.axes) + 1)
-    pinned_bytes = loaded_bytes + np.add.reduceat(piece_bytes, plan.first_piece[:-1]) + _ROW_BYTES
-    scratch_bytes = 0 if decoder is None else decoder.scratch_bytes(job.decoded_bytes)
+    if len(plan.row) > len(plan.chunks):
+        piece_bytes = np.add.reduceat(piece_bytes, plan.first_piece[:-1])
+    pinned_bytes = loaded_bytes + piece_bytes + _ROW_BYTES
+    distinct_bytes = job.decoded_bytes[:1] if job.stored.layout.grid.is_regular else job.decoded_bytes
+    scratch_bytes = 0 if decoder is None else decoder.scratch_bytes(distinct_bytes)
     return Costs(job.decoded_bytes, pinned_bytes + scratch_bytes, pinned_bytes)
 
 
@@ -56,8 +60,8 @@ class DeviceRead:
 
     def run(self) -> None:
         costs, units = self._costs()
-        bounds = [*units.tolist(), self._row_count]
-        run_waves(self._gpu, costs, lambda work, begin, end: self._run_wave(work, bounds[begin], bounds[end]))
+        bounds = np.append(units, self._row_count)
+        run_waves(self._gpu, costs, lambda work, begin, end: self._run_wave(work, *bounds[[begin, end]].tolist()))
 
     def _costs(self) -> tuple[Costs, Table]:
         """The costs of the units, and the first row of each. A unit is a chunk, or a shard that is fetched whole."""
@@ -66,11 +70,13 @@ class DeviceRead:
             job = located.job
             loaded_bytes = job.decoded_bytes if self._decoder is None else located.room_bytes
             costs = chunk_costs(job, self._decoder, loaded_bytes * (not is_on_device(located)))
-            columns.append((costs.decoded_bytes, costs.device_bytes, costs.pinned_bytes))
+            unpinned_bytes = loaded_bytes * (self._decoder is not None and is_direct(located))
+            columns.append((costs.decoded_bytes, costs.device_bytes, costs.pinned_bytes - unpinned_bytes))
             whole_shards = isinstance(located.within, Entries)
             opens.append(located.opens_request if whole_shards else np.ones(len(located.object), bool))
         units = np.flatnonzero(np.concatenate(opens))
-        return Costs(*np.add.reduceat(np.concatenate(columns, axis=1), units, axis=1)), units
+        table = np.concatenate(columns, axis=1)
+        return Costs(*(table if len(units) == self._row_count else np.add.reduceat(table, units, axis=1))), units
 
     def _parts(self, begin: int, end: int) -> list[Part]:
         low, high = self._first_rows.searchsorted([begin + 1, end]).tolist()
@@ -83,22 +89,28 @@ class DeviceRead:
 
     def _run_wave(self, work: Workspace, begin: int, end: int) -> None:
         parts = self._parts(begin, end)
-        with self._loading:
-            rows = load_decoded(work, parts) if self._decoder is None else load_stored(work, parts)
-        if self._decoder is not None:
-            decoded_bytes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
-            rows = self._decoder.decode(work, rows, decoded_bytes)
-        work.wait_for(self._allocated)
-        first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
-        for part, first_row in zip(parts, first_rows, strict=True):
-            job, stored = part.located.job, part.located.job.stored
-            plan, shapes = job.plan.part(part.begin, part.end), job.shapes[part.rows]
-            gather(work, plan, rows, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
-        statuses = work.download(rows.statuses, rows.count, np.int32)
-        work.wait()
+        rows = (load_decoded if self._decoder is None else load_stored)(work, parts, self._loading)
+        with clocked("decode"):
+            first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
+            # Their tables follow the chunks at once. After the decoder, they could wait for another wave's large copy.
+            gathers = [_prepare_gather(work, part, row) for part, row in zip(parts, first_rows, strict=True)]
+            if self._decoder is not None:
+                decoded_bytes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
+                rows = self._decoder.decode(work, rows, decoded_bytes)
+            work.wait_for(self._allocated)
+            for gather in gathers:
+                gather(rows)
+            statuses = work.download(rows.statuses, rows.count, np.int32)
+            work.wait()
         if statuses.any():
             for part, first_row in zip(parts, first_rows, strict=True):
                 _note_statuses(part, statuses[first_row : first_row + part.end - part.begin])
+
+
+def _prepare_gather(work: Workspace, part: Part, first_row: int) -> Callable[[Rows], None]:
+    job, stored = part.located.job, part.located.job.stored
+    plan, shapes = job.plan.part(part.begin, part.end), job.shapes[part.rows]
+    return prepare_gather(work, plan, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
 
 
 def _note_statuses(part: Part, statuses: Values) -> None:

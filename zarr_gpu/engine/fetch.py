@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
+from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.locate import Part, Ranges
 from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, WHOLE, Requests
 from zarr_gpu.tables import Bytes, Table, run_starts
@@ -18,6 +19,7 @@ class Fetched(NamedTuple):
     size: Table
 
 
+@clocked("fetch")
 def fetch_part(part: Part, buffer: Bytes, threads: int = 1) -> Fetched:
     """Objects that turn out to have changed are flagged in `part.located`."""
     located = part.located

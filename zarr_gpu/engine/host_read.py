@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.fetch import fetch_part
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.job import Job
@@ -88,15 +89,16 @@ def _decode_batch(part: Part, sink: Sink, room_bytes: int | None = None) -> None
         buffer = memory[scratch_bytes:] if room_bytes else memory[:0]
         answers = np.array(fetch_part(part, buffer)).tolist()
         rows = zip(range(part.begin, part.end), job.shapes[part.rows].tolist(), decoded_bytes, *answers, strict=True)
-        for row, shape, chunk_bytes, status, offset, size in rows:
-            if status == FOUND:
-                try:
-                    sink.decode(row, buffer[offset : offset + size], tuple(shape), memory[:chunk_bytes])
-                except CorruptChunkError as error:
-                    raise located.damage(row, error) from None
-            elif status == MISSING:
-                located.check_may_be_absent(row)
-                sink.absent(row)
-            elif status == NO_ROOM:
-                located.check_stored_size(row, size)
-                _decode_batch(Part(located, row, row + 1), sink, size)
+        with clocked("decode"):
+            for row, shape, chunk_bytes, status, offset, size in rows:
+                if status == FOUND:
+                    try:
+                        sink.decode(row, buffer[offset : offset + size], tuple(shape), memory[:chunk_bytes])
+                    except CorruptChunkError as error:
+                        raise located.damage(row, error) from None
+                elif status == MISSING:
+                    located.check_may_be_absent(row)
+                    sink.absent(row)
+                elif status == NO_ROOM:
+                    located.check_stored_size(row, size)
+                    _decode_batch(Part(located, row, row + 1), sink, size)

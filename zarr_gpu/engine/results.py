@@ -1,5 +1,6 @@
 """Makes the array that a read fills, or checks the caller's, and the job that fills it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,8 @@ class PendingRead:
             return self.values
         filled = self.job.target.values
         if filled.size and _address(filled) != _address(self.values):  # its strides did not allow the plan's shape
-            self.values[...] = filled.reshape(self.values.shape)
+            with _on_device_of(filled):
+                self.values[...] = filled.reshape(self.values.shape)
         if self.out is not self.values and not isinstance(self.values, np.ndarray):
             gpu_of(self.values).synchronize()  # its owner's stream is unknown
         return self.out
@@ -66,7 +68,7 @@ def prepare_boxes(
 ) -> PendingRead:
     values = _result_array(stored, boxes.result_shape, field, out, dtype)
     plan = plan_boxes(boxes, stored.layout.grid)
-    padding = None if pad is None else Padding(plan_padding(boxes, plan), _pad_value(pad, values.dtype))
+    padding = None if pad is None else Padding(plan_padding(boxes, plan), pad_value(pad, values.dtype))
     target = _target(values, len(boxes.result_shape), plan)
     return PendingRead(Job(stored, plan, target, field, padding), values, out)
 
@@ -120,10 +122,16 @@ def _writable_view(out: Any) -> Any:
 def _target(values: Any, rank: int, plan: Plan) -> Target:
     """Axes past `rank` are those of a record's field."""
     plain = np.asarray(values) if isinstance(values, np.ndarray) else values  # a subclass may reshape in its own way
-    return Target(plain.reshape(plan.shape + values.shape[rank:]))
+    with _on_device_of(plain):
+        return Target(plain.reshape(plan.shape + values.shape[rank:]))
 
 
-def _pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
+def _on_device_of(values: Any) -> AbstractContextManager[Any]:
+    """CuPy makes its copies on the current device."""
+    return nullcontext() if isinstance(values, np.ndarray) else gpu_of(values).activate()
+
+
+def pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
     try:
         value = np.array(pad.item() if isinstance(pad, np.number) else pad, dtype).reshape(())
     except (ValueError, OverflowError, TypeError) as error:

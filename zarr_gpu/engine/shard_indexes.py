@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
+from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
@@ -115,6 +116,7 @@ class IndexWalk:
         self._narrow(shard, index.version, found)
         return True
 
+    @clocked("fetch")
     def _from_store(self, level: ShardLevel, shards: list[_Shard], index_bytes: Table, entries: Table) -> None:
         object_of, start, size = np.array([shard[:3] for shard in shards]).T
         asked = np.where(size == WHOLE, index_bytes, np.minimum(index_bytes, size))
@@ -137,18 +139,45 @@ class IndexWalk:
             else:
                 self.start[shard.rows] = ABSENT
                 self.changed[shard.object] |= status != MISSING or shard.size != WHOLE
-            _cache().replace(self._name(shard), index)
+            self._remember(shard, index)
+
+    def _remember(self, shard: _Shard, index: _Index | None) -> None:
+        _cache().replace(self._name(shard), index)
 
     def _parse(self, level: ShardLevel, shard: _Shard, data: Bytes, shard_bytes: int) -> Table:
         try:
-            table = level.decode_index(data, shard.index_shape)
-            check_entries(table, shard_bytes, len(data), level.index_at_start)
+            return _checked_index(level, shard, data, shard_bytes)
         except CorruptChunkError as error:
             key = self._keys[shard.object].removeprefix(self._stored.prefix)
             raise CorruptChunkError(f"{self._stored.name}, shard {key}: {error}") from None
-        return table
 
     def _narrow(self, shard: _Shard, version: int, found: Table) -> None:
         self.version[shard.object] = version
         self.start[shard.rows] = np.where(found[:, 0] == ABSENT, ABSENT, found[:, 0] + shard.start)
         self.size[shard.rows] = found[:, 1]
+
+
+class WholeIndexWalk(IndexWalk):
+    """Has a row per shard and keeps all of its index, or what is wrong with it. The cache is left alone."""
+
+    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table) -> None:
+        super().__init__(stored, reader, keys, object_of, use_cache=False)
+        self.tables: dict[int, Table] = {}
+        self.damage: dict[int, str] = {}
+
+    def _parse(self, level: ShardLevel, shard: _Shard, data: Bytes, shard_bytes: int) -> Table:
+        try:
+            table = self.tables[shard.rows.start] = _checked_index(level, shard, data, shard_bytes)
+        except CorruptChunkError as error:
+            self.damage[shard.rows.start] = str(error)
+            return np.full((1, 2), ABSENT)
+        return table
+
+    def _remember(self, shard: _Shard, index: _Index | None) -> None:
+        pass
+
+
+def _checked_index(level: ShardLevel, shard: _Shard, data: Bytes, shard_bytes: int) -> Table:
+    table = level.decode_index(data, shard.index_shape)
+    check_entries(table, shard_bytes, len(data), level.index_at_start)
+    return table

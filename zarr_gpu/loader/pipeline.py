@@ -1,0 +1,142 @@
+"""The threads of one epoch. Several read at once; one finishes the batches, in order.
+
+Work is only ever added by the consumer, so no thread waits for it, and an abandoned epoch comes to rest by itself.
+"""
+
+import os
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from zarr_gpu.cuda.handover import Loan, Producer
+from zarr_gpu.engine.clock import clocked, stage_seconds
+from zarr_gpu.loader.moving import dense
+from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
+from zarr_gpu.loader.stats import shared_out
+from zarr_gpu.tables import Table
+from zarr_gpu.threads import cancellable, check_cancelled
+
+# Other modules know our threads by the start of their names.
+_THREAD_PREFIX = "zarr_gpu"
+
+
+class Read(NamedTuple):
+    values: dict[str, Any]
+    seconds: dict[str, float]  # of all its threads, by stage
+
+
+class _Batch(NamedTuple):
+    values: Any
+    loan: Loan
+    seconds: dict[str, float]  # of the finishing thread, by the stage that it worked on or waited for
+
+
+@cache
+def _stops_at_exit() -> WeakSet[threading.Event]:
+    """Python joins executors' threads before it runs `atexit`; only this hook, which they use too, comes earlier."""
+    stops = WeakSet[threading.Event]()
+
+    def stop_all() -> None:
+        for stop in list(stops):
+            stop.set()
+
+    threading._register_atexit(stop_all)  # type: ignore[attr-defined]
+    return stops
+
+
+class Pipeline:
+    def __init__(
+        self, sampler: Sampler, seed: int, destination: Destination, transform: Callable[[Any], Any] | None, lanes: int
+    ) -> None:
+        self._sampler, self._seed, self._destination, self._transform = sampler, seed, destination, transform
+        self._producer = None if destination.gpu is None else Producer(destination.gpu, destination.framework)
+        self._readers = ThreadPoolExecutor(lanes, f"{_THREAD_PREFIX}-loader-read")
+        self._finisher = ThreadPoolExecutor(1, f"{_THREAD_PREFIX}-loader-finish")
+        self._stop, self._process = threading.Event(), os.getpid()
+        self._waited: Counter[str] = Counter()  # by the finishing thread, for its present batch
+        self.ahead: deque[Future[_Batch]] = deque()
+        _stops_at_exit().add(self._stop)
+
+    def read(self, samples: Callable[[], Table], loan: Loan | None = None) -> Future[Read]:
+        """Without a loan, the values stay with the loader."""
+        return self._readers.submit(self._read, samples, loan or Loan())
+
+    def wait_for(self, reading: Future[Read]) -> dict[str, Any]:
+        """In the finishing thread."""
+        start = time.perf_counter()
+        values, seconds = reading.result()
+        self._waited.update(shared_out(time.perf_counter() - start, seconds))
+        return values
+
+    def add_read(self, samples: Callable[[], Table]) -> None:
+        loan = Loan()
+        reading = self.read(samples, loan)
+        self.add(lambda: {name: dense(values) for name, values in self.wait_for(reading).items()}, loan)
+
+    def add(self, make: Callable[[], dict[str, Any]], loan: Loan) -> None:
+        """`make` runs in the finishing thread."""
+        self.ahead.append(self._finisher.submit(self._finish, make, loan))
+
+    def prepare(self) -> None:
+        """In the consumer's thread, before it adds work."""
+        if self._process != os.getpid():
+            raise RuntimeError("an epoch cannot go on in a forked process; iterate the loader anew there")
+        if self._producer is not None:
+            self._producer.reclaim()
+
+    def take(self) -> tuple[Any, dict[str, float]]:
+        """The oldest batch, and what delayed it."""
+        values, loan, seconds = self.ahead.popleft().result()
+        if self._producer is not None:
+            self._producer.hand_over(loan, values)
+        return values, seconds
+
+    def close(self, release: Callable[[], None]) -> None:
+        """Calls `release` once the threads have ended."""
+        if self._process != os.getpid():
+            return
+        self._stop.set()
+        if threading.current_thread().name.startswith(_THREAD_PREFIX):
+            # The garbage collector ran in a thread that ours may be waiting for.
+            threading.Thread(target=self.close, args=(release,)).start()
+            return
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._finisher.shutdown(cancel_futures=True)
+        self._readers.shutdown()
+        self.ahead.clear()
+        release()
+        if self._producer is not None:
+            self._producer.close()
+
+    @contextmanager
+    def _working(self, loan: Loan) -> Iterator[None]:
+        with cancellable(self._stop), nullcontext() if self._producer is None else self._producer.working(loan):
+            check_cancelled()
+            yield
+
+    def _read(self, samples: Callable[[], Table], loan: Loan) -> Read:
+        with self._working(loan), stage_seconds() as seconds:
+            with clocked("plan"):
+                requests = requests_of(self._sampler, samples(), self._seed)
+            return Read(read_requests(requests, self._destination), seconds)
+
+    def _finish(self, make: Callable[[], dict[str, Any]], loan: Loan) -> _Batch:
+        self._waited, producer = Counter(), self._producer
+        with self._working(loan), nullcontext() if producer is None else producer.with_torch():
+            start = time.perf_counter()
+            batch = self._destination.export(make())
+            made = time.perf_counter()
+            if self._transform is not None:
+                batch = self._transform(batch)
+            if producer is not None:
+                producer.wait()
+        seconds = {"mix": max(made - start - self._waited.total(), 0.0)}
+        last = "mix" if self._transform is None else "transform"
+        seconds[last] = seconds.get(last, 0.0) + time.perf_counter() - made
+        return _Batch(batch, loan, {**self._waited, **seconds})

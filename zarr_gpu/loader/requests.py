@@ -1,0 +1,156 @@
+"""What a sampler asks for under each name, and the one read that serves all of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from zarr_gpu.cuda.arrays import export
+from zarr_gpu.cuda.devices import Gpu, numbered, resolve
+from zarr_gpu.engine.clock import clocked
+from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.read import read_jobs
+from zarr_gpu.loader.arguments import on_host
+from zarr_gpu.loader.cast import UNCHANGED, Conversion, unwrap
+from zarr_gpu.loader.sources import Source
+from zarr_gpu.tables import Shape, Table, Values
+from zarr_gpu.views import Indexable
+
+
+class Sampler(Protocol):
+    """Numbers its samples from 0, and says what to read for any of them. The loader chooses their order."""
+
+    def __len__(self) -> int: ...
+
+    def select(self, samples: Table, seed: int) -> Mapping[str, Any]:
+        """For each name: a lazy view, a list of views to stack, or values in memory; any of them may be in a `Cast`.
+
+        `seed` changes with the loader's seed and with the epoch. The answer must depend on the arguments alone,
+        because several threads ask, and may ask twice.
+        """
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where batches go. Its GPU, if it has one, must be active."""
+
+    gpu: Gpu | None
+    framework: str | None = None
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any], device: str) -> Any:
+        if self.gpu is None or not self.gpu.holds(dtype) or (wanted := resolve(device)) is None:
+            return np.empty(shape, dtype)
+        if wanted is not self.gpu:
+            raise ValueError(f"the arrays of a batch must share one GPU, and are on {self.gpu} and {wanted}")
+        return self.gpu.empty(shape, dtype)
+
+    def place(self, values: Values) -> Any:
+        if self.framework == "jax" and values.dtype == np.int64:  # labels and positions, which JAX holds in 32 bits
+            narrow = values.astype(import_module("jax").dtypes.canonicalize_dtype(values.dtype))
+            values = narrow if (narrow == values).all() else values
+        return self.gpu.upload(values) if self.gpu is not None and self.gpu.holds(values.dtype) else values
+
+    def export(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Strings, dates and records stay NumPy arrays."""
+        return {
+            name: export(values, self.framework) if Gpu.holds(values.dtype) else values
+            for name, values in batch.items()
+        }
+
+
+class Reading(NamedTuple):
+    jobs: Sequence[Job]
+    result: Callable[[], Any]  # once the jobs have run
+
+
+class Request(NamedTuple):
+    device: str | None  # None: wherever the others go
+    start: Callable[[Destination], Reading]
+
+
+def requests_of(sampler: Sampler, samples: Table, seed: int) -> dict[str, Request]:
+    selected = sampler.select(samples, seed)
+    if not isinstance(selected, Mapping):
+        raise TypeError(f"{type(sampler).__name__}.select must return a dict, not {type(selected).__name__}")
+    return {name: _as_request(wanted, name) for name, wanted in selected.items()}
+
+
+def read_requests(requests: Mapping[str, Request], destination: Destination) -> dict[str, Any]:
+    with clocked("plan"):
+        readings = {name: request.start(destination) for name, request in requests.items()}
+    read_jobs([job for reading in readings.values() for job in reading.jobs])
+    return {name: reading.result() for name, reading in readings.items()}
+
+
+def destination_of(requests: Iterable[Request], framework: str | None) -> Destination:
+    """The first GPU among the arrays' devices, as the calling thread sees them."""
+    if framework == "numpy":
+        return Destination(None, framework)
+    gpu = next(filter(None, (resolve(request.device) for request in requests if request.device)), None)
+    return Destination(numbered(None) if gpu is None and framework == "cupy" else gpu, framework)
+
+
+def in_memory(values: Values, conversion: Conversion = UNCHANGED) -> Request:
+    """Without a conversion, `values` itself may become part of the batch."""
+
+    def start(destination: Destination) -> Reading:
+        as_given = conversion is UNCHANGED and values.dtype.isnative
+        placed = destination.place(values if as_given else conversion.apply(values))
+        return Reading((), lambda: placed)
+
+    return Request(None, start)
+
+
+def from_sources(like: Source, shape: Shape, jobs: Callable[[Any], Iterable[Job]]) -> Request:
+    """`jobs(values)` fill an array of this shape, which has the type and device of `like`."""
+
+    def start(destination: Destination) -> Reading:
+        values = destination.empty(shape, like.dtype, like.device)
+        return Reading(list(jobs(values)) if values.size else (), lambda: values)
+
+    return Request(like.device, start)
+
+
+def check_alike(kinds: Iterable[tuple[str, Shape, np.dtype[Any]]], name: str) -> None:
+    """Each kind is a source's name, and the shape and type of its samples."""
+    (first_name, *first), *others = kinds
+    for other_name, *other in others:
+        if other != first:
+            raise ValueError(
+                f"{name!r} has samples of shape {first[0]} and type {first[1]} in {first_name}, "
+                f"but of shape {other[0]} and type {other[1]} in {other_name}"
+            )
+
+
+def _as_request(wanted: Any, name: str) -> Request:
+    if isinstance(wanted, Request):
+        return wanted
+    array, conversion = unwrap(wanted)
+    if isinstance(array, Indexable):
+        source = _checked_source(array, conversion)
+        return from_sources(source, source.shape, lambda values: [source.whole_job(values)])
+    if isinstance(array, list | tuple) and array and isinstance(unwrap(array[0])[0], Indexable):
+        return _stacked([unwrap(item) if conversion is UNCHANGED else (item, conversion) for item in array], name)
+    values = np.array(on_host(array))
+    conversion.check(values.shape, name)
+    return in_memory(values, conversion)
+
+
+def _stacked(items: list[tuple[Any, Conversion]], name: str) -> Request:
+    if not all(isinstance(view, Indexable) for view, _ in items):
+        raise TypeError(f"{name!r}: a list of views must hold only views, with a Cast around each or around the list")
+    sources = [_checked_source(*item) for item in items]
+    check_alike(((source.name, source.shape, source.dtype) for source in sources), name)
+
+    def jobs(values: Any) -> Iterable[Job]:
+        return (source.whole_job(values[place, ...]) for place, source in enumerate(sources))
+
+    return from_sources(sources[0], (len(sources), *sources[0].shape), jobs)
+
+
+def _checked_source(view: Indexable, conversion: Conversion) -> Source:
+    source = Source(view, conversion)
+    conversion.check(source.shape, source.name)
+    return source

@@ -1,0 +1,134 @@
+"""One stored array or view, and the jobs that read from it into chosen places of a batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.api.creating import create_array
+from zarr_gpu.engine.job import Job, Padding
+from zarr_gpu.engine.results import pad_value
+from zarr_gpu.limits import MiB
+from zarr_gpu.loader.blocks import Blocks
+from zarr_gpu.loader.cast import UNCHANGED, Conversion
+from zarr_gpu.metadata.grid import RegularAxis
+from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
+from zarr_gpu.plan.pieces import Picks, Plan
+from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import Line
+from zarr_gpu.plan.stretches import strand_coordinates, strands_of
+from zarr_gpu.tables import Shape, Table, Values, expand, run_starts
+from zarr_gpu.views import Indexable, parts_of
+
+# For values that are in memory already: chunks that repay their planning, and whose copies stay in the cache.
+_MEMORY_CHUNK_ITEMS = MiB // 4
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Each copies `length` rows from `start` in a source to `target` in the result."""
+
+    start: Table
+    length: Table
+    target: Table
+
+    def take(self, chosen: Table) -> "Runs":
+        return Runs(self.start[chosen], self.length[chosen], self.target[chosen])
+
+
+class Source:
+    def __init__(self, array: Indexable, conversion: Conversion = UNCHANGED) -> None:
+        self._stored, self._selection, self._field = parts_of(array)
+        self._stored_dtype, self.conversion = array.dtype, conversion
+        self.name, self.shape, self.device = self._stored.name, array.shape, array.config.device
+        self.dtype = conversion.dtype_from(array.dtype)
+
+    @classmethod
+    def holding(cls, values: Values, device: str, conversion: Conversion = UNCHANGED) -> "Source":
+        """A copy of `values`, uncompressed."""
+        edge = int(_MEMORY_CHUNK_ITEMS ** (1 / max(values.ndim, 1)))
+        chunks = tuple(max(1, min(size, edge)) for size in values.shape)
+        array = create_array(data=values, chunks=chunks, shards=None, compressors=None, device="cpu")
+        return cls(array.with_device(device), conversion)
+
+    def whole_job(self, values: Any) -> Job:
+        plan = plan_selection(self._selection, self._stored.layout.grid)
+        spans = [strand.dims for strand in strands_of(self._selection)]
+        return self._job(plan, values, self.shape, spans)
+
+    def runs_job(self, runs: Runs, values: Any) -> Job:
+        """`values` has rows like this source's."""
+        origins = np.zeros((len(runs.start), len(self.shape)), np.int64)
+        high = origins + self.shape
+        origins[:, 0], high[:, 0] = runs.start, runs.length
+        boxes = Boxes(self._selection, values.shape, origins, np.zeros_like(origins), high)
+        return self._job(_end_to_end(plan_boxes(boxes, self._stored.layout.grid), runs.target), values, values.shape)
+
+    def boxes_job(self, origins: Table, shape: Shape, pad: Any, places: Table, values: Any) -> Job:
+        """Box `i` goes to `values[places[i]]`."""
+        boxes = Boxes.within(self._selection, origins, shape, may_overhang=pad is not None)
+        plan = plan_boxes(boxes, self._stored.layout.grid)
+        job = self._job(_placed(plan, places, len(values)), values, values.shape)
+        if pad is None or (boxes.high - boxes.low == boxes.shape).all():
+            return job
+        padding = _placed(plan_padding(boxes, plan), places, len(values))
+        return replace(job, padding=Padding(padding, pad_value(pad, values.dtype)))
+
+    def _job(self, plan: Plan, values: Any, shape: Shape, spans: list[range] | None = None) -> Job:
+        target = self.conversion.target(values.reshape(plan.shape), self._stored_dtype, shape, spans or ())
+        return Job(self._stored, plan, target, self._field)
+
+    def blocks(self) -> Blocks:
+        """Of the rows that share their chunks."""
+        strand, grid, count = strands_of(self._selection)[0], self._stored.layout.grid, self.shape[0]
+        if not (count and strand.axes) or len(strand.dims) > 1:
+            return Blocks([(1, count)])
+        axis = grid.axes[strand.axes[0]]
+        if isinstance(line := strand.line, Line) and line.step == 1:
+            end = line.start + count
+            whole = Blocks.regular(axis.length, end) if isinstance(axis, RegularAxis) else Blocks(axis.runs)
+            return whole.between(line.start, end)
+        columns = zip(strand.axes, strand_coordinates(self._selection, strand), strict=True)
+        return Blocks.of_labels(run_starts(*(grid.axes[axis].chunk_at(column) for axis, column in columns)).cumsum())
+
+
+def _placed(plan: Plan, places: Table, count: int) -> Plan:
+    target = plan.target.copy()
+    target[:, 0] = places[target[:, 0]]
+    return replace(plan, shape=(count, *plan.shape[1:]), target=target)
+
+
+def _end_to_end(plan: Plan, targets: Table) -> Plan:
+    """Drops a plan's dimension of boxes: along the next one, box `i` starts at `targets[i]`."""
+    shift, rows, target = targets[plan.target[:, 0]], plan.dims[1], plan.target[:, 1:].copy()
+    if isinstance(rows, Picks):
+        _, first = np.unique(plan.start[:, 1], return_index=True)  # pieces side by side share their points
+        stretch, within = expand(plan.count[first, 1])
+        position = rows.position.copy()
+        position[plan.start[first, 1][stretch] + within] += shift[first][stretch]
+        rows = replace(rows, position=position)
+    else:
+        target[:, 0] += shift
+    start, count = plan.start[:, 1:], plan.count[:, 1:]
+    return Plan(plan.shape[1:], (rows, *plan.dims[2:]), plan.chunks, plan.row, start, count, target)
+
+
+def by_source(sources: Table) -> Iterator[tuple[int, Table]]:
+    """Each source that occurs, and where."""
+    order = sources.argsort(kind="stable")
+    firsts = np.flatnonzero(run_starts(sources[order]))
+    return zip(sources[order[firsts]].tolist(), np.split(order, firsts)[1:], strict=True)
+
+
+def locate_rows(starts: Table, rows: Table) -> tuple[Table, Table]:
+    """For sources that lie end to end from `starts`: each row's source, and its position there."""
+    source = starts.searchsorted(rows, "right") - 1
+    return source, rows - starts[source]
+
+
+def runs_of(starts: Table, rows: Table) -> tuple[Table, Runs]:
+    """The source of each stretch of successive rows, and the stretches."""
+    source, position = locate_rows(starts, rows)
+    first = np.flatnonzero(run_starts(source, position - np.arange(len(rows))))
+    return source[first], Runs(position[first], np.diff(first, append=len(rows)), first)
