@@ -1,7 +1,6 @@
 """After an array has shrunk: removes what was cut off, so that it cannot come back when the array grows."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from zarr_gpu.engine.cache.chunk_cache import changing
+from zarr_gpu.engine.inventory import objects_among
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.engine.write.chunks import ChunkEditor
@@ -53,22 +53,13 @@ def _affected(stored: StoredArray, cut: Table) -> Iterator[Table]:
     room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
     found: list[Table] = []
     while room > 0:
-        keys = [key for key, _ in islice(listing, min(room, _BATCH))]
-        if not keys:
+        listed = list(islice(listing, min(room, _BATCH)))
+        if not listed:
             return iter(found)
-        objects = _coordinates(stored, keys)
-        found.append(objects[(objects >= intact).any(axis=1) & (objects < counts).all(axis=1)])
-        room -= len(keys)
+        objects = objects_among(stored, listed).coordinates
+        found.append(objects[(objects >= intact).any(axis=1)])
+        room -= len(listed)
     return _enumerated(counts, intact)
-
-
-def _coordinates(stored: StoredArray, keys: list[str]) -> Table:
-    """Of those keys that are the array's objects."""
-    rank, encoding = len(stored.metadata.shape), stored.metadata.key_encoding
-    parts = ["c"] * (encoding.name == "default") + ["(0|[1-9][0-9]{0,17})"] * rank
-    pattern = re.compile(re.escape(stored.prefix) + re.escape(encoding.separator).join(parts))
-    rows = [list(map(int, match.groups())) for match in map(pattern.fullmatch, keys) if match]
-    return np.array(rows, np.int64).reshape(-1, rank)
 
 
 def _enumerated(counts: Shape, intact: list[int]) -> Iterator[Table]:
