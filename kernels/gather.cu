@@ -176,7 +176,7 @@ KERNEL(THREADS) gather_pieces(const Gather gather) {
         if (!fills && gather.rows.sizes[row] != piece[CHUNK_BYTES]) return gather.rows.refuse(row);
         if (!fills) corner.source += u64(gather.rows.addresses[row]);
     }
-    // Three dimensions stay in registers, with the reciprocals that dividing by them takes. Few pieces have more.
+    // Three dimensions stay in registers. Few pieces have more.
     Dim line = piece.dim(0), plane = piece.dim(1), volume = piece.dim(2);
     u32 line_groups = piece[LINE_GROUPS], first = (tile - u32(piece[FIRST_TILE])) * TILE_GROUPS;
     u32 end = min(first + TILE_GROUPS, u32(piece[GROUPS]));

@@ -1,5 +1,6 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -80,6 +81,23 @@ def test_a_lease_that_was_lost_does_not_block_others(gpu, set_budget):
         assert lease.work.held[0] == MiB
 
 
+def test_the_memory_of_a_lost_lease_is_given_back(gpu, empty_machine):
+    before = empty_machine.device_bytes[0]
+    budget.lease(gpu, MiB, 0)
+    budget.release_memory()
+    empty_machine.settle()
+    assert empty_machine.device_bytes[0] == before
+
+
+def test_ctrl_c_while_a_lease_ends_loses_no_memory(gpu, empty_machine):
+    before, lease = empty_machine.device_bytes[0], budget.lease(gpu, MiB, 0)
+    lease.work.zeros(8)
+    with mock.patch.object(lease.work, "wait", side_effect=[KeyboardInterrupt, None]), pytest.raises(KeyboardInterrupt):
+        lease.release()
+    budget.release_memory()
+    assert empty_machine.device_bytes[0] == before
+
+
 def test_release_memory_gives_everything_back(gpu, empty_machine):
     before = empty_machine.device_bytes[0], empty_machine.pinned_bytes
     wave(gpu, MiB)
@@ -105,13 +123,14 @@ def test_results_and_scratch_take_each_others_idle_memory(gpu, empty_machine):
     wave(gpu, 6 * MiB)
 
 
-def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(empty_machine):
+def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(gpu, empty_machine, monkeypatch):
     values = np.arange(64 * 64, dtype="u2").reshape(64, 64)
     array = zg.create_array(None, shape=values.shape, dtype="u2", chunks=(32, 32), device="cpu")
     array[...] = values
     array = array.with_device("cuda").with_config({"decode": "device"})
     out = array[...]
     empty_machine.reset_counters()
+    monkeypatch.setattr(gpu, "free_bytes", lambda: pytest.fail("the driver was asked what is free"))
     assert_same(array.read(out=out), values, "cuda")
     assert (empty_machine.allocations, empty_machine.array_operations) == (0, 0)
     assert empty_machine.launches["gather_pieces"] == 1

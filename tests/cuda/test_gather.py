@@ -10,7 +10,7 @@ from tests.values import assert_same
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
 from zarr_gpu.engine import piece_table
-from zarr_gpu.engine.device_gather import can_convert, fill_pieces, gather, scatter
+from zarr_gpu.engine.device_gather import can_convert, fill_pieces, prepare_gather, scatter
 from zarr_gpu.engine.target import Target
 from zarr_gpu.plan.pieces import Picks, Plan, Run
 from zarr_gpu.tables import offsets_of
@@ -39,7 +39,7 @@ def run_gather(work, plan, chunks, chain, target, fill=0, statuses=None, gaps=No
     rows = Rows(len(blobs) + 1, *(work.upload(np.r_[table[:1], table]) for table in tables), lengths)
     shapes = np.array([chunk.shape for chunk in chunks], np.int64).reshape(len(chunks), -1)
     work.wait_for(work.gpu.mark())
-    gather(work, plan, rows, shapes, chain, np.array(fill, native(chain.stored_dtype)), target, first_row=1)
+    prepare_gather(work, plan, shapes, chain, np.array(fill, native(chain.stored_dtype)), target, first_row=1)(rows)
     found = work.download(rows.statuses, rows.count, np.int32)
     work.wait()
     return found[1:].tolist()

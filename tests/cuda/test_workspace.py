@@ -61,7 +61,7 @@ def test_work_waits_for_a_mark_on_the_callers_stream(gpu, work):
 
 def test_scratch_can_be_a_cupy_array(gpu, work):
     array = work.array(6)
-    with gpu.activate(), work.stream:
+    with gpu.using(work.stream):
         array[...] = 9
     assert fetch(work, array.data.ptr, 6, "u1") == [9] * 6
 

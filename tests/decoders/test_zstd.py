@@ -75,9 +75,10 @@ def test_nvcomp_decodes_trusted_frames_and_their_sizes_are_compared(work):
     assert decode(work, CHAIN, blobs, [len(TEXT)] * len(blobs), trusted=True) == expected
 
 
+@pytest.mark.parametrize("small", [0, 3, 40])
 @pytest.mark.parametrize("count", [1, 2, 7, 59, 60, 5000])
 @pytest.mark.parametrize("size", [1, 1023, 64 * KiB, 513 * KiB, MiB + 1, 32 * MiB, GiB // 2])
-def test_scratch_bound_covers_the_plan_for_a_large_gpu(count, size):
+def test_scratch_bound_covers_the_plan_for_a_large_gpu(small, count, size):
     class Counter:
         gpu, taken = type("Gpu", (), {"processors": 132}), 0
 
@@ -87,11 +88,13 @@ def test_scratch_bound_covers_the_plan_for_a_large_gpu(count, size):
 
         zeros = allocate
 
-        def launch(self, *arguments, **fields):
+        def launch_packed(self, *arguments):
             pass
 
-        overlap = launch
+        overlap = launch_packed
 
-    counter = Counter()
-    zstd.Zstd().decompress(counter, zstd.Streams(count=count), Load(count, count * size, size))
-    assert 0 < counter.taken <= zstd.Zstd().scratch_bound(count, count * size)
+    counter, sizes = Counter(), [size] * count + [min(size, 500 * KiB)] * small
+    load = Load(len(sizes), sum(sizes), size)
+    zstd.Zstd().decompress(counter, zstd.Streams(count=load.streams), load)
+    assert 0 < counter.taken <= zstd.Zstd().scratch_bound(*load)
+    assert counter.taken <= sum(zstd.Zstd().scratch_bound(1, each, each) for each in sizes)

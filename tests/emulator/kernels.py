@@ -110,6 +110,8 @@ class Function:
         _functions[self.ptr] = self
 
     def _check(self, blocks, threads, shared_bytes):
+        if not machine.thread.has_context:
+            machine.fault(f"{self.name} is launched from a thread without a context")
         if self._device != get_device():
             machine.fault(f"{self.name} was loaded on device {self._device}, and is launched on {get_device()}")
         if not (0 < blocks < 1 << 31 and 0 < threads <= self._max_threads):

@@ -164,22 +164,20 @@ class Stream:
         return self.ptr
 
     def __enter__(self):
-        stack = self._stack()
-        stack.append(self)
-        machine.thread.entered.append(stack)
+        machine.thread.entered.append((get_device(), self.use()))
         return self
 
     def __exit__(self, *_):
-        machine.thread.entered.pop().pop()
+        """As in CuPy, it goes back to the stream of the enclosing `with`, and so forgets a `use()`."""
+        device, _ = machine.thread.entered.pop()
+        outer = [stream for number, stream in machine.thread.entered if number == device]
+        machine.thread.streams[device] = outer[-1] if outer else Stream.null
 
     def use(self):
-        self._stack()[-1:] = [self]
-        return self
-
-    def _stack(self):
         if self.device_id not in (-1, get_device()):
             raise RuntimeError(f"the stream's device ({self.device_id}) is not the current one ({get_device()})")
-        return machine.thread.streams[get_device()]
+        machine.thread.streams[get_device()] = self
+        return self
 
     def record(self, event=None):
         event = event or Event()
@@ -213,5 +211,4 @@ Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
 
 
 def get_current_stream(device_id=-1):
-    stack = machine.thread.streams[get_device() if device_id == -1 else device_id]
-    return stack[-1] if stack else Stream.null
+    return machine.thread.streams.get(get_device() if device_id == -1 else device_id, Stream.null)

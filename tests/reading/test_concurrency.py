@@ -49,6 +49,30 @@ def test_a_read_comes_after_what_the_callers_stream_holds(case, device, key):
         assert_same(array.read(key, out=out) + 1, values[key] + 1, device)
 
 
+def test_a_stream_chosen_with_use_stays_current(case, device):
+    array, values = case
+    if device == "cpu":
+        pytest.skip("streams are the GPU's")
+    cuda = array.xp.cuda
+    with cuda.Stream.null:
+        stream = cuda.Stream(non_blocking=True).use()
+        for key in (..., np.s_[0, :9]):
+            assert_same(array[key], values[key], device)
+            assert cuda.get_current_stream() is stream
+
+
+def test_a_strided_output_on_another_device(case, device, machine):
+    array, values = case
+    if device == "cpu":
+        pytest.skip("device numbers are the GPU's")
+    rows = np.array([[0, 50], [7, 9]])
+    with array.xp.cuda.Device(1):
+        out = array.xp.empty((2, 3, 1024), "uint16")[:, :2]
+    array.read(rows, out=out)
+    with out.device:
+        assert_same(out, values[rows], device)
+
+
 def test_another_device_than_the_current_one(case, device, machine):
     array, values = case
     if device == "cpu":

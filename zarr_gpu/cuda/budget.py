@@ -4,7 +4,7 @@ import operator
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self, TypeAlias, overload
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from zarr_gpu.cuda.arenas import roomy
 from zarr_gpu.cuda.startup import forked_after_start
@@ -37,8 +37,8 @@ class _Lender:
     def __init__(self, gpu: "Gpu") -> None:
         self._gpu = gpu
         self._idle: list[Workspace] = []
-        # What each was asked for. Weak, so that a lease lost to Ctrl-C does not block the next for ever.
-        self._lent: WeakKeyDictionary[Workspace, Sizes] = WeakKeyDictionary()
+        self._lent: dict[Workspace, Sizes] = {}  # what each was asked for
+        self._leases: WeakValueDictionary[Workspace, Lease] = WeakValueDictionary()
         self._contended = False
         self._changed = threading.Condition()
 
@@ -46,18 +46,27 @@ class _Lender:
         with self._changed:
             return _total([*self._idle, *self._lent])
 
-    def lend(self, need: Sizes, block: bool) -> Workspace | None:
+    def lend(self, need: Sizes, block: bool) -> "Lease | None":
         with self._changed:
+            self.recover()
             while self._lent and not _fits(need, self._room()):
                 self._contended = True
                 if not block:
                     return None
                 self._changed.wait(1)
+                self.recover()
             work, room = self._choose(need), self._room()
             work.resize(*map(_size_for, need, work.held, room))
+            taken = self._leases[work] = Lease(work)
             self._lent[work] = need
             self.trim()
-            return work
+            return taken
+
+    def recover(self) -> None:
+        """Takes back the workspaces of leases lost to Ctrl-C. A CuPy pool that is just dropped keeps its memory."""
+        with self._changed:
+            for work in [work for work in self._lent if work not in self._leases]:
+                Lease(work).release()
 
     def take_back(self, work: Workspace, reusable: bool) -> None:
         with self._changed:
@@ -121,7 +130,8 @@ class Lease:
             self.work.reset()
             reusable = True
         except KeyboardInterrupt:
-            self.work.wait()  # the caller is about to drop the arrays that this stream writes to
+            self.work.reset()  # the caller is about to drop the arrays that this stream writes to
+            reusable = True
             raise
         finally:
             _lender(self.work.gpu).take_back(self.work, reusable)
@@ -144,14 +154,13 @@ def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool = Tru
     a lease must not wait for another.
     """
     need = int(device_bytes), int(pinned_bytes)
-    work = _lender(gpu).lend(need, block)
-    if work is None:
+    taken = _lender(gpu).lend(need, block)
+    if taken is None:
         return None
-    taken = Lease(work)
     try:
-        _claim(work, need)
+        _claim(taken.work, need)
     except BaseException as error:
-        work.resize(0, 0)
+        taken.work.resize(0, 0)
         taken.release()
         if block or not isinstance(error, MemoryError):
             raise
@@ -170,10 +179,18 @@ def _claim(work: Workspace, need: Sizes) -> None:
         work.claim()
 
 
-def limits(gpu: "Gpu") -> Sizes:
-    """The device and pinned bytes that all leases together should plan for: the budget, or less if less is free."""
-    device_bytes = min(_limit[0], _lender(gpu).held()[0] + gpu.free_bytes() * 3 // 4)
+def limits(gpu: "Gpu | None") -> Sizes:
+    """The device and pinned bytes that all leases together should plan for: the budget, or less if less is free.
+
+    None stands for a GPU with room to spare.
+    """
+    device_bytes = _limit[0] if gpu is None else min(_limit[0], _lender(gpu).held()[0] + gpu.free_bytes() * 3 // 4)
     return _without_headroom(device_bytes), pinned_limit()
+
+
+def holds(gpu: "Gpu", device_bytes: int) -> bool:
+    """Whether the workspaces have this much already, so that `limits` need not ask the driver what is free."""
+    return _lender(gpu).held()[0] >= device_bytes
 
 
 def pinned_limit() -> int:
@@ -208,6 +225,7 @@ def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | No
 def release_memory() -> None:
     """Gives back the device and pinned scratch memory that no read or write is using now."""
     for lender in _usable_lenders():
+        lender.recover()
         lender.trim(everything=True)
 
 

@@ -5,7 +5,8 @@ import re
 import sys
 import threading
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,19 @@ from zarr_gpu.tables import Shape, Values
 from zarr_gpu.threads import PerProcess
 
 
+class _Thread(threading.local):
+    has_context = False  # which a launch needs: unlike the runtime's calls, it does not bind one
+
+
+_thread, _ALREADY_ACTIVE = _Thread(), nullcontext()
+
+
 class Gpu:
     """One CUDA device. "The current stream" is the calling thread's current CuPy stream on this device."""
 
     def __init__(self, cupy: Any, number: int) -> None:
         self.xp, self.number = cupy, number
-        self._device = cupy.cuda.Device(number)
+        self._device, self._current_number = cupy.cuda.Device(number), cupy.cuda.runtime.getDevice
         with self.activate():
             cupy.cuda.runtime.memGetInfo()  # needs a context, so a device that cannot be used fails here
         attributes = self._device.attributes
@@ -35,9 +43,25 @@ class Gpu:
 
     def activate(self) -> AbstractContextManager[Any]:
         """Makes this the thread's current device, and restores the earlier one afterwards."""
-        if threading.current_thread().name.startswith("zarr_gpu") and not self.xp.cuda.driver.ctxGetCurrent():
+        if self._current_number() != self.number:
+            if not threading.current_thread().name.startswith("zarr_gpu") or self.xp.cuda.driver.ctxGetCurrent():
+                return self._device
             self._device.use()  # going back to device 0 would make a context there for a thread of ours
-        return self._device
+        elif not _thread.has_context:
+            self._device.use()
+        _thread.has_context = True
+        return _ALREADY_ACTIVE
+
+    @contextmanager
+    def using(self, stream: Any) -> Iterator[None]:
+        """Makes the device and this stream current. `with stream:` alone would undo the caller's `Stream.use()`."""
+        with self.activate():
+            earlier = self.xp.cuda.get_current_stream()
+            try:
+                with stream:
+                    yield
+            finally:
+                earlier.use()
 
     def free_bytes(self) -> int:
         """Counts what CuPy's pool would give back."""

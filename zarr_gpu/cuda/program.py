@@ -82,7 +82,7 @@ class Kernel:
         self._lock = threading.Lock()
 
     def launch(
-        self, gpu: "Gpu", stream: Any, blocks: int, threads: int, shared_bytes: int, fields: dict[str, Any]
+        self, gpu: "Gpu", stream: Any, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
     ) -> None:
         """Goes to the driver directly, since a wave may take hundreds of launches. The GPU must be active."""
         if not blocks:  # CUDA refuses an empty grid
@@ -90,12 +90,11 @@ class Kernel:
         loaded = self._loaded.get(gpu.number)
         if loaded is None or shared_bytes > loaded.shared_bytes:
             loaded = self._prepare(gpu, shared_bytes)
-        argument = self._pack(fields)
         pointers = ctypes.c_void_p(ctypes.addressof(argument))
         shape = (int(blocks), 1, 1, int(threads), 1, 1, int(shared_bytes))
         gpu.xp.cuda.driver.launchKernel(loaded.pointer, *shape, stream.ptr, ctypes.addressof(pointers), 0)
 
-    def _pack(self, fields: dict[str, Any]) -> ctypes.Structure:
+    def pack(self, fields: dict[str, Any]) -> ctypes.Structure:
         """ctypes alone would drop a misspelt field, and wrap an integer that is too large."""
         if not self._names.issuperset(fields):
             raise TypeError(f"{self.name} has no field {sorted(fields.keys() - self._names)}")

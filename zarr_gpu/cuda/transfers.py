@@ -124,4 +124,5 @@ def _copy_strided(gpu: "Gpu", array: Any, packed: int, start: int, nbytes: int, 
     )
     fields = {"array": array.data.ptr, "packed": packed, "first": start // word_bytes, "count": count}
     fields |= {"rank": len(shape), "word_bytes": word_bytes, "unpacks": unpacks, "shape": shape, "strides": strides}
-    _COPY_STRIDED.launch(gpu, gpu.xp.cuda.get_current_stream(), -(-count // _THREADS), _THREADS, 0, fields)
+    stream, argument = gpu.xp.cuda.get_current_stream(), _COPY_STRIDED.pack(fields)
+    _COPY_STRIDED.launch(gpu, stream, -(-count // _THREADS), _THREADS, 0, argument)

@@ -1,5 +1,6 @@
 """All that one wave in flight owns: a stream, device scratch and pinned staging."""
 
+import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ class Workspace:
         return self._take(nbytes).ptr
 
     def array(self, nbytes: int) -> Any:
-        """The same as a CuPy uint8 array, to be used within `with work.gpu.activate(), work.stream:`."""
+        """The same as a CuPy uint8 array, to be used within `with work.gpu.using(work.stream):`."""
         return self.gpu.xp.ndarray((int(nbytes),), np.uint8, self._take(nbytes))
 
     def zeros(self, nbytes: int) -> int:
@@ -70,8 +71,14 @@ class Workspace:
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, /, shared_bytes: int = 0, **fields: Any) -> None:
         """Fields that are left out are zero. With no blocks, nothing is launched."""
+        self.launch_packed(kernel, blocks, threads, shared_bytes, kernel.pack(fields))
+
+    def launch_packed(
+        self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
+    ) -> None:
+        """For many launches with one struct, which may be changed at once."""
         with self.gpu.activate():
-            kernel.launch(self.gpu, self.stream, blocks, threads, shared_bytes, fields)
+            kernel.launch(self.gpu, self.stream, blocks, threads, shared_bytes, argument)
 
     def overlap(self, first: Callable[[], object], second: Callable[[], object]) -> None:
         """Lets the work of two functions run at the same time. Later work waits for both."""
@@ -99,8 +106,9 @@ class Workspace:
 
     def reset(self) -> None:
         """Waits; then all that was handed out is void, and will be handed out again."""
-        self.wait()
         with self.gpu.activate():
+            if not self.stream.done:  # even on an idle stream, a wait takes an interrupt
+                self.wait()
             self._scratch.reset()
             self._staging.reset()
 
@@ -123,11 +131,11 @@ class Workspace:
 
     def claim(self) -> None:
         """Takes the device memory now, so that a shortage shows before a wave starts."""
-        with self.gpu.activate(), self._main:
+        with self.gpu.using(self._main):
             self._scratch.claim()
 
     def _take(self, nbytes: int) -> Any:
-        with self.gpu.activate(), self._main:
+        with self.gpu.using(self._main):
             return self._scratch.take(int(nbytes) + PADDING_BYTES)
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:

@@ -28,7 +28,7 @@ async def read_in_background(read: Callable[[Any], Any], device: str, out: Any, 
     def read_on_stream() -> Any:
         if gpu is None or stream is None:
             return read(values)
-        with gpu.activate(), stream:
+        with gpu.using(stream):
             result = read(values)
             gpu.synchronize()
         return result

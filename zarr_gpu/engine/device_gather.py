@@ -1,7 +1,8 @@
 """Copies a plan's pieces between chunks on the device and a CuPy array, with one launch of one kernel."""
 
 import ctypes
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -46,36 +47,33 @@ def can_convert(source_dtype: DTypeLike, target_dtype: DTypeLike) -> bool:
     return number_code(source_dtype) is not None and number_code(target_dtype) is not None
 
 
-def gather(
-    work: Workspace,
-    plan: Plan,
-    rows: Rows,
-    shapes: Table,
-    chain: Chain,
-    fill: Values,
-    target: Target,
-    first_row: int = 0,
-) -> None:
-    """Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is refused."""
+def prepare_gather(
+    work: Workspace, plan: Plan, shapes: Table, chain: Chain, fill: Values, target: Target, first_row: int = 0
+) -> Callable[[Rows], None]:
+    """Uploads the tables, and returns the function that gathers once the rows are known.
+
+    Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is refused.
+    """
     if not len(plan.row):
-        return
+        return lambda rows: None
     stored = chain.stored_dtype
     strides, chunk_bytes = chunk_strides(_per_piece(shapes, plan), chain.axes, stored.itemsize)
-    fields: dict[str, Any] = {"rows": rows.argument, "fill": _repeated(fill), "swaps_source": not stored.isnative}
+    fields: dict[str, Any] = {"fill": _repeated(fill), "swaps_source": not stored.isnative}
     working, channel_dim = None, None
     if target.scale is not None and target.offset is not None:
         working, channel_dim = target.working_dtype, target.channel_dim if len(target.scale) > 1 else None
         with np.errstate(over="ignore"):
             fields["scalings"] = work.upload(np.column_stack([target.scale, target.offset]).astype(working))
     moves = gather_moves(plan, strides, target.values, channel_dim)
-    _launch(work, moves, plan.row + first_row, chunk_bytes, (stored, target.values.dtype), working, **fields)
+    launch = _prepare(work, moves, plan.row + first_row, chunk_bytes, (stored, target.values.dtype), working)
+    return lambda rows: launch(rows=rows.argument, **fields)
 
 
 def fill_pieces(work: Workspace, plan: Plan, value: Values, target: Target) -> None:
     """`value` has the target's type, and is not scaled."""
     if len(plan.row):
         moves, dtype = gather_moves(plan, [0] * plan.chunks.shape[1], target.values, None), target.values.dtype
-        _launch(work, moves, plan.row, 0, (dtype, dtype), None, fill=_repeated(value), fills_all=True)
+        _prepare(work, moves, plan.row, 0, (dtype, dtype), None)(fill=_repeated(value), fills_all=True)
 
 
 def scatter(work: Workspace, plan: Plan, values: Any, addresses: Table, shapes: Table, chain: Chain) -> None:
@@ -84,7 +82,7 @@ def scatter(work: Workspace, plan: Plan, values: Any, addresses: Table, shapes: 
         stored = chain.stored_dtype
         strides, _ = chunk_strides(_per_piece(shapes, plan), chain.axes, stored.itemsize)
         moves = scatter_moves(plan, strides, values, addresses)
-        _launch(work, moves, plan.row, 0, (values.dtype, stored), None, swaps_target=not stored.isnative)
+        _prepare(work, moves, plan.row, 0, (values.dtype, stored), None)(swaps_target=not stored.isnative)
 
 
 def _per_piece(shapes: Table, plan: Plan) -> Table:
@@ -95,26 +93,25 @@ def _repeated(value: Values) -> tuple[int, ...]:
     return tuple(np.frombuffer(value.tobytes() * (_GROUP_BYTES // value.itemsize), np.uint64).tolist())
 
 
-def _launch(
+def _prepare(
     work: Workspace,
     moves: Moves,
     rows: Table,
     chunk_bytes: Column,
     dtypes: tuple[np.dtype[Any], np.dtype[Any]],
     working: np.dtype[Any] | None,
-    /,
-    **fields: Any,
-) -> None:
+) -> Callable[..., None]:
+    """The launch, which takes the kernel's other fields."""
     source, target = dtypes
     grouped = is_grouped(moves, target.itemsize)
     group = _GROUP_BYTES // max(source.itemsize, target.itemsize) if grouped else 1
     table, tiles = piece_table(moves, rows, chunk_bytes, group, target.itemsize)
     dims = moves.dims
-    fields |= {"table": work.upload(table), "pieces": table.shape[1], "tiles": tiles, "grouped": grouped}
+    fields: dict[str, Any] = {"table": work.upload(table), "pieces": table.shape[1], "tiles": tiles, "grouped": grouped}
     fields |= {"dims": len(dims), "channel_dim": next((n for n, dim in enumerate(dims) if dim.is_channel), len(dims))}
     if len(moves.points):
         fields |= {"points": work.upload(moves.points), "picked_dims": sum(d.picked << n for n, d in enumerate(dims))}
-    work.launch(kernel_for(source, target, working), -(-tiles // _WARPS), 32 * _WARPS, **fields)
+    return partial(work.launch, kernel_for(source, target, working), -(-tiles // _WARPS), 32 * _WARPS, **fields)
 
 
 def kernel_for(source: np.dtype[Any], target: np.dtype[Any], working: np.dtype[Any] | None) -> Kernel:

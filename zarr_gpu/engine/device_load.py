@@ -1,11 +1,15 @@
-"""Brings a wave's chunks onto the device through pinned memory, as stored or as the host decoded them."""
+"""Brings a wave's chunks onto the device as stored, or as the host decoded them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 
 from zarr_gpu.codecs.device.shard_index import chunk_rows
 from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
+from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.cache.shelf import Shelf
 from zarr_gpu.engine.fetch import Fetched, fetch_part
@@ -19,10 +23,10 @@ from zarr_gpu.threads import core_count, parallel_map
 _ALIGNMENT = 16
 
 
-def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
-    """Parts that are on the device already must come first. Chunks that changed or did not fit come as refused."""
-    cached = [part for part in parts if is_on_device(part.located)]
-    tables = [*map(_in_cache, cached), *_through_pinned(work, parts[len(cached) :])]
+def load_stored(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:
+    """Fetches within `turn`. Chunks that changed or did not fit come as refused."""
+    with turn:
+        tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run))]
     fetched = Fetched(*np.concatenate(tables, axis=1))
     statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
     rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
@@ -32,6 +36,21 @@ def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
 
 def is_on_device(located: Located) -> bool:
     return isinstance(located.reader, Shelf) and located.reader.gpu is not None
+
+
+def is_direct(located: Located) -> bool:
+    """The store itself fills device memory."""
+    return located.job.stored.store.takes_device_bytes and not isinstance(located.reader, Shelf)
+
+
+def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part]], list[Fetched]]:
+    if is_on_device(part.located):
+        return _from_cache
+    return _directly if is_direct(part.located) else _through_pinned
+
+
+def _from_cache(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+    return [_in_cache(part) for part in parts]
 
 
 def _in_cache(part: Part) -> Fetched:
@@ -44,10 +63,21 @@ def _in_cache(part: Part) -> Fetched:
     return Fetched(np.where(start < 0, MISSING, FOUND), addresses + start, located.within.size[part.rows])
 
 
+def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+    """Offsets are device addresses."""
+    rooms = [int(part.located.room_bytes[part.rows].sum()) for part in parts]
+    buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in rooms]
+    work.wait()  # the store's transfers are not ordered with the stream
+    threads = max(1, core_count() // len(parts))
+    answers = parallel_map(lambda i: fetch_part(parts[i], cast(Bytes, buffers[i]), threads), range(len(parts)))
+    return [
+        Fetched(status, buffer.address + offset, np.where(status == FOUND, size, 0))
+        for buffer, (status, offset, size) in zip(buffers, answers, strict=True)
+    ]
+
+
 def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     """Offsets are device addresses."""
-    if not parts:
-        return []
     rooms = np.array([part.located.room_bytes[part.rows].sum() for part in parts])
     address, pinned = work.allocate(int(rooms.sum())), work.pinned(int(rooms.sum()))
     places = [
@@ -86,15 +116,16 @@ class _PinnedSink:
         self._statuses[row - self._begin] = ABSENT
 
 
-def load_decoded(work: Workspace, parts: Sequence[Part]) -> Rows:
-    """Chunks that changed come as refused."""
+def load_decoded(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:
+    """Decodes within `turn`. Chunks that changed come as refused."""
     sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
     starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REFUSED)
     total_bytes = int(starts[-1] + sizes[-1])
     address, pinned = work.allocate(total_bytes), work.pinned(total_bytes)
     firsts = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
     sinks = [_PinnedSink(part, pinned, starts[i:], statuses[i:]) for part, i in zip(parts, firsts, strict=True)]
-    decode_on_host(list(zip(parts, sinks, strict=True)))
+    with turn:
+        decode_on_host(list(zip(parts, sinks, strict=True)))
     if len(sound := np.flatnonzero(statuses == SOUND)):
         low, high = int(starts[sound[0]]), int(starts[sound[-1]] + sizes[sound[-1]])
         work.copy_in(address + low, pinned[low:high])
@@ -102,4 +133,6 @@ def load_decoded(work: Workspace, parts: Sequence[Part]) -> Rows:
 
 
 def _upload_rows(work: Workspace, addresses: Table, sizes: Table, statuses: Values) -> Rows:
-    return Rows(len(sizes), work.upload(addresses), work.upload(sizes), work.upload(statuses.astype(np.int32)), sizes)
+    count, columns = len(sizes), (addresses, sizes, statuses.astype(np.int32))
+    table = work.upload(np.concatenate([column.view(np.uint8) for column in columns]))
+    return Rows(count, table, table + 8 * count, table + 16 * count, sizes)

@@ -32,14 +32,20 @@ class Costs:
 
     def weights(self, gpu: Gpu) -> Values:
         """Each unit's share of a full wave."""
-        device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in budget.limits(gpu))
+        limits = _limits(gpu, int(self.device_bytes.sum()))
+        device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in limits)
         shares = self.decoded_bytes / WAVE_BYTES, self.device_bytes / device_bytes, self.pinned_bytes / pinned_bytes
         return np.maximum.reduce(shares)
 
 
-def fits(gpu: Gpu, device_bytes: int, pinned_bytes: int) -> bool:
+def _limits(gpu: Gpu | None, device_bytes: int) -> budget.Sizes:
+    """For work that takes this much in all."""
+    return budget.limits(None if gpu is None or budget.holds(gpu, device_bytes + _FIXED_BYTES) else gpu)
+
+
+def fits(gpu: Gpu | None, device_bytes: int, pinned_bytes: int) -> bool:
     """Whether one unit is within the budget when it has all of it."""
-    device_limit, pinned_limit = budget.limits(gpu)
+    device_limit, pinned_limit = _limits(gpu, device_bytes)
     return device_bytes + _FIXED_BYTES <= device_limit and pinned_bytes + _FIXED_BYTES <= pinned_limit
 
 

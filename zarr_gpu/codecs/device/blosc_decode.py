@@ -84,7 +84,7 @@ class BloscDecoder:
         covered = capacities if self.expects_zstd else np.minimum(capacities, STRAY_ZSTD_BYTES)
         streams = 2 + covered // USUAL_ZSTD_STREAM_BYTES
         listed = streams + (capacities - covered) // MIN_STREAM_BYTES
-        return self.zstd.scratch_bound(streams, covered) + STREAM_BYTES * listed
+        return self.zstd.scratch_bound(streams, covered, covered) + STREAM_BYTES * listed
 
     def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
         step = open_step(work, rows, capacities)
@@ -108,7 +108,7 @@ class BloscDecoder:
         if lz4.streams:
             decode_streams(work, nvcomp_decode.Lz4(), streams[1], lz4, exact=True)
         if zstd.streams:
-            fits = self.zstd.scratch_bound(zstd.streams, zstd.total) <= room
+            fits = self.zstd.scratch_bound(*zstd) <= room
             decode_streams(work, self.zstd if fits else Zstd(scratch_limit=room), streams[2], zstd, exact=True)
 
 

@@ -37,9 +37,10 @@ class DeviceDecoder:
         """Rows that are still SOUND afterwards hold exactly `decoded_bytes`, at any address."""
         if not rows.count:
             return rows
+        expected = work.upload(decoded_bytes)  # now: between kernels, it could wait for another wave's large copy
         for decoder, capacities in reversed(list(self._with_capacities(decoded_bytes))):
             rows = decoder.decode(work, rows, capacities)
-        require_sizes(work, rows, decoded_bytes)
+        require_sizes(work, rows, expected)
         return Rows(rows.count, rows.addresses, rows.sizes, rows.statuses, decoded_bytes)
 
     def _with_capacities(self, sizes: Table) -> Iterator[tuple[StageDecoder, Table]]:

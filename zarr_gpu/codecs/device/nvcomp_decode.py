@@ -30,7 +30,7 @@ _CHECK_LZ4 = Program(["stream_table.cu", "lz4_check.cu"]).kernel("check_lz4", Lz
 class Lz4:
     """Decodes only blocks that fill their capacity exactly."""
 
-    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
         return 0 * total + streams * STREAM_BYTES + FIXED_BYTES  # nvCOMP itself asks for none
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
@@ -41,12 +41,12 @@ class Lz4:
 class TrustedZstd:
     """Unsafe on damaged frames, and blind to their checksums."""
 
-    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
-        return Zstd().scratch_bound(streams, total) + streams * NVCOMP_ZSTD_STREAM_BYTES
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
+        return Zstd().scratch_bound(streams, total, largest) + streams * NVCOMP_ZSTD_STREAM_BYTES
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
         asked = nvcomp.temp_bytes(work, "Zstd", "Decompress", load.streams, load.largest, load.total)
-        if asked + load.streams * STREAM_BYTES + FIXED_BYTES > self.scratch_bound(load.streams, load.total):
+        if asked + load.streams * STREAM_BYTES + FIXED_BYTES > self.scratch_bound(load.streams, load.total, 0):
             return Zstd().decompress(work, streams, load)  # nvCOMP charges many small streams as the largest
         return _decompress(work, "Zstd", streams, load, ZSTD_STAND_IN)
 

@@ -50,7 +50,7 @@ class PluginDecoder:
         step = open_view(work, rows, capacities)
         order, starts = sort_rows([capacities], rows.count)
         chosen, firsts = work.upload(order), np.flatnonzero(starts).tolist()
-        with work.gpu.activate(), work.stream:
+        with work.gpu.using(work.stream):
             for first, stop in zip(firsts, [*firsts[1:], rows.count], strict=True):
                 self._decode_alike(work, step, chosen + 8 * first, stop - first, int(capacities[order[first]]))
         return step.results(capacities)

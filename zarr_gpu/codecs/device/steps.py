@@ -105,6 +105,6 @@ def size_targets(work: Workspace, step: Step, source_unit: int = 1, target_unit:
     launch_threads(work, _SIZE_TARGETS, step.rows.count, step=step, source_unit=source_unit, target_unit=target_unit)
 
 
-def require_sizes(work: Workspace, rows: Rows, expected: Table) -> None:
-    """Refuses rows of any other size."""
-    launch_threads(work, _REQUIRE_SIZES, rows.count, rows=rows.argument, expected=work.upload(expected))
+def require_sizes(work: Workspace, rows: Rows, expected: int) -> None:
+    """Refuses rows of any other size than the table at `expected` has."""
+    launch_threads(work, _REQUIRE_SIZES, rows.count, rows=rows.argument, expected=expected)

@@ -50,8 +50,8 @@ class Outcome(NamedTuple):
 
 
 class Decompressor(Protocol):
-    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
-        """The most that `decompress` allocates. It adds up: that of many streams is at most the sum of theirs."""
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
+        """The most that `decompress` allocates. For many streams, the sum of their own bounds is enough too."""
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
         """Streams of size zero are not read, and fail or are refused."""
@@ -94,7 +94,7 @@ class StreamDecoder:
 
     def scratch_bytes(self, capacities: Table) -> Table:
         tables = STEP_BYTES + ALLOCATION_BYTES + TABLE_BYTES
-        return capacities + tables + self.decompressor.scratch_bound(1, capacities)
+        return capacities + tables + self.decompressor.scratch_bound(1, capacities, capacities)
 
     def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
         step = open_step(work, rows, capacities)

@@ -34,8 +34,8 @@ BLOCK_BYTES, CHUNK_BYTES, USAGE_BYTES, CELL_BYTES = 96, 24, 40, 4
 OUTCOME_BYTES = 12
 # The smallest streams that Blosc writes take about 20 passes. More would be slower than the host.
 MAX_PASSES = 64
-# The sums of `_scratch_sizes`, rounded up: 3.8 bytes for each decoded byte and 0.5 for cells, and the spare blocks.
-SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 69, 2420
+# The sums of `_scratch_sizes` but for the cells, rounded up: 3.8 bytes for each decoded byte, and the spare blocks.
+SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 61, 2420
 FIXED_SCRATCH_BYTES = 9 * ALLOCATION_BYTES + MAX_PASSES * USAGE_BYTES
 
 
@@ -87,8 +87,9 @@ class Zstd:
 
     scratch_limit: int | None = None
 
-    def scratch_bound(self, streams: Size | int, total: Size) -> Size:
-        return total * SCRATCH_SIXTEENTHS // 16 + streams * STREAM_SCRATCH_BYTES + FIXED_SCRATCH_BYTES
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
+        cells = total * CELL_BYTES // MIN_WAVES * (largest > MAX_UNSPREAD_BYTES)
+        return total * SCRATCH_SIXTEENTHS // 16 + cells + streams * STREAM_SCRATCH_BYTES + FIXED_SCRATCH_BYTES
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
         table = work.zeros(OUTCOME_BYTES * streams.count)
@@ -104,10 +105,10 @@ class Zstd:
 
     def _share(self, load: Load) -> Load:
         """What one pass takes."""
-        if self.scratch_limit is None or self.scratch_bound(load.streams, load.total) <= self.scratch_limit:
+        if self.scratch_limit is None or self.scratch_bound(*load) <= self.scratch_limit:
             return load
         room = self.scratch_limit - FIXED_SCRATCH_BYTES - OUTCOME_BYTES * load.streams
-        count = min(room // (self.scratch_bound(1, load.largest) - FIXED_SCRATCH_BYTES), load.streams)
+        count = min(room // (self.scratch_bound(1, load.largest, load.largest) - FIXED_SCRATCH_BYTES), load.streams)
         return Load(count, count * load.largest, load.largest)
 
 
@@ -117,10 +118,17 @@ def plan_execution(load: Load, processors: int) -> tuple[int, int]:
     if load.largest > MAX_UNSPREAD_BYTES and 2.2 * load.total < processors * load.largest:
         warps = processors * (WAVE_WARPS if load.streams == 1 else WAVE_WARPS * 3 // 2)
         step = math.lcm(WAVE_TILE_WARPS * SPAN, RESOLVE_TILE)
-        most = load.total // MIN_WAVES // load.streams // step
+        most = _bytes_in_large_streams(load) // MIN_WAVES // load.streams // step
         if steps := min(max(warps * SPAN // load.streams // step, 1), most):
             return WAVE_TILE_WARPS, steps * step
     return min(32, max(4, load.largest // (16 * SPAN))), 0
+
+
+def _bytes_in_large_streams(load: Load) -> int:
+    """At least. Only streams past `MAX_UNSPREAD_BYTES` bring scratch for cells."""
+    if load.total == load.streams * load.largest:
+        return load.total
+    return max(load.largest, load.total - (load.streams - 1) * MAX_UNSPREAD_BYTES)
 
 
 class _Run:
@@ -132,42 +140,39 @@ class _Run:
         # Only the device knows how many blocks there are; the kernels loop if this is too few.
         self._likely_blocks = load.total // (64 * KiB) + load.streams
         blocks = load.total // BYTES_PER_BLOCK + load.streams * SPARE_BLOCKS
-        self._batch = {
-            "largest": load.largest,
-            "wave_size": wave_size,
-            "room_bytes": load.total + load.streams * SPAN,
-            "room_blocks": blocks,
-            "room_records": min(load.total // 3 + blocks, 2**32 - 1),  # the format's worst case
-        }
-        self._batch |= {name: work.allocate(size) for name, size in self._scratch_sizes(load.streams).items()}
+        # One struct serves all launches: large streams take dozens.
+        self._batch = Batch(
+            largest=load.largest,
+            wave_size=wave_size,
+            room_bytes=load.total + load.streams * SPAN,
+            room_blocks=blocks,
+            room_records=min(load.total // 3 + blocks, 2**32 - 1),  # the format's worst case
+        )
+        for name, size in self._scratch_sizes(load.streams).items():
+            setattr(self._batch, name, work.allocate(size))
 
     def _scratch_sizes(self, streams: int) -> dict[str, int]:
         batch = self._batch
         return {
             "chunks": streams * CHUNK_BYTES,
-            "blocks": batch["room_blocks"] * BLOCK_BYTES,
-            "queues": batch["room_blocks"] * 3 * 4,
-            "literals": batch["room_bytes"],
-            "records": batch["room_records"] * 8,
-            "spans": batch["room_bytes"] // SPAN * 8,
-            "cells": streams * batch["wave_size"] * CELL_BYTES,
+            "blocks": batch.room_blocks * BLOCK_BYTES,
+            "queues": batch.room_blocks * 3 * 4,
+            "literals": batch.room_bytes,
+            "records": batch.room_records * 8,
+            "spans": batch.room_bytes // SPAN * 8,
+            "cells": streams * batch.wave_size * CELL_BYTES,
         }
 
     def decode(self, streams: Streams, outcome: Outcome, first: int, count: int, usage: int) -> None:
-        self._batch |= {
-            "sources": streams.sources + 8 * first,
-            "source_sizes": streams.sizes + 8 * first,
-            "targets": streams.targets + 8 * first,
-            "capacities": streams.capacities + 8 * first,
-            "written": outcome.written + 8 * first,
-            "statuses": outcome.failures + 4 * first,
-            "used": usage,
-            "count": count,
-        }
+        batch = self._batch
+        batch.sources, batch.source_sizes = streams.sources + 8 * first, streams.sizes + 8 * first
+        batch.targets, batch.capacities = streams.targets + 8 * first, streams.capacities + 8 * first
+        batch.written, batch.statuses = outcome.written + 8 * first, outcome.failures + 4 * first
+        batch.used, batch.count = usage, count
         self._launch(_SCAN_CHUNKS, ceil_div(count * WARP, CHUNK_THREADS), CHUNK_THREADS)
         self._work.overlap(self._sequences, self._literals)
         self._launch(_PLACE_BLOCKS, ceil_div(count * WARP, CHUNK_THREADS), CHUNK_THREADS)
-        spans = count * ceil_div(self._batch["largest"], SPAN)
+        spans = count * ceil_div(self._batch.largest, SPAN)
         self._launch(_INDEX_SPANS, ceil_div(spans, INDEX_THREADS), INDEX_THREADS)
         self._execute(count)
         self._launch(_VERIFY_CHECKSUMS, count, WARP)
@@ -181,7 +186,7 @@ class _Run:
 
     def _execute(self, count: int) -> None:
         half = count // 2
-        if not self._batch["wave_size"]:
+        if not self._batch.wave_size:
             self._launch(_EXECUTE_CHUNKS, count, self._tile_threads, CELL_BYTES * self._tile)
         elif half:  # each half fills the gaps between the other's launches
             self._work.overlap(lambda: self._waves(0, half), lambda: self._waves(half, count - half))
@@ -189,11 +194,12 @@ class _Run:
             self._waves(0, count)
 
     def _waves(self, first: int, count: int) -> None:
-        size = count * self._batch["wave_size"]
-        for start in range(0, self._batch["largest"], self._batch["wave_size"]):
-            self._batch |= {"wave_first": first, "wave_chunks": count, "wave_start": start}
+        batch, size = self._batch, count * self._batch.wave_size
+        batch.wave_first, batch.wave_chunks = first, count
+        for start in range(0, batch.largest, batch.wave_size):
+            batch.wave_start = start
             self._launch(_EXPAND_WAVE, size // self._tile, self._tile_threads, CELL_BYTES * self._tile)
             self._launch(_RESOLVE_WAVE, size // RESOLVE_TILE, RESOLVE_THREADS)
 
     def _launch(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int = 0) -> None:
-        self._work.launch(kernel, blocks, threads, shared_bytes, **self._batch)
+        self._work.launch_packed(kernel, blocks, threads, shared_bytes, self._batch)
