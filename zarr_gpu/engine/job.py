@@ -1,5 +1,6 @@
 """One array's share of a read."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -36,7 +37,10 @@ class Job:
     @cached_property
     def decoded_bytes(self) -> Table:
         """Of each chunk; for variable-length types, of its references alone."""
-        return self.shapes.prod(axis=1) * self.stored.metadata.dtype.itemsize
+        grid, item_bytes = self.stored.layout.grid, self.stored.metadata.dtype.itemsize
+        if grid.is_regular:
+            return np.full(len(self.plan.chunks), math.prod(grid.largest_shape) * item_bytes)
+        return self.shapes.prod(axis=1) * item_bytes
 
     @property
     def likely_stored_bytes(self) -> Table:

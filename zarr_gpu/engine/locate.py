@@ -137,7 +137,7 @@ def _walk_levels(walk: IndexWalk, job: Job, placement: Placement, order: Table, 
     if len(levels) > 1:
         order, _ = sort_rows([*placement.objects.T, *placement.entries[:-1]], len(order))
     for level, entries, shapes in zip(levels, placement.entries, placement.index_shapes, strict=True):
-        walk.descend(level, opens, entries[order], shapes[order])
+        walk.descend(level, opens, entries[order], shapes.take(order, axis=0))
         if level is not levels[-1]:
             opens = opens | run_starts(entries[order])
     return order

@@ -22,18 +22,20 @@ class Placement:
 def place_chunks(layout: Layout, chunks: Table) -> Placement:
     if not layout.levels:
         return Placement(chunks, [], [], [])
-    origins = layout.grid.starts_of(chunks)
+    origins = layout.grid.starts_of(np.asfortranarray(chunks))  # so that NumPy's inner loops run down the columns
     shards = [grid.chunks_at(origins) for grid in layout.grids[:-1]]
     placement = Placement(shards[0], [], [], [])
     for level, shard, grid, inner in zip(layout.levels, shards, layout.grids, layout.grids[1:], strict=False):
         lengths = np.array(inner.largest_shape, np.int64)
-        within, shapes = (origins - grid.starts_of(shard)) // lengths, grid.shapes_of(shard) // lengths
+        within = (origins - grid.starts_of(shard)) // lengths
+        alike = len(chunks) if grid.is_regular else 1  # the chunks that one row of `shapes` stands for
+        shapes = grid.shapes_of(shard[:1] if grid.is_regular else shard) // lengths
         entry = np.zeros(len(chunks), np.int64)
         for axis in level.axes:
             entry = entry * shapes[:, axis] + within[:, axis]
         placement.entries.append(entry)
-        placement.entry_counts.append(shapes.prod(axis=1))
-        placement.index_shapes.append(shapes)
+        placement.entry_counts.append(shapes.prod(axis=1).repeat(alike))
+        placement.index_shapes.append(shapes.repeat(alike, axis=0))
     return placement
 
 

@@ -1,6 +1,6 @@
 """The plan: which chunks a selection touches, and which pieces to copy out of each or into each."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -50,21 +50,27 @@ class Plan:
     @cached_property
     def first_piece(self) -> Table:
         """The pieces of chunk `i` are `first_piece[i]` to `first_piece[i + 1]`."""
+        if len(self.row) == len(self.chunks):
+            return np.arange(len(self.chunks) + 1)
         return self.row.searchsorted(np.arange(len(self.chunks) + 1))
 
     def take(self, rows: Table) -> "Plan":
         """The plan for these chunks alone, in this order."""
-        first = self.first_piece[rows]
-        row, within = expand(self.first_piece[rows + 1] - first)
-        return self._with(self.chunks[rows], row, first[row] + within)
+        row, pieces = np.arange(len(rows)), rows
+        if len(rows) == len(self.chunks) and (rows == row).all():
+            return self
+        if len(self.row) > len(self.chunks):
+            first = self.first_piece[rows]
+            row, within = expand(self.first_piece[rows + 1] - first)
+            pieces = first[row] + within
+        # `take` moves rows several times quicker than indexing does.
+        start, count, target = (table.take(pieces, axis=0) for table in (self.start, self.count, self.target))
+        return Plan(self.shape, self.dims, self.chunks.take(rows, axis=0), row, start, count, target)
 
     def part(self, begin: int, end: int) -> "Plan":
         """The plan for a stretch of the chunks."""
         if end - begin == len(self.chunks):
             return self
         pieces = slice(self.first_piece[begin], self.first_piece[end])
-        return self._with(self.chunks[begin:end], self.row[pieces] - begin, pieces)
-
-    def _with(self, chunks: Table, row: Table, pieces: Table | slice) -> "Plan":
         start, count, target = self.start[pieces], self.count[pieces], self.target[pieces]
-        return replace(self, chunks=chunks, row=row, start=start, count=count, target=target)
+        return Plan(self.shape, self.dims, self.chunks[begin:end], self.row[pieces] - begin, start, count, target)
