@@ -15,7 +15,7 @@ CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest $(PYTEST_ARGS)
 # These need a server or large packages, and have targets of their own.
-ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain)
+ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain integrations/cluster integrations/ome)
 # `make test` skips the pages whose examples need large packages.
 DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
@@ -26,7 +26,7 @@ OLDEST = .venv-oldest
 with = $(VENV)/has-library $(addprefix $(VENV)/extra-,$(sort $(CUDA_EXTRA) $(1)))
 
 .PHONY: help demo test test-gpu test-gpu-online test-gpu-borrowed test-remote test-frameworks test-toolchain \
-	test-install test-oldest fuzz lint bench clean compiler
+	test-integrations test-install test-oldest fuzz lint bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
 
@@ -63,6 +63,9 @@ test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a loca
 
 test-frameworks: compiler $(call with,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
+
+test-integrations: compiler $(call with,test-integrations) ## Test on a local dask cluster, and against the OME-Zarr tools
+	$(PYTEST) tests/integrations
 
 test-toolchain: $(call with,test-toolchain $(if $(filter cuda12,$(CUDA_EXTRA)),gds-cuda12,gds)) ## Check the GPU code against the real CuPy, nvCOMP, NVRTC and kvikio; needs no GPU
 	$(PYTEST) tests/toolchain

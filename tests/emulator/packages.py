@@ -22,7 +22,7 @@ isin isinf isnan left_shift less less_equal linspace log log10 log1p log2 logica
 logical_xor matmul max maximum mean median meshgrid min minimum mod multiply nan_to_num nanargmax nanargmin nancumsum
 nanmax nanmean nanmedian nanmin nanprod nanstd nansum nanvar negative nonzero not_equal ones ones_like outer pad
 percentile power prod quantile remainder repeat right_shift rint roll rot90 round searchsorted sign signbit sin sort
-split sqrt square stack std subtract sum take take_along_axis tan tanh tensordot tile true_divide trunc unique var
+split sqrt square stack std subtract sum take_along_axis tan tanh tensordot tile true_divide trunc unique var
 vstack where zeros zeros_like"""
 
 
@@ -63,6 +63,10 @@ def copyto(dst, src, casting="same_kind"):
     dst[...] = src.astype(dst.dtype, casting=casting, copy=False) if isinstance(src, ndarray) else src
 
 
+def take(a, indices, axis=None, out=None):
+    return compute(np.take, a, asarray(indices), axis, mode="wrap", out=out)
+
+
 def from_dlpack(array):
     if isinstance(array, Capsule):
         return array.array.view()
@@ -75,6 +79,12 @@ def from_dlpack(array):
         )
 
 
+def gaussian_filter(*args, **kwargs):
+    from scipy import ndimage
+
+    return compute(ndimage.gaussian_filter, *args, **kwargs)
+
+
 def _describe(function, *args, **kwargs):
     return function(*(value._values if isinstance(value, ndarray) else value for value in args), **kwargs)
 
@@ -83,7 +93,7 @@ def _array_namespace():
     names = {name: getattr(np, name) for name in _SHARED_WITH_NUMPY.split()}
     for group, run in ((_DESCRIBING, _describe), (_REARRANGING, rearrange), (_COMPUTING, compute)):
         names |= {name: partial(run, getattr(np, name)) for name in group.split()}
-    own = array, asarray, asnumpy, copyto, empty, empty_like, from_dlpack, ndarray, kernels.RawModule
+    own = array, asarray, asnumpy, copyto, empty, empty_like, from_dlpack, ndarray, take, kernels.RawModule
     return names | {
         **{member.__name__: member for member in own},
         "asanyarray": asarray,
@@ -136,6 +146,8 @@ def namespaces():
             "memcpyDeviceToDevice": memory.DEVICE_TO_DEVICE,
         },
         "cupyx": {},  # so that dask does not import the real one on top of the stand-in
+        "cupyx.scipy": {},
+        "cupyx.scipy.ndimage": {"gaussian_filter": gaussian_filter},
         "nvidia.libnvcomp": {"load_library": _load_nvcomp},
     }
 

@@ -14,7 +14,10 @@ from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
 from zarr_gpu.cuda.program import OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
+from zarr_gpu.integrations.xarray import unpacking
+from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.loader.cast import as_dtype
+from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.loader.moving import spread_kernel
 
 ARCHITECTURES = ("sm_75", "sm_90")
@@ -31,6 +34,11 @@ def all_programs():
         kernel_for(np.dtype(source), np.dtype(target), working)
     for name in ("bool", "int16", "float16", "bfloat16", "float32", "complex128"):
         spread_kernel(as_dtype(name))
+    for name in ("uint8", "uint16", "int64", "float16", "float32", "float64"):
+        downsample.kernel_for(name, False)
+    downsample.kernel_for("uint32", True)
+    for pair in ("i2:f8", "u1:f4", "f2:f2", "f4:f4", "i4:i8", "i1:?"):
+        unpacking.kernel_for(*map(np.dtype, pair.split(":")))
     return [*PROGRAMS, PROGRAM]
 
 

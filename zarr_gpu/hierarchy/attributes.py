@@ -1,6 +1,6 @@
 """Changes of a node's attributes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from zarr_gpu.errors import NodeNotFoundError
@@ -19,13 +19,23 @@ def change_attributes(
 ) -> Document:
     """Applies the change to the attributes that are stored now, and returns the result. None removes all others."""
     values = to_json(assigned, f"{place.name}: attributes")
+
+    def edit(old: Document) -> Document:
+        new = {} if removed is None else {name: value for name, value in old.items() if name not in removed}
+        new |= values
+        nczarr.retype_attributes(new, assigned)
+        return new
+
+    return edit_attributes(place, zarr_format, edit, durable)
+
+
+def edit_attributes(place: Place, zarr_format: Format, edit: Callable[[Document], Document], durable: bool) -> Document:
+    """Replaces them by `edit(old)` with no other writer's change lost, and returns the result."""
     result: Document = {}
 
     def change(old: Document | None) -> Document:
         nonlocal result
-        result = {} if removed is None else {name: value for name, value in (old or {}).items() if name not in removed}
-        result |= values
-        nczarr.retype_attributes(result, assigned)
+        result = edit(old or {})
         return result
 
     def change_v2(old: Document | None) -> Document:

@@ -13,9 +13,11 @@ from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.copier import CopyJob
 from zarr_gpu.engine.blocks.sources import Source, block_source
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.new.array import plan_array
+from zarr_gpu.hierarchy.new.codecs import as_specs
 from zarr_gpu.hierarchy.new.sources import as_source, empty_like
 from zarr_gpu.hierarchy.overlap import is_same_node, places_read
 from zarr_gpu.hierarchy.place import Place
@@ -144,9 +146,14 @@ def _planned(
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
         keywords.setdefault("attributes", _attributes(source, keywords))
-        if keywords["dtype"] == "O" and "filters" not in keywords:  # its codec says what the items are
-            keywords["filters"] = [*(source.filters or ()), *filter(None, [source.serializer])]
+        if source.dtype == "O" and (source.metadata.zarr_format, zarr_format) == (2, 3):
+            _check_holds_bytes(source, place)
     return plan_array(place, options, **keywords)
+
+
+def _check_holds_bytes(source: Any, place: Place) -> None:
+    if not any(spec.name.endswith("vlen-bytes") for spec in as_specs(source.filters, "filters")):
+        raise UnsupportedError(f"{place.name}: Zarr v3 has no type for the source's objects; pass zarr_format=2")
 
 
 def _attributes(source: Any, keywords: Mapping[str, Any]) -> Document:

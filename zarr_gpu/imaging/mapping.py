@@ -101,7 +101,7 @@ def map_blocks(
 
 def _as_arrays(source: Any) -> list[Any]:
     arrays = list(source) if isinstance(source, list | tuple) else [source]
-    if not arrays or not all(hasattr(array, "shape") for array in arrays):
+    if not arrays or not all(hasattr(array, "dtype") for array in arrays):
         raise TypeError("the source of map_blocks is an array, a view, or a list of them; open_array opens a store")
     return [as_source(array, None) for array in arrays]
 

@@ -183,10 +183,10 @@ def _side_stream(gpu: Gpu, after: Any) -> Iterator[None]:
             stream = idle.pop()
         except IndexError:
             stream = gpu.xp.cuda.Stream(non_blocking=True)
-        with stream:
-            stream.wait_event(after)
-            try:
-                yield
-            finally:
-                stream.synchronize()
+    with gpu.using(stream):
+        stream.wait_event(after)
+        try:
+            yield
+        finally:
+            stream.synchronize()
     idle.append(stream)

@@ -1,0 +1,82 @@
+"""ome-zarr-models validates what we write, ome-zarr-py reads it, and we read what ome-zarr-py writes."""
+
+import importlib
+
+import numpy as np
+import pytest
+import zarr
+from ome_zarr import writer
+from ome_zarr.format import format_from_version
+from ome_zarr.io import parse_url
+from ome_zarr.reader import Reader
+
+from tests.imaging.support import noise
+from zarr_gpu import ome
+
+VOLUME = noise((2, 6, 21, 18), "uint16")
+LABELS = noise(VOLUME.shape[1:], "uint32") % 4
+
+
+@pytest.fixture(params=["0.4", "0.5"])
+def version(request):
+    return request.param
+
+
+def model(version, module, name):
+    return getattr(importlib.import_module(f"ome_zarr_models.v{version.replace('.', '')}.{module}"), name)
+
+
+def write_ours(folder, version, device="cpu"):
+    about = {"axes": "czyx", "scale": (1, 2, 1, 1), "unit": "micrometer", "channels": ["DAPI", "GFP"], "levels": 3}
+    image = ome.write(folder, VOLUME, version=version, device=device, **about)
+    ome.write_labels(image, "cells", LABELS, colors={1: (255, 0, 0, 255)})
+    return image
+
+
+def test_the_models_accept_an_image_with_labels(tmp_path, version):
+    write_ours(tmp_path, version)
+    root = zarr.open_group(tmp_path, mode="r")
+    assert model(version, "image", "Image").from_zarr(root).labels is not None
+    assert model(version, "image_label", "ImageLabel").from_zarr(root["labels/cells"]) is not None
+
+
+@pytest.mark.parametrize("rank", [2, 3, 5])
+def test_the_models_accept_the_defaults(tmp_path, version, rank):
+    ome.write(tmp_path, np.ones((2, 1, 3, 300, 5)[-rank:], "float32"), version=version)
+    assert model(version, "image", "Image").from_zarr(zarr.open_group(tmp_path, mode="r")).labels is None
+
+
+def test_ome_zarr_py_reads_every_level_and_the_labels(tmp_path, version, device):
+    image = write_ours(tmp_path, version, device)
+    first, *others = Reader(parse_url(tmp_path))()
+    (labels,) = [node for node in others if node.data]
+    for node, ours in (first, image), (labels, image.labels["cells"]):
+        assert len(node.data) == 3
+        for theirs, level, steps in zip(
+            node.data, ours.levels, node.metadata["coordinateTransformations"], strict=True
+        ):
+            np.testing.assert_array_equal(theirs.compute(), np.asarray(level.array))
+            assert (tuple(steps[0]["scale"]), tuple(steps[1]["translation"])) == (level.scale, level.translation)
+    np.testing.assert_array_equal(first.data[0].compute(), VOLUME)
+    assert first.metadata["channel_names"] == ["DAPI", "GFP"]
+
+
+def test_a_plate_of_ome_zarr_py_opens_and_takes_labels(tmp_path, version):
+    root, fmt = (
+        zarr.open_group(tmp_path, mode="w", zarr_format=2 if version == "0.4" else 3),
+        format_from_version(version),
+    )
+    writer.write_plate_metadata(root, ["A", "B"], ["1"], ["B/1"], fmt=fmt, name="screen")
+    well = root.create_group("B").create_group("1")
+    writer.write_well_metadata(well, ["0"], fmt=fmt)
+    field, about = well.create_group("0"), {"scale_factors": [2], "fmt": fmt, "scale": {"z": 2.0, "y": 0.5, "x": 0.5}}
+    writer.write_image(VOLUME[..., :20, :], field, axes="czyx", **about)
+    writer.write_labels(LABELS[:, :20], field, "theirs", axes="zyx", **about)
+    plate = ome.open(tmp_path, "r+")
+    assert (plate.version, plate.name, plate.rows, list(plate)) == (version, "screen", ("A", "B"), ["B/1"])
+    image = plate["B/1"]["0"]
+    assert [level.scale for level in image.levels] == [(1, 2, 0.5, 0.5), (1, 2, 1, 1)]
+    np.testing.assert_array_equal(image[0][...], VOLUME[..., :20, :])
+    np.testing.assert_array_equal(image.labels["theirs"][0][...], LABELS[:, :20])
+    assert ome.write_labels(image, "ours", LABELS[:, :20])[1].shape == image[1].shape[1:]
+    assert list(image.labels) == ["theirs", "ours"]
