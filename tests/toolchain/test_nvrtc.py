@@ -14,10 +14,9 @@ from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
 from zarr_gpu.cuda.program import OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
+from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.integrations.xarray import unpacking
-from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.loader.cast import as_dtype
-from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.loader.moving import spread_kernel
 
 ARCHITECTURES = ("sm_75", "sm_90")

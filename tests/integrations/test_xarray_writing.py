@@ -1,0 +1,170 @@
+import dask.array
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import zarr_gpu as zg
+from tests.integrations.datasets import PACKED, QUIET, assert_as_expected, files_in, ours, theirs, weather
+from zarr_gpu.cuda.devices import resolve
+
+pytestmark = QUIET
+
+
+def on_device(dataset, device):
+    gpu = resolve(device)
+    moved = {name: v.copy(data=gpu.upload(v.data)) for name, v in dataset.items() if gpu and gpu.holds(v.dtype)}
+    return dataset.assign(moved)
+
+
+def reference(dataset, folder, version=3):
+    dataset.to_zarr(folder / "reference", zarr_format=version, consolidated=False)
+    return folder / "reference"
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarray_reads_what_its_own_writer_would_have_stored(tmp_path, version, is_chunked, device):
+    dataset = on_device(weather(), device)
+    dataset = dataset.chunk(time=5, lat=3) if is_chunked else dataset
+    zg.to_zarr(dataset, tmp_path / "ours", zarr_format=version, device=device, durable=False)
+    found, expected = tmp_path / "ours", reference(weather(), tmp_path, version)
+    assert_as_expected(theirs(found, consolidated=True, decode_cf=False), theirs(expected, decode_cf=False), "cpu")
+    assert theirs(found).rain.encoding["chunks"] == (4, 3, 3)
+
+
+@pytest.mark.parametrize(("source", "target"), [(2, 3), (3, 2)])
+def test_an_opened_dataset_is_written_back_in_either_format(tmp_path, source, target, device):
+    store = reference(weather(), tmp_path, source)
+    zg.to_zarr(ours(store, device=device, chunks={}), tmp_path / "copy", group="a/b", zarr_format=target, durable=False)
+    assert_as_expected(theirs(tmp_path / "copy", group="a/b", consolidated=True), theirs(store), "cpu")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarrays_own_writer_takes_our_encoding(tmp_path, version):
+    store = reference(weather().drop_vars("note"), tmp_path, version)  # it cannot write its own v2 text back
+    ours(store).to_zarr(tmp_path / "copy", zarr_format=version)
+    assert_as_expected(theirs(tmp_path / "copy"), theirs(store), "cpu")
+
+
+def test_encoding_chooses_the_layout(tmp_path):
+    layout = {"chunks": (1, 5, 7), "shards": (3, 5, 7), "compressors": "gzip"}
+    group = zg.to_zarr(weather(), tmp_path, encoding={"rain": layout | {"dtype": "uint8", "scale_factor": 0.01}})
+    rain = group["rain"]
+    assert (rain.dtype, rain.chunks, rain.shards, rain.compressors[0]["name"]) == ("uint8", *layout.values())
+    xr.testing.assert_allclose(theirs(tmp_path).rain, weather().rain, atol=0.0051)
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("version", [2, 3])
+def test_appends_use_the_stored_units_and_packing(tmp_path, version, is_chunked, device):
+    first, later = weather(), weather("2000-02-01", 5, seed=1)
+    store = tmp_path / "ours"
+    first.to_zarr(store, zarr_format=version)
+    given = on_device(later.drop_encoding().transpose("lon", "time", "lat"), device)
+    zg.to_zarr(given.chunk(time=2) if is_chunked else given, store, append_dim="time", device=device, durable=False)
+    later.to_zarr(reference(first, tmp_path, version), append_dim="time", consolidated=False)
+    assert_as_expected(theirs(store, consolidated=True), theirs(tmp_path / "reference"), "cpu")
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_times_and_their_bounds_are_appended(tmp_path, calendar):
+    pytest.importorskip("cftime")
+    edges = xr.date_range("2000-02-25", periods=9, calendar=calendar).values
+    bounds = (("time", "side"), np.stack([edges[:-1], edges[1:]], 1))
+    whole = xr.Dataset({"bounds": bounds}, {"time": ("time", edges[:-1], {"bounds": "bounds"})})
+    zg.to_zarr(whole.isel(time=slice(3)), tmp_path)
+    zg.to_zarr(whole.isel(time=slice(3, 6)), tmp_path, append_dim="time")
+    zg.to_zarr(whole.isel(time=slice(6, 8)), tmp_path, append_dim="time")
+    xr.testing.assert_identical(theirs(tmp_path), whole)
+    xr.testing.assert_identical(ours(tmp_path), whole)
+
+
+def test_values_that_were_never_decoded_are_appended_as_they_are(tmp_path):
+    zg.to_zarr(weather(), tmp_path)
+    before = theirs(tmp_path).load()
+    zg.to_zarr(ours(tmp_path, mask_and_scale=False, decode_times=False), tmp_path, append_dim="time")
+    xr.testing.assert_identical(theirs(tmp_path).isel(time=slice(6, None)), before)
+
+
+def failing_later(dataset):
+    def fail(block, block_id):
+        if block_id[0] == 2:
+            raise ValueError("no more")
+        return block
+
+    return dataset.assign(rain=dataset.rain.copy(data=dataset.rain.chunk(time=2).data.map_blocks(fail, dtype="f4")))
+
+
+REFUSED_APPENDS = {
+    "lacks rain": lambda d: d.drop_vars("rain"),
+    "has no snow": lambda d: d.assign(snow=d.rain),
+    "'lat' has length 4": lambda d: d.isel(lat=slice(4)),
+    "lon does not run along": lambda d: d.assign_coords(lon=d.lon + 1),
+    "land does not run along": lambda d: d.assign(land=~d.land),
+    "rain has the dimensions": lambda d: d.assign(rain=d.rain.isel(lat=0, drop=True)),
+    "not whole numbers of the stored units": lambda d: d.assign_coords(time=d.time + pd.Timedelta(hours=1)),
+    "time has units None": lambda d: d.assign_coords(time=np.arange(6)),
+    "another kind of time": lambda d: d.assign(count=d.issued),
+    "outside the range of int16": lambda d: d.assign(temperature=d.temperature + 400),
+    "outside the range of int32": lambda d: d.assign(count=d["count"].astype("i8") + (1 << 31)),
+    "outside the range of float32": lambda d: d.assign(rain=(d.rain.astype("f8") * 1e50).chunk(time=2)),
+    "have fractions": lambda d: d.assign(count=d["count"] + 0.5),
+    "NaN only with a _FillValue": lambda d: d.assign(count=d["count"] * np.nan),
+    "do not fit the stored <U2": lambda d: d.assign(station=("time", ["longer"] * 6)),
+    "do not fit the stored float32": lambda d: d.assign(rain=d.rain * 1j),
+    "has units 'degC'": lambda d: d.assign(temperature=d.temperature.assign_attrs(units="degC")),
+    "has scale_factor 2": lambda d: d.assign(temperature=d.temperature.assign_attrs(scale_factor=2)),
+    "no more": failing_later,
+}
+
+
+@pytest.fixture(scope="module")
+def existing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("existing")
+    zg.to_zarr(weather(), folder)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:Times can't be serialized")
+@pytest.mark.parametrize("cause", REFUSED_APPENDS)
+def test_a_refused_append_changes_nothing(existing, cause):
+    before = files_in(existing)
+    with pytest.raises(ValueError, match=cause):
+        zg.to_zarr(REFUSED_APPENDS[cause](weather("2001-01-01")), existing, append_dim="time", durable=False)
+    assert files_in(existing) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "keywords", "cause"),
+    [
+        (lambda d: d, {"mode": None}, "exists|already"),
+        (lambda d: d, {"mode": "r+"}, "mode must be"),
+        (lambda d: d.rain, {}, "takes an xarray.Dataset"),
+        (lambda d: d.rename(rain="a/b"), {}, "cannot name an array"),
+        (lambda d: d.assign(rain=d.rain.assign_attrs(x=object())), {}, "JSON cannot hold"),
+        (lambda d: d, {"encoding": {"rain": {"compressors": "unheard"}}}, "unheard"),
+        (lambda d: d, {"encoding": {"rain": {"chunk": 1}}}, "unknown key 'chunk'"),
+        (lambda d: d, {"encoding": {"snow": {}}}, "not in the dataset"),
+        (lambda d: d, {"encoding": {"rain": PACKED | {"add_offset": 900}}}, "outside the range"),
+        (lambda d: d, {"encoding": {"time": {"dtype": "int8", "units": "days since 1990-01-01"}}}, "do not fit int8"),
+    ],
+)
+def test_a_refused_overwrite_changes_nothing(existing, change, keywords, cause):
+    before = files_in(existing)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        zg.to_zarr(change(weather()), existing, **{"mode": "w"} | keywords)
+    assert files_in(existing) == before
+
+
+@pytest.mark.parametrize("engine", ["zarr", "zarr_gpu"])
+def test_a_dataset_never_replaces_what_it_has_yet_to_read(tmp_path, engine, device):
+    zg.to_zarr(weather()[["rain"]], tmp_path)
+    keywords = {"engine": engine} | ({"device": device} if engine == "zarr_gpu" else {})
+    with pytest.raises(ValueError, match="still to be read"):
+        zg.to_zarr(xr.open_dataset(tmp_path, chunks={}, **keywords) * 2, tmp_path, "w")
+    zg.to_zarr(xr.open_dataset(tmp_path, **keywords), tmp_path, "w")
+    xr.testing.assert_identical(theirs(tmp_path), weather()[["rain"]])
+    unrelated = xr.Dataset({"ones": ("x", dask.array.ones(4, chunks=2))})
+    zg.to_zarr(unrelated, tmp_path, "w")
+    xr.testing.assert_identical(theirs(tmp_path), unrelated)

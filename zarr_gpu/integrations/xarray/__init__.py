@@ -1,0 +1,1 @@
+"""The xarray engine "zarr_gpu", and the writing of datasets."""

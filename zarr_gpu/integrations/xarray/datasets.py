@@ -1,0 +1,55 @@
+"""A group as a dataset. xarray interprets the attributes; the numbers of data variables are then decoded here."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import xarray as xr
+from xarray.backends import AbstractDataStore, StoreBackendEntrypoint
+
+from zarr_gpu.errors import MetadataError, UnsupportedError
+from zarr_gpu.group import Group
+from zarr_gpu.integrations.xarray.placing import placed
+from zarr_gpu.integrations.xarray.variables import stored_variable, without_netcdf
+
+
+class _Contents(AbstractDataStore):
+    def __init__(self, variables: dict[str, xr.Variable], attributes: dict[str, Any]) -> None:
+        self._variables, self._attributes = variables, attributes
+
+    def get_variables(self) -> dict[str, xr.Variable]:
+        return self._variables
+
+    def get_attrs(self) -> dict[str, Any]:
+        return self._attributes
+
+
+def dataset_of(
+    group: Group,
+    drop_variables: str | Iterable[str] | None = None,
+    fill_value_masks: bool | None = None,
+    mask_and_scale: bool | Mapping[str, bool] = True,
+    **decoders: Any,
+) -> xr.Dataset:
+    """Lazy, and without indexes: xarray adds those after an engine has returned."""
+    dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+    arrays, variables = dict(group.arrays()), {}
+    for name, array in arrays.items():
+        # A dropped variable still counts, as its bounds take their units from it.
+        with suppress(MetadataError, UnsupportedError) if name in dropped else nullcontext():
+            variables[name] = stored_variable(array, fill_value_masks)
+    # Every v2 array may have a fill value, but a record cannot be masked.
+    masks = {name: not array.dtype.names and _choice(mask_and_scale, name) for name, array in arrays.items()}
+    decoded = StoreBackendEntrypoint().open_dataset(
+        _Contents(variables, without_netcdf(group.metadata.attributes)),
+        mask_and_scale=masks,
+        drop_variables=dropped,
+        **decoders,
+    )
+    data = {name: placed(arrays[str(name)], decoded.variables[name]) for name in decoded.data_vars}
+    coords = xr.Coordinates({name: decoded.variables[name] for name in decoded.coords}, indexes={})
+    return xr.Dataset(data, coords, decoded.attrs)
+
+
+def _choice(option: bool | Mapping[str, bool], name: str) -> bool:
+    return option.get(name, True) if isinstance(option, Mapping) else option

@@ -1,0 +1,96 @@
+"""Variables as the numbers to store. xarray encodes them, and would wrap around those that do not fit."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.dtypes import StringDType
+from xarray.backends.zarr import encode_zarr_variable
+from xarray.coders import CFDatetimeCoder, CFTimedeltaCoder
+
+from zarr_gpu.metadata.dtypes import DType
+
+PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+
+
+def is_time(variable: xr.Variable) -> bool:
+    if variable.dtype.kind != "O" or not variable.size:
+        return variable.dtype.kind in "Mm"
+    return hasattr(variable[(0,) * variable.ndim].to_numpy().item(), "calendar")
+
+
+def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
+    """Numbers stay where they are, on a GPU or in dask. `may_round` lets fractions be stored as plain integers."""
+    variable = variable.to_base_variable()
+    if is_time(variable):
+        return _encoded_times(name, variable.compute())
+    wanted = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    if wanted.kind == "T":  # xarray may fix the length, which the codecs in the encoding are not for
+        text = variable if variable.dtype.kind == "T" else encode_zarr_variable(variable, name=name)
+        return variable.copy(deep=False, data=text.data.astype(StringDType()))
+    if variable.dtype.kind in "iuf" and wanted.kind in "iuf":
+        check = partial(_checked, name=name, encoding=variable.encoding, may_round=may_round)
+        data = variable.data
+        data = data.map_blocks(check, meta=data._meta) if variable.chunks is not None else check(data)
+        variable = variable.copy(deep=False, data=data)
+    return encode_zarr_variable(variable, name=name)
+
+
+def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
+    result = encode_zarr_variable(times, name=name)
+    if result.dtype.kind not in "iu" or not times.size or "scale_factor" in result.attrs:
+        return result
+    if not _decoded_like(times, result).equals(times):
+        raise ValueError(f"{name}: the times do not fit {result.dtype} in {result.attrs['units']!r}")
+    return result
+
+
+def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
+    unit: Any = "ns" if times.dtype.kind == "O" else np.datetime_data(times.dtype)[0]
+    return xr.decode_cf(
+        xr.Dataset({"": numbers}),
+        decode_times=CFDatetimeCoder(True if times.dtype.kind == "O" else None, unit),
+        decode_timedelta=CFTimedeltaCoder(unit),
+        decode_coords=False,
+    ).variables[""]
+
+
+def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool) -> Any:
+    """Returns `values`, if they keep their meaning in the encoding's type."""
+    dtype, is_packed = _meant_dtype(encoding, values.dtype), "scale_factor" in encoding or "add_offset" in encoding
+    if not values.size or (not is_packed and np.can_cast(values.dtype, dtype)):
+        return values
+    known = values
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        has_mark = any(_is_mark(encoding.get(key)) for key in ("_FillValue", "missing_value"))
+        if dtype.kind != "f" and (not has_mark or np.isinf(values).any()):
+            raise ValueError(f"{name}: {dtype} holds no infinity, and NaN only with a _FillValue in the encoding")
+        if not (known := values[finite]).size:
+            return values
+    if dtype.kind != "f" and values.dtype.kind == "f" and not (may_round or is_packed) and (known % 1).any():
+        raise ValueError(f"{name}: the values have fractions, and are stored as {dtype}")
+    for extreme in (known.min().item(), known.max().item()):
+        number = (extreme - encoding.get("add_offset", 0)) / encoding.get("scale_factor", 1) if is_packed else extreme
+        if not _fits(number, dtype):
+            packing = " with this scale_factor and add_offset" if is_packed else ""
+            raise ValueError(f"{name}: {extreme} is outside the range of {dtype}{packing}")
+    return values
+
+
+def _meant_dtype(encoding: Mapping[str, Any], default: DType) -> DType:
+    dtype: DType = np.dtype(encoding.get("dtype", default))
+    kind = {"true": "u", "false": "i"}.get(str(encoding.get("_Unsigned"))) if dtype.kind in "iu" else None
+    return np.dtype(f"{kind}{dtype.itemsize}") if kind else dtype
+
+
+def _is_mark(value: Any) -> bool:
+    return value is not None and not np.isnan(value).all()
+
+
+def _fits(number: float, dtype: DType) -> bool:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return bool(np.isfinite(dtype.type(number)))
+    return bool(np.iinfo(dtype).min <= round(number) <= np.iinfo(dtype).max)

@@ -1,0 +1,128 @@
+"""Writes a dataset as xarray's own `to_zarr` lays it out, from NumPy, CuPy or dask arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends.zarr import FillValueCoder
+from xarray.conventions import encode_dataset_coordinates
+
+from zarr_gpu.api.creating import create_group, place_in
+from zarr_gpu.api.opening import consolidate_metadata, open_group
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.creation import format_for
+from zarr_gpu.hierarchy.overlap import overwrites, places_read
+from zarr_gpu.hierarchy.place import Place, normal_path
+from zarr_gpu.integrations.xarray.appending import append
+from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
+from zarr_gpu.integrations.xarray.storing import store_values
+from zarr_gpu.metadata.model import Format
+
+_LAYOUT_KEYS = ("chunks", "shards", "compressors", "filters", "serializer", "chunk_key_encoding", "fill_value")
+_ENCODING_KEYS = {*_LAYOUT_KEYS, *PACKING_KEYS, "dtype", "units", "calendar", "write_empty_chunks", "preferred_chunks"}
+
+
+def to_zarr(
+    dataset: xr.Dataset,
+    store: Any,
+    mode: str | None = None,
+    *,
+    group: str | None = None,
+    append_dim: str | None = None,
+    encoding: Mapping[str, Mapping[str, Any]] | None = None,
+    zarr_format: Format | None = None,
+    consolidated: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Group:
+    """Stores `dataset` as a new group, or with `append_dim` at the end of the one that is there.
+
+    Mode "w" replaces a group. `encoding` is per variable, as in xarray; `options` are those of `open_array`.
+    """
+    if not isinstance(dataset, xr.Dataset):
+        raise TypeError(f"to_zarr takes an xarray.Dataset, not {type(dataset).__name__}")
+    if mode not in ((None, "w-", "w") if append_dim is None else (None, "a", "a-")):
+        raise ValueError(f'mode must be "w-" or "w", or with append_dim "a", not {mode!r}')
+    if append_dim is not None and encoding:
+        raise ValueError("an append keeps the stored encoding, and takes no other")
+    place = place_in(store, group, True, storage_options)
+    try:
+        if append_dim is not None:
+            target = open_group(place.store, "r+", path=place.path, zarr_format=zarr_format, **options)
+            append(dataset, target, append_dim)
+            return target
+        target = _create(dataset, place, mode == "w", encoding or {}, format_for(place, zarr_format), options)
+    except (TypeError, ValueError) as error:
+        error.add_note(f"while writing a dataset to {place.name}")
+        raise
+    if consolidated and getattr(store, "supports_consolidated_metadata", True):
+        consolidate_metadata(place.store, zarr_format=target.zarr_format, **options)
+    return open_group(place.store, "r+", path=place.path, **options)
+
+
+def _create(
+    dataset: xr.Dataset,
+    place: Place,
+    overwrite: bool,
+    encoding: Mapping[str, Mapping[str, Any]],
+    zarr_format: Format,
+    options: dict[str, Any],
+) -> Group:
+    variables, attributes = encode_dataset_coordinates(dataset)  # type: ignore[no-untyped-call]
+    _check_names(variables, encoding)
+    for name, chosen in encoding.items():
+        variables[name].encoding = dict(chosen)
+    variables = {name: encoded(name, variable, may_round=True) for name, variable in variables.items()}
+    deferred = [variable.data for variable in variables.values() if variable.chunks is not None]
+    if overwrite and any(overwrites(place, source) for source in places_read(deferred)):
+        raise ValueError(f"the dataset is still to be read from {place.name}; load it first, or write it elsewhere")
+    layouts = {name: _layout(variable, zarr_format) for name, variable in variables.items()}
+    # First in memory, so that an attribute or a codec that is refused leaves the store as it was.
+    for where, path in ((None, ""), (place.store, place.path)):
+        keywords = {"zarr_format": zarr_format, "overwrite": overwrite, "attributes": attributes}
+        target = create_group(where, path=path, **keywords, **options)
+        arrays = {name: target.create_array(name, **layout) for name, layout in layouts.items()}
+    store_values((arrays[name], (), variable) for name, variable in variables.items())
+    return target
+
+
+def _check_names(variables: Mapping[Any, xr.Variable], encoding: Mapping[str, Mapping[str, Any]]) -> None:
+    for name in variables:
+        if not (isinstance(name, str) and name and "/" not in name and normal_path(name) == name):
+            raise ValueError(f"{name!r} cannot name an array in a group")
+    for name, chosen in encoding.items():
+        if name not in variables:
+            raise ValueError(f"encoding names {name!r}, which is not in the dataset")
+        if unknown := chosen.keys() - _ENCODING_KEYS - {"coordinates"}:
+            raise ValueError(f"the encoding of {name} has the unknown key {min(unknown)!r}")
+
+
+def _layout(variable: xr.Variable, zarr_format: Format) -> dict[str, Any]:
+    """The keywords of `create_array`. An encoding may have come from an array of another format or rank."""
+    layout = {key: variable.encoding[key] for key in (*_LAYOUT_KEYS, "write_empty_chunks") if key in variable.encoding}
+    if any(
+        isinstance(given := layout.get(key), tuple | list) and len(given) != variable.ndim
+        for key in ("chunks", "shards")
+    ):
+        layout = {key: value for key, value in layout.items() if key not in ("chunks", "shards", "filters")}
+    if layout.get("chunks") is None:
+        layout["chunks"] = tuple(max(*lengths, 1) for lengths in variable.chunks) if variable.chunks else "auto"
+    attributes = dict(variable.attrs)
+    mark = attributes.pop("_FillValue", None)
+    if zarr_format == 2:
+        layout |= {"fill_value": mark, "shards": None, "serializer": None}
+    else:
+        if mark is not None:
+            attributes["_FillValue"] = FillValueCoder.encode(mark, variable.dtype)
+        if layout.get("fill_value") is None and variable.dtype.kind == "f":
+            layout["fill_value"] = np.nan
+    if zarr_format == 2 and not variable.dims:
+        attributes["_ARRAY_DIMENSIONS"] = []
+    dtype = str if (variable.dtype.metadata or {}).get("element_type") is str else variable.dtype
+    return layout | {
+        "shape": variable.shape,
+        "dtype": dtype,
+        "dimension_names": variable.dims,
+        "attributes": attributes,
+    }

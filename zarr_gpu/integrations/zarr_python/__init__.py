@@ -1,0 +1,1 @@
+"""A codec pipeline that gives zarr-python's arrays this engine."""
