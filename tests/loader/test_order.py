@@ -1,11 +1,12 @@
 import json
 import tracemalloc
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
 
 import zarr_gpu as zg
+from benchmarks import shuffles
 from tests.loader.support import as_lists, joined, numbered, stored
 from zarr_gpu.loader.blocks import Blocks, ShuffledBlocks
 from zarr_gpu.loader.chance import Permutation
@@ -97,7 +98,7 @@ def test_many_blocks_of_several_lengths_are_each_dealt_whole():
     blocks = Blocks([(3, 5000), (1, 1), (7, 40), (3, 200), (2, 1)])
     stream, size = ShuffledBlocks(blocks, 9), 15_883
     cuts = sorted({stream.block_start(position) for position in range(0, size, 500)} | {size})
-    parts = [stream.samples(begin, end) for begin, end in zip(cuts, cuts[1:], strict=False)]
+    parts = [stream.samples(begin, end) for begin, end in pairwise(cuts)]
     assert np.array_equal(np.sort(np.concatenate(parts)), np.arange(size))
     assert sum(len(np.unique(blocks.axis.chunk_at(part))) for part in parts) == blocks.count
 
@@ -217,3 +218,19 @@ def test_the_rank_comes_from_the_environment(monkeypatch):
 def test_bad_options_are_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         zg.Loader(zg.Rows({"x": numbered(6)}), **options)
+
+
+def test_a_buffer_mixes_many_chunks_and_decodes_each_once():
+    lines = list(shuffles.table(chunks=128, chunk_rows=16, batch_size=16))[2:]
+    cost, chunks = zip(*(map(float, line.split("|")[2:4]) for line in lines), strict=True)
+    assert cost[0] == cost[2] == cost[3] == 1 / 16
+    assert cost[4] == pytest.approx(chunks[4] / 16, rel=0.01)
+    assert 1 == chunks[0] < chunks[2] < 8 < chunks[3] < chunks[4]
+
+
+def test_the_order_is_the_same_everywhere_and_in_every_release():
+    """A change here needs a new version in the loader's state."""
+    array = stored(numbered(10_000), (100,))
+    samplers = zg.Rows({"x": array}, buffer_bytes=1000 * ROW_BYTES), zg.Patches({"x": array}, (1,))
+    firsts = [names_in(islice(zg.Loader(sampler, 3), 1))[0] for sampler in samplers]
+    assert firsts == [[2143, 2853, 2121], [3598, 4764, 8019]]

@@ -28,7 +28,9 @@ def _stream_of(gpu: Gpu) -> Any:
 class Loan:
     """All that is allocated for one batch. It has no streams until it is handed over."""
 
-    streams: tuple[Any, ...] = ()
+    def __init__(self) -> None:
+        self.streams: tuple[Any, ...] = ()
+        self.addresses: set[int] = set()
 
 
 class _Owner:
@@ -36,8 +38,10 @@ class _Owner:
 
     def __init__(self, pointer: Any, loan: Loan, producer: "Producer") -> None:
         self._pointer, self._loan, self._producer = pointer, loan, producer
+        loan.addresses.add(pointer.ptr)
 
     def __del__(self) -> None:
+        self._loan.addresses.discard(self._pointer.ptr)
         if self._loan.streams and self._producer.is_open:
             self._producer.returned.append((self._pointer, self._loan.streams))
         del self._pointer  # before the producer, which frees the pool when it goes
@@ -75,7 +79,8 @@ class Producer:
             with consumer_stream(self._gpu, "torch"):
                 streams.append(self._gpu.current_stream())
             for tensor in _find(batch, torch.Tensor, {}):
-                if tensor.is_cuda and not tensor.is_sparse:
+                is_dense = tensor.is_cuda and tensor.layout == torch.strided
+                if is_dense and tensor.untyped_storage().data_ptr() not in loan.addresses:  # PyTorch's own memory
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
         loan.streams = tuple(streams)
 

@@ -4,6 +4,7 @@ Work is only ever added by the consumer, so no thread waits for it, and an aband
 """
 
 import os
+import sys
 import threading
 import time
 from collections import Counter, deque
@@ -99,7 +100,7 @@ class Pipeline:
 
     def close(self, release: Callable[[], None]) -> None:
         """Calls `release` once the threads have ended."""
-        if self._process != os.getpid():
+        if self._process != os.getpid() or sys.is_finalizing():
             return
         self._stop.set()
         if threading.current_thread().name.startswith(_THREAD_PREFIX):

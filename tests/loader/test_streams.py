@@ -1,0 +1,133 @@
+"""The emulator runs a stream's work only when something waits for it, so a missing wait gives wrong values."""
+
+import sys
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import zarr_gpu as zg
+from tests.loader.support import joined, numbered, stored
+
+VALUES = numbered(48, 16)
+
+
+def loader_of(shuffle, **options):
+    rows = zg.Rows({"x": stored(VALUES, (2, 16), "cuda", compressors=None)}, buffer_bytes=256 * 16)
+    return zg.Loader(rows, 4, shuffle=shuffle, **options)
+
+
+def queue_copy(gpu, stream, target, source):
+    runtime = gpu.xp.cuda.runtime
+    runtime.memcpyAsync(target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDeviceToDevice, stream.ptr)
+
+
+@pytest.mark.parametrize("shuffle", [True, "exact"])
+@pytest.mark.parametrize("factor", [None, 3])
+def test_a_dropped_batch_is_not_reused_under_the_consumers_queued_work(gpu, shuffle, factor):
+    transform = factor and (lambda batch: {"x": batch["x"] * factor})
+    expected = joined(loader_of(shuffle, framework="numpy"))["x"] * (factor or 1)
+    stream, kept = gpu.xp.cuda.Stream(non_blocking=True), gpu.empty((12, 4, 16), "int32")
+    with stream:
+        for number, batch in enumerate(loader_of(shuffle, transform=transform)):
+            queue_copy(gpu, stream, kept[number], batch["x"])
+        assert np.array_equal(kept.get().reshape(48, 16), expected)
+
+
+def test_batches_and_their_views_stay_valid_while_they_are_held(gpu):
+    loader = loader_of(False)
+    views = [batch["x"][1:] for batch in loader]
+    list(loader)
+    zg.release_memory()
+    assert [view.tolist() for view in views] == VALUES.reshape(12, 4, 16)[:, 1:].tolist()
+
+
+def test_the_transform_runs_in_order_on_the_loaders_stream(gpu):
+    calls = []
+
+    def transform(batch):
+        calls.append((threading.current_thread(), gpu.current_stream().ptr))
+        return len(calls), batch["x"] + 1
+
+    found = [(number, values.tolist()) for number, values in loader_of(False, transform=transform, prefetch=4)]
+    assert found == list(enumerate((VALUES + 1).reshape(12, 4, 16).tolist(), 1))
+    ((thread, stream),) = set(calls)
+    assert thread is not threading.current_thread()
+    assert stream != gpu.current_stream().ptr
+
+
+def test_the_gpu_is_the_one_that_is_current_in_the_consumers_thread(gpu, machine):
+    with gpu.xp.cuda.Device(1):
+        assert {batch["x"].device.id for batch in loader_of(True)} == {1}
+    arrays = {name: stored(VALUES, (48, 16), name) for name in ("cuda:0", "cuda:1")}
+    with pytest.raises(ValueError, match="share one GPU"):
+        list(zg.Loader(zg.Rows(arrays)))
+
+
+class Tensor:
+    is_cuda, layout, device = True, "strided", 0
+
+    def __init__(self, array):
+        self.array, self.recorded = array, []
+
+    def untyped_storage(self):
+        return SimpleNamespace(data_ptr=lambda: self.array.data.ptr)
+
+    def record_stream(self, stream):
+        self.recorded.append(stream.cuda_stream)
+
+
+@pytest.fixture
+def torch(gpu, machine, monkeypatch):
+    """The calls that the loader makes, with a current stream for each thread. The model's is not CuPy's."""
+    model, local = gpu.xp.cuda.Stream(non_blocking=True), threading.local()
+
+    @contextmanager
+    def use(stream):
+        local.stream = stream
+        yield
+        del local.stream
+
+    cuda = SimpleNamespace(
+        current_stream=lambda device: getattr(local, "stream", SimpleNamespace(cuda_stream=model.ptr)),
+        ExternalStream=lambda pointer, device: SimpleNamespace(cuda_stream=pointer),
+        stream=use,
+    )
+    module = SimpleNamespace(cuda=cuda, Tensor=Tensor, from_dlpack=Tensor, strided="strided", model_stream=model)
+    monkeypatch.setitem(sys.modules, "torch", module)
+    return module
+
+
+def test_batches_are_safe_on_pytorchs_stream(gpu, torch):
+    def transform(batch):
+        assert torch.cuda.current_stream(0).cuda_stream == gpu.current_stream().ptr
+        return [SimpleNamespace(inputs=batch, made_by_torch=Tensor(kept))]
+
+    kept = gpu.empty((12, 4, 16), "int32")
+    for number, (batch,) in enumerate(loader_of(False, framework="torch", transform=transform)):
+        assert (batch.inputs["x"].recorded, batch.made_by_torch.recorded) == ([], [torch.model_stream.ptr])
+        queue_copy(gpu, torch.model_stream, kept[number], batch.inputs["x"].array)
+    torch.model_stream.synchronize()
+    assert np.array_equal(kept.get().reshape(48, 16), VALUES)
+
+
+@pytest.mark.parametrize("shuffle", [True, "exact"])
+def test_device_memory_is_flat_and_all_comes_back(gpu, machine, shuffle):
+    def in_use():
+        zg.release_memory()
+        machine.settle()
+        return machine.device_bytes[0]
+
+    rows = zg.Rows({"x": stored(numbered(600, 4), (2, 4), "cuda", compressors=None)}, buffer_bytes=256 * 16)
+    list(zg.Loader(zg.Rows({"x": stored(VALUES, (48, 16), "cuda")}), 48))
+    gpu.xp.get_default_memory_pool().free_all_blocks()
+    before = in_use()
+    for number, batch in enumerate(zg.Loader(rows, 4, shuffle=shuffle)):
+        assert batch["x"].shape == (4, 4)
+        if number == 140:
+            assert in_use() - before <= 20 * 512  # each allocation here is the least that a pool makes
+            break
+    del batch
+    assert in_use() == before
