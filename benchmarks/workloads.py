@@ -46,6 +46,7 @@ class Size:
     remote_crops: Boxes
     points: int = 100_000
     rows: int = 4096
+    batches: int = 32  # in a run of the loader
     arrays: int = 1000  # in the hierarchy
     repeats: int = 5
     trial_seconds: float = 10  # a contender that has run for this long is not repeated further
@@ -67,7 +68,11 @@ WHOLE_READS = {
 # Each array is 2 GiB.
 FULL = Size(
     "full",
-    layouts=WHOLE_READS | {"zstd-64K-table": Layout(microscopy, (1 << 20, 1024), (32, 1024), "zstd", (1 << 15, 1024))},
+    layouts=WHOLE_READS
+    | {
+        "zstd-64K-table": Layout(microscopy, (1 << 20, 1024), (32, 1024), "zstd", (1 << 15, 1024)),
+        "zstd-16M-dates": Layout(weather, (128, 2048, 2048), (1, 2048, 2048), "zstd"),
+    },
     crops={
         "crops-3d": Boxes("zstd-256K-sharded", (128, 128, 128), 64),
         "crops-2d": Boxes("zstd-32K-sharded", (1, 256, 256), 512),

@@ -35,6 +35,7 @@ TINY = replace(
     remote_crops=few(SMALL.remote_crops),
     points=20,
     rows=5,
+    batches=2,
     arrays=12,
     repeats=0,
 )
