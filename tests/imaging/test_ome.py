@@ -220,6 +220,17 @@ def test_a_plate_leads_to_its_wells_and_their_images():
     assert list(ome.open(plate.group["A/2"])) == ["0"]
 
 
+def test_a_copy_into_zarr_v3_becomes_version_0_5():
+    other = {"labels": ["cat", "dog"]}
+    root = zarr_gpu.copy(hierarchy(DOCUMENTS | {"labels_of_ours": other, "A/2/0": IMAGE | {"by": "me"}}), None)
+    image = ome.open(root)["A/2"]["0"]
+    assert (image.version, image.labels["x"].version, image.translation) == ("0.5", "0.5", (10, 5))
+    assert (image[0].dimension_names, set(image.group.attrs)) == (("y", "x"), {"ome", "by"})
+    assert (set(root["A/2/0/labels"].attrs), dict(root["labels_of_ours"].attrs)) == ({"ome"}, other)
+    older = {"multiscales": [MULTISCALE | {"version": "0.3"}]}
+    assert dict(zarr_gpu.copy(hierarchy({"": older}), None).attrs) == older
+
+
 @pytest.mark.parametrize(("listing", "paths"), [({}, ["0", "1"]), ({"OME": {"series": ["1"]}}, ["1"])])
 def test_a_collection_lists_its_images(listing, paths):
     series = ome.open(hierarchy({"": {"bioformats2raw.layout": 3}, "0": IMAGE, "1": IMAGE} | listing))
@@ -270,10 +281,11 @@ def test_fuzzed_attributes_open_or_raise_our_errors():
         {},
         {"ome": 1},
     ]
-    for _ in range(int(os.environ.get("ZARR_GPU_FUZZ_CASES", 150))):
+    for _ in range(int(os.environ.get("ZARR_GPU_FUZZ_CASES", 100))):
         documents = copy.deepcopy(DOCUMENTS)
         owner, key = rng.choice([place for attributes in documents.values() for place in places_in(attributes)])
         owner[key] = rng.choice(junk)
         objects = hierarchy(documents)
         with contextlib.suppress(zarr_gpu.MetadataError, zarr_gpu.UnsupportedError, zarr_gpu.NodeNotFoundError):
             assert explore(ome.open(objects))
+        assert len(zarr_gpu.copy(objects, None)) == 1

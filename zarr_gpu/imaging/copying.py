@@ -1,8 +1,6 @@
 """`copy`: an array or a whole hierarchy into another store, format or layout."""
 
-import base64
 import os
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,16 +19,15 @@ from zarr_gpu.hierarchy.new.codecs import as_specs
 from zarr_gpu.hierarchy.new.sources import as_source, empty_like
 from zarr_gpu.hierarchy.overlap import is_same_node, places_read
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.imaging.conventions import ome_in_v3, xarray_in_v3
 from zarr_gpu.imaging.journal import without_journal
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, device_for, opened_for_job, reopened
-from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
 _FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
-_V2_NAMES = "_ARRAY_DIMENSIONS"
 
 
 def copy(
@@ -107,15 +104,17 @@ def _copy_group(source: Group, destination: Destination, options: Options, layou
     members = sorted(source.members(max_depth=None), key=lambda member: member[0])
     check_apart([member._place for _, member in members if _is_link(member._place)], place, False)
     _check_ranks(layout, {member.ndim for _, member in members if isinstance(member, Array)}, source)
-    nodes, jobs, sources = dict[str, NodeMetadata](), list[CopyJob](), list[Source]()
-    for path, member in members:
-        if isinstance(member, Group):
-            nodes[path] = group_node(zarr_format, without_journal(member.metadata.attributes))
-        else:
-            nodes[path], stored = _planned(member, place.child(path), zarr_format, options, _for_rank(layout, member))
-            sources.append(block_source(member))
-            jobs.append(_job(sources[-1], stored, True, run, options.device))
-    root = group_node(zarr_format, without_journal(source.metadata.attributes))
+    arrays = {path: member for path, member in members if isinstance(member, Array)}
+    groups = {
+        path: without_journal(node.metadata.attributes) for path, node in [("", source), *members] if path not in arrays
+    }
+    groups, names = ome_in_v3(groups) if (source.zarr_format, zarr_format) == (2, 3) else (groups, {})
+    nodes = {path: group_node(zarr_format, attributes) for path, attributes in groups.items()}
+    root, sources, jobs = nodes.pop(""), [block_source(array) for array in arrays.values()], []
+    for (path, array), values in zip(arrays.items(), sources, strict=True):
+        named = {"dimension_names": names[path]} if path in names and len(names[path]) == array.ndim else {}
+        nodes[path], stored = _planned(array, place.child(path), zarr_format, options, _for_rank(layout, array) | named)
+        jobs.append(_job(values, stored, True, run, options.device))
     run.start(jobs, replace(destination, root=root, members=nodes, consolidated=source._catalog is not None), sources)
 
 
@@ -145,29 +144,18 @@ def _planned(
 ) -> tuple[NodeMetadata, StoredArray]:
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
-        keywords.setdefault("attributes", _attributes(source, keywords))
-        if source.dtype == "O" and (source.metadata.zarr_format, zarr_format) == (2, 3):
-            _check_holds_bytes(source, place)
+        attributes = without_journal(source.metadata.attributes)
+        if (source.metadata.zarr_format, zarr_format) == (2, 3):
+            _check_has_v3_type(source, place)
+            attributes = xarray_in_v3(attributes, source, keywords)
+        keywords.setdefault("attributes", attributes)
     return plan_array(place, options, **keywords)
 
 
-def _check_holds_bytes(source: Any, place: Place) -> None:
-    if not any(spec.name.endswith("vlen-bytes") for spec in as_specs(source.filters, "filters")):
+def _check_has_v3_type(source: Any, place: Place) -> None:
+    holds_bytes = any(spec.name.endswith("vlen-bytes") for spec in as_specs(source.filters, "filters"))
+    if source.dtype == "O" and not holds_bytes:
         raise UnsupportedError(f"{place.name}: Zarr v3 has no type for the source's objects; pass zarr_format=2")
-
-
-def _attributes(source: Any, keywords: Mapping[str, Any]) -> Document:
-    """xarray keeps two things elsewhere in v3 than in v2: the names of the axes, and the value that it masks."""
-    attributes = without_journal(source.metadata.attributes)
-    if not (source.metadata.zarr_format == 2 and keywords["zarr_format"] == 3 and _V2_NAMES in attributes):
-        return attributes
-    if keywords.get("dimension_names") is not None or not source.shape:
-        del attributes[_V2_NAMES]
-    fill, kind = source.fill_value, source.dtype.kind
-    if fill is not None and fill == fill and kind in "iuf" and keywords["dtype"] == source.dtype:
-        masked = base64.b64encode(struct.pack("<d", fill)).decode() if kind == "f" else int(fill)
-        attributes["_FillValue"] = masked
-    return attributes
 
 
 def _job(source: Source, stored: StoredArray, is_new: bool, run: Run, device: str) -> CopyJob:

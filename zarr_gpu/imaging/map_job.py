@@ -13,7 +13,7 @@ from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, usual_block_bytes
 from zarr_gpu.engine.blocks.sources import Source, assign, new_block
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, items_with_halo, shape_of, within
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.imaging.tiles import Tile, around, even_tiles, fixed_tiles
+from zarr_gpu.imaging.tiles import Tile, around, fixed_tiles, host_tiles, whole_tile
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import core_count, parallel_map
@@ -78,18 +78,20 @@ class MapJob(BlockJob):
         return (depth + 2) * input_bytes + (depth + 1) * math.prod(lengths) * self.item_bytes
 
     def inputs(self, box: Box) -> list[tuple[Source, Box]]:
-        outer = around(self._tiles(box, 1))
+        outer = around(self._tiles(box, None))
         return [(source, self._call.channels.whole(outer, source.shape)) for source in self._sources]
 
-    def _tiles(self, box: Box, wanted: int) -> list[Tile]:
-        if self._call.block_shape is None:
-            return even_tiles(box, self._shape, self._call.halo, wanted)
-        return fixed_tiles(box, self._shape, self._call.halo, self._call.block_shape)
+    def _tiles(self, box: Box, host_threads: int | None) -> list[Tile]:
+        if self._call.block_shape is not None:
+            return fixed_tiles(box, self._shape, self._call.halo, self._call.block_shape)
+        if host_threads is None:
+            return whole_tile(box, self._shape, self._call.halo)
+        return host_tiles(box, self._shape, self._call.halo, host_threads)
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
         """Results are copied out at once, so the function may reuse the array that it returns."""
         channels, metadata = self._call.channels, self._target.metadata
-        threads = 1 if gpu is not None else self._call.threads or core_count()
+        threads = None if gpu is not None else self._call.threads or core_count()
         tiles, whole = self._tiles(box, threads), channels.whole(box, metadata.shape)
         outer, block = around(tiles), new_block(shape_of(whole), metadata.dtype, gpu)
 
@@ -100,7 +102,7 @@ class MapJob(BlockJob):
             out = block[(*channels.whole(within(tile.core, box), metadata.shape), ...)]
             self._apply(arguments, tile, out)
 
-        parallel_map(apply, tiles, threads)
+        parallel_map(apply, tiles, threads or 1)
         return [Write(self._target, whole, block)]
 
     def _padded(self, window: Any, gpu: Gpu | None) -> Any:

@@ -9,6 +9,10 @@ from zarr_gpu.tables import Shape
 
 # A smaller tile is not worth a call and a thread.
 _LEAST_ITEMS = 1 << 16
+# SciPy's filters slow down on larger tiles, and a halo is still a small part of this.
+_MOST_ITEMS = 1 << 24
+# Rows this much longer than the halo are cut first, so that their length is not round.
+_LEAST_HALOS_TO_CUT_ROWS = 16
 
 
 class Tile(NamedTuple):
@@ -23,11 +27,19 @@ def _tiles(spans: list[list[tuple[slice, slice]]]) -> list[Tile]:
     ]
 
 
-def even_tiles(box: Box, shape: Shape, halo: Shape, wanted: int) -> list[Tile]:
-    """About `wanted` tiles, cut where that adds least halo. A window ends where the array does."""
+def whole_tile(box: Box, shape: Shape, halo: Shape) -> list[Tile]:
+    """A window ends where the array does."""
+    return _tiles([_even_spans(*axis, count=1) for axis in zip(box, shape, halo, strict=True)])
+
+
+def host_tiles(box: Box, shape: Shape, halo: Shape, threads: int) -> list[Tile]:
+    """Enough for the threads, and small enough for the processor's caches; cut where that adds least halo."""
     lengths, counts = shape_of(box), [1] * len(box)
-    while math.prod(counts) < wanted and math.prod(lengths) >= 2 * _LEAST_ITEMS * math.prod(counts):
+    items = math.prod(lengths)
+    while math.prod(counts) < max(threads, items / _MOST_ITEMS) and items >= 2 * _LEAST_ITEMS * math.prod(counts):
         axis = min(range(len(box)), key=lambda axis: (halo[axis] + 0.5) * counts[axis] / lengths[axis])
+        if counts[-1] == 1 and 0 < halo[-1] * _LEAST_HALOS_TO_CUT_ROWS <= lengths[-1]:
+            axis = -1
         if lengths[axis] < 2 * counts[axis] * max(2 * halo[axis], 1):
             break
         counts[axis] *= 2
@@ -35,7 +47,9 @@ def even_tiles(box: Box, shape: Shape, halo: Shape, wanted: int) -> list[Tile]:
 
 
 def _even_spans(part: slice, size: int, halo: int, count: int) -> list[tuple[slice, slice]]:
-    cuts = [part.start + (part.stop - part.start) * index // count for index in range(count + 1)]
+    """A filter steps across rows, which is up to three times as slow if their length is round. So cuts are uneven."""
+    inner = [part.start + (part.stop - part.start) * index // count for index in range(1, count)]
+    cuts = [part.start, *(cut - (halo > 0 and index % 2 == 0) for index, cut in enumerate(inner)), part.stop]
     return [(slice(a, b), slice(max(a - halo, 0), min(b + halo, size))) for a, b in itertools.pairwise(cuts)]
 
 

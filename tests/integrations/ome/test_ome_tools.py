@@ -10,6 +10,7 @@ from ome_zarr.format import format_from_version
 from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
 
+import zarr_gpu
 from tests.imaging.support import noise
 from zarr_gpu import ome
 
@@ -38,6 +39,13 @@ def test_the_models_accept_an_image_with_labels(tmp_path, version):
     root = zarr.open_group(tmp_path, mode="r")
     assert model(version, "image", "Image").from_zarr(root).labels is not None
     assert model(version, "image_label", "ImageLabel").from_zarr(root["labels/cells"]) is not None
+
+
+def test_the_models_accept_a_copy_from_0_4_into_zarr_v3(tmp_path):
+    zarr_gpu.copy(write_ours(tmp_path / "old", "0.4").group, tmp_path / "new")
+    root = zarr.open_group(tmp_path / "new", mode="r")
+    assert model("0.5", "image", "Image").from_zarr(root).labels is not None
+    np.testing.assert_array_equal(next(Reader(parse_url(tmp_path / "new"))()).data[0].compute(), VOLUME)
 
 
 @pytest.mark.parametrize("rank", [2, 3, 5])

@@ -21,7 +21,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.limits import GiB, MiB
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.threads import PerProcess, cancellable, check_cancelled, submit
+from zarr_gpu.threads import cancellable, check_cancelled, submit
 
 # For the blocks in flight, where there is no GPU to take a budget from.
 DEFAULT_ROOM_BYTES = 2 * GiB
@@ -171,13 +171,14 @@ class _Pipeline:
             return submit(run)
 
 
-# Kept, because CuPy's pool holds on to memory for each stream that has ever allocated. By device.
-_idle_streams = PerProcess(lambda: defaultdict[int, list[Any]](list))
+# By device. Kept because CuPy's pool holds memory for each stream that has ever allocated; also in a forked child,
+# where freeing them would fail.
+_idle_streams = defaultdict[int, list[Any]](list)
 
 
 @contextmanager
 def _side_stream(gpu: Gpu, after: Any) -> Iterator[None]:
-    idle = _idle_streams()[gpu.number]
+    idle = _idle_streams[gpu.number]
     with gpu.activate():
         try:
             stream = idle.pop()
