@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
+from benchmarks.peers import installed_peers
 from tests import emulator
 from tests.loader.support import numbered, stored
 from tests.project.processes import CHECKOUT, run_python
+from tests.project.test_benchmarks import table_rows
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 
@@ -101,3 +103,9 @@ def test_dropped_tensors_are_not_reused_under_a_slow_model(transform):
             torch.cuda._sleep(20_000_000)
             kept.append(batch["x"].clone())
         assert np.array_equal(torch.cat(kept).cpu().numpy(), values)
+
+
+def test_the_benchmark_runs_zarr_python_in_a_dataloader(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.workers.core_count", lambda: 1)
+    header, row = table_rows("loader", "cpu", installed_peers()[:1], tmp_path, ["dates"])
+    assert "1 workers" in row[header.index("zarr-python")]

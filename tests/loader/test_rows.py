@@ -128,3 +128,14 @@ X = stored(numbered(6, 2), (2, 2))
 def test_bad_arrays_are_refused_at_once(arrays, options, error, message):
     with pytest.raises(error, match=message):
         zg.Rows(arrays, **options)
+
+
+def test_a_cache_serves_later_epochs(device, tmp_path):
+    values = numbered(12, 4)
+    cached = stored(values, (2, 4), device, tmp_path).cached(1 << 20, on="host" if device == "cpu" else "device")
+    loader = zg.Loader(zg.Rows({"x": cached}, positions=True), 5, shuffle="exact")
+    first = joined(loader)
+    for chunk in (tmp_path / "c").glob("*/0"):
+        chunk.write_bytes(b"damaged")
+    for found in (first, joined(loader)):
+        assert np.array_equal(found["x"], values[found["position"]])
