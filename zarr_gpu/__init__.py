@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from zarr_gpu import storage as storage
 from zarr_gpu.api.creating import create_array, create_group, from_array
 from zarr_gpu.api.opening import consolidate_metadata, group, open, open_array, open_consolidated, open_group, open_like
 from zarr_gpu.api.process import print_debug_info, release_memory

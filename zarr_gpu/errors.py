@@ -31,9 +31,20 @@ class StoreError(ZarrError, OSError):
     """The store failed or refused. Never taken for a missing chunk."""
 
 
+class AccessDeniedError(StoreError, PermissionError):
+    """The file system does not let this user read or change a file."""
+
+
 class ReadOnlyError(ZarrError, PermissionError, ValueError):
     """A write to something opened for reading."""
 
 
 class DeviceError(ZarrError, RuntimeError):
     """The GPU that was asked for cannot be used."""
+
+
+# zarr-python's names, for the handlers of programs that were written for it.
+BaseZarrError = ZarrError
+ArrayNotFoundError = GroupNotFoundError = ChunkNotFoundError = NodeNotFoundError
+ContainsArrayError = ContainsGroupError = NodeExistsError
+MetadataValidationError = MetadataError

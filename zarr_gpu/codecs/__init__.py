@@ -1,7 +1,14 @@
 """Codecs: the chunks of an array to stored bytes, and back. These names are for plugins."""
 
+from typing import Any
+
+from zarr_gpu.borrowed import class_of_zarr_python
 from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Source, as_bytes
 from zarr_gpu.codecs.registry import register_codec
 from zarr_gpu.codecs.settings import Settings
 
 __all__ = ["Codec", "ElementCodec", "Form", "Settings", "Source", "as_bytes", "register_codec"]
+
+
+def __getattr__(name: str) -> Any:
+    return class_of_zarr_python("codecs", name, 'give a codec as its name, or as {"name": ..., "configuration": ...}')

@@ -1,0 +1,9 @@
+"""zarr-python's store classes, for programs that name them. Ours are in `zarr_gpu.stores`."""
+
+from typing import Any
+
+from zarr_gpu.borrowed import class_of_zarr_python
+
+
+def __getattr__(name: str) -> Any:
+    return class_of_zarr_python("storage", name, "give a path, a URL, a dict, or a store of zarr_gpu.stores")
