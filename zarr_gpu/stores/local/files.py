@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zarr_gpu.errors import StoreError
+from zarr_gpu.errors import AccessDeniedError, StoreError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.local import linux
 from zarr_gpu.tables import Bytes, Table, expand, offsets_of, run_starts
@@ -30,7 +30,8 @@ _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_020_000_000
 def failure(path: str, error: OSError) -> StoreError:
     if isinstance(error, StoreError):
         return error
-    failed = StoreError(f"{path}: {error.strerror or error}")
+    kind = AccessDeniedError if isinstance(error, PermissionError) else StoreError
+    failed = kind(f"{path}: {error.strerror or error}")
     failed.errno = error.errno
     return failed
 

@@ -114,6 +114,7 @@ class StagedFile:
 
     def publish_over(self, exclusive: bool) -> None:
         """Takes the name from the file that has it, whose lock the caller holds if `exclusive`."""
+        self._inherit_permissions()
         if self._temporary is None:
             # Only a named file can replace another. The lock's holders all use one name, so that
             # what a writer killed at this instant leaves is cleared by the next.
@@ -131,6 +132,17 @@ class StagedFile:
             with suppress(OSError):
                 os.unlink(temporary)
             raise
+
+    def _inherit_permissions(self) -> None:
+        """A private file stays private, and a shared one shared, as far as this user and file system allow."""
+        with suppress(OSError):
+            old, new = os.stat(self.path), os.fstat(self.descriptor)
+            if old.st_mode != new.st_mode:
+                os.fchmod(self.descriptor, old.st_mode & 0o777)
+            if old.st_gid != new.st_gid:
+                os.fchown(self.descriptor, -1, old.st_gid)
+            if old.st_uid != new.st_uid:
+                os.fchown(self.descriptor, old.st_uid, -1)
 
     def flush(self, durable: bool) -> None:
         """Brings out any error that the file system has kept back, before the old file is given up."""
