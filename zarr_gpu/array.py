@@ -12,16 +12,19 @@ from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.hierarchy import resizing
+from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.hierarchy.description import ArrayDescription
 from zarr_gpu.hierarchy.handle import Handle
 from zarr_gpu.hierarchy.new.grids import as_lengths
 from zarr_gpu.hierarchy.new.sources import as_source, storable
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.reports import printable
-from zarr_gpu.hierarchy.stored_arrays import with_actual_separator, with_documents
+from zarr_gpu.hierarchy.separators import with_actual_separator
+from zarr_gpu.hierarchy.stored_arrays import with_documents
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.options import Options
 from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 
 
@@ -84,10 +87,12 @@ class Array(ArrayDescription, Handle):
         if len(block) != self.ndim:
             raise ValueError(f"{self._opened.name} has {self.ndim} axes, so values of shape {block} do not fit")
         resolve(self.config.device)  # a GPU that is not there is refused before the array grows
-        values = storable(source, resizing.reshaped(self._opened, block))
+        alone = resizing.reshaped(self._opened, block)
+        in_blocks = goes_in_blocks(alone, Selection.whole(block), source)
+        values = source if in_blocks else storable(source, alone)
         with self._changing():
             grown = self._opened = self._stored = resizing.reserve(self._stored, block, axis)
         shape = grown.metadata.shape
         key = (slice(None),) * axis + (slice(shape[axis] - block[axis], None),)
-        write_selection(grown, numpy_index(key, shape), values)
+        (assign_in_blocks if in_blocks else write_selection)(grown, numpy_index(key, shape), values)
         return shape

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from zarr_gpu.array import Array
+from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
 from zarr_gpu.hierarchy.catalog import Catalog
@@ -76,9 +77,15 @@ class Group(Handle):
             return self._catalog.walk(self._place, max_depth)
         return walk(self._place, self.zarr_format, max_depth)
 
+    def _stored_array(self, place: Place, node: NodeMetadata) -> StoredArray:
+        stored = stored_array(place, node, self._options)
+        if self._catalog:
+            stored.last_look.deletions = self._catalog.deletions
+        return stored
+
     def _open(self, place: Place, node: NodeMetadata) -> "Array | Group":
         if node.node_type == "array":
-            return Array(stored_array(place, node, self._options))
+            return Array(self._stored_array(place, node))
         return Group(place, node, self._options, self._catalog)
 
     def get(self, path: str, default: Any = None) -> Any:
@@ -86,7 +93,7 @@ class Group(Handle):
         if (node := self._find(place)) is None:
             return default
         if node.node_type == "array":
-            return Array(with_codecs_checked(stored_array(place, node, self._options)))
+            return Array(with_codecs_checked(self._stored_array(place, node)))
         return self._open(place, node)
 
     def __getitem__(self, path: str) -> "Array | Group":
@@ -133,7 +140,7 @@ class Group(Handle):
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         for name, node in self._of_type("array").items():
-            yield name, Array(stored_array(self._place.child(name), node, self._options))
+            yield name, Array(self._stored_array(self._place.child(name), node))
 
     def array_values(self) -> Iterator[Array]:
         return (array for _, array in self.arrays())

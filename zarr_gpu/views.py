@@ -12,13 +12,18 @@ from numpy.typing import DTypeLike
 from zarr_gpu.cuda.arrays import as_array, consumer_stream, export, is_device_array
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.background import read_in_background
+from zarr_gpu.engine.blocks import masks
+from zarr_gpu.engine.blocks.boxes import is_strided
 from zarr_gpu.engine.explain import Explanation, explain
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.read import read_jobs
+from zarr_gpu.engine.replacement import check_in_place
 from zarr_gpu.engine.results import PendingRead, check_destination, gpu_for, prepare_boxes, prepare_selection
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write import write_selection
+from zarr_gpu.engine.write.assign import check_writable, write_selection
+from zarr_gpu.engine.write.rehearsal import may_refuse_values
 from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.limits import MiB
 from zarr_gpu.options import Options
 from zarr_gpu.plan.boxes import Boxes
@@ -28,6 +33,7 @@ from zarr_gpu.tables import Shape
 
 # Iteration reads whole rows of chunks, up to this much at a time.
 _ITERATION_BYTES = 256 * MiB
+_TAKING_MASKS = (numpy_index, outer_index, points_index)
 
 
 class Indexable:
@@ -74,10 +80,10 @@ class Indexable:
         return np if gpu is None else gpu.xp
 
     def __getitem__(self, key: Any) -> Any:
-        return self._view(numpy_index, key)._read()
+        return self._get(numpy_index, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        self._view(numpy_index, key)._write(values)
+        self._set(numpy_index, key, values)
 
     def read(
         self, selection: Any = ..., out: Any = None, dtype: DTypeLike | None = None, framework: str | None = None
@@ -145,6 +151,30 @@ class Indexable:
         rows = min(affordable, chunk_rows * max(1, affordable // 16 // chunk_rows))
         return (row for start in range(0, length, rows) for row in self[start : start + rows])
 
+    def _get(self, indexer: Indexer, key: Any, fields: Field = None, out: Any = None) -> Any:
+        if out is None and fields is None and (mask := self._large_mask(indexer, key)):
+            return mask.read()
+        return self._view(indexer, key, fields)._read(out)
+
+    def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
+        check_writable(stored := self._stored)
+        check_in_place(stored)
+        if fields is None and not may_refuse_values(stored.metadata) and (mask := self._large_mask(indexer, key)):
+            return mask.write(values)
+        view = self._view(indexer, key, fields)
+        if view._field is None and goes_in_blocks(stored, view._selection, values):
+            return assign_in_blocks(stored, view._selection, values)
+        return write_selection(stored, view._selection, values, view._field)
+
+    def _large_mask(self, indexer: Indexer, key: Any) -> masks.LargeMask | None:
+        if not hasattr(key, "dtype") or key.dtype != np.bool_ or key.shape != self.shape or self._field is not None:
+            return None
+        stored, selection, _ = parts_of(self)
+        if self.size < masks.LEAST_POINTS or indexer not in _TAKING_MASKS or not is_strided(selection):
+            return None
+        count = int(np.count_nonzero(mask := np.asarray(_on_host(key))))
+        return masks.LargeMask(stored, selection, mask, count) if count >= masks.LEAST_POINTS else None
+
     def _view(self, indexer: Indexer, key: Any, fields: Field = None) -> "View":
         items = key if isinstance(key, tuple) else (key,)
         if named := [name for item in items for name in _field_names(item)]:
@@ -197,9 +227,6 @@ class View(Indexable):
         is_item = self._selection.is_scalar and isinstance(pending.values, np.ndarray)
         return pending.values[()] if is_item else pending.values
 
-    def _write(self, values: Any) -> None:
-        write_selection(self._stored, self._selection, values, self._field)
-
 
 class Accessor:
     """Reads and writes by other rules than NumPy's."""
@@ -208,10 +235,10 @@ class Accessor:
         self._source, self._indexer = source, indexer
 
     def __getitem__(self, key: Any) -> Any:
-        return self._source._view(self._indexer, key)._read()
+        return self._source._get(self._indexer, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        self._source._view(self._indexer, key)._write(values)
+        self._source._set(self._indexer, key, values)
 
 
 class LazyAccessor(Accessor):
@@ -232,16 +259,20 @@ class LazyAccessor(Accessor):
 
 def _getter(indexer: Callable[["WholeArray"], Indexer]) -> Callable[..., Any]:
     def get(self: "WholeArray", selection: Any = ..., *, out: Any = None, fields: Field = None) -> Any:
-        return self._view(indexer(self), selection, fields)._read(out)
+        return self._get(indexer(self), selection, _listed(fields), out)
 
     return get
 
 
 def _setter(indexer: Callable[["WholeArray"], Indexer]) -> Callable[..., None]:
     def assign(self: "WholeArray", selection: Any, value: Any, *, fields: Field = None) -> None:
-        self._view(indexer(self), selection, fields)._write(value)
+        self._set(indexer(self), selection, value, _listed(fields))
 
     return assign
+
+
+def _listed(fields: Field | tuple[str, ...]) -> Field:
+    return list(fields) if isinstance(fields, tuple) else fields
 
 
 def _by_blocks(array: "WholeArray") -> Indexer:
@@ -250,6 +281,10 @@ def _by_blocks(array: "WholeArray") -> Indexer:
 
 class WholeArray(Indexable):
     """Adds what needs the array's own grid, and zarr-python's methods for each kind of selection."""
+
+    def __bool__(self) -> bool:
+        """True, as in zarr-python, so that `if group.get(name):` tells whether there is an array."""
+        return True
 
     @property
     def blocks(self) -> Accessor:

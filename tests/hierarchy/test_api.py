@@ -209,3 +209,19 @@ def test_importing_and_opening_load_no_gpu_package_nor_zarr_python(tmp_path):
 def test_debug_info_names_the_versions(capsys):
     zarr_gpu.print_debug_info()
     assert f"numpy: {np.__version__}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("library", [zarr, zarr_gpu], ids=lambda library: library.__name__)
+def test_a_program_that_names_codecs_stores_and_errors_runs_with_either_import(library, tmp_path):
+    root = library.create_group(library.storage.LocalStore(tmp_path))
+    blosc = library.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="bitshuffle")
+    root.create_array("a", data=VALUES, compressors=blosc)
+    root.create_array("empty", shape=(0,), dtype="u1")
+    with pytest.raises(library.errors.ContainsArrayError):
+        root.create_array("a", data=VALUES)
+    with pytest.raises(library.errors.GroupNotFoundError):
+        library.open_group(library.storage.MemoryStore(), mode="r+")
+    assert root["a"] == root["a"] != root["empty"]
+    assert root.get("empty")
+    assert zarr.open_array(tmp_path / "a").compressors[0].clevel == 3
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "a")[...], VALUES)

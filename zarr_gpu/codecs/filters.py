@@ -50,8 +50,11 @@ class Filter(ElementCodec):
             encoded = self._codec.encode(values)
             lost = self._overflows(values, encoded)
             if lost is not None and (lost := lost & ~self._is_padding(values)).any():
-                raise ValueError(f"{self.name} cannot store {values[lost.argmax()]} as {self.encoded_dtype}")
+                raise ValueError(f"{self.name} cannot store {values[lost.argmax()]} {self._circumstance()}")
         return encoded
+
+    def _circumstance(self) -> str:
+        return f"as {self.encoded_dtype}"
 
     def _is_padding(self, values: Values) -> Flags:
         """Edge chunks are padded with the fill value, which need not fit."""
@@ -73,8 +76,15 @@ class Delta(Filter):
         self._bind(numcodecs.Delta, source, self.dtype, self.encoded_dtype)
 
     def _overflows(self, values: Values, encoded: Values) -> Flags | None:
+        if self.dtype.kind in "fc":  # a running sum never recovers from NaN or infinity
+            return np.isfinite(values) & ~np.isfinite(self._codec.decode(encoded))
         narrows = self.dtype.kind in "iu" and self.encoded_dtype.itemsize < self.dtype.itemsize
         return self._codec.decode(encoded) != values if narrows else None
+
+    def _circumstance(self) -> str:
+        if self.dtype.kind in "fc":
+            return "after a value or a difference in its chunk that is not finite; the fill value counts too"
+        return super()._circumstance()
 
 
 class FixedScaleOffset(Filter):

@@ -53,7 +53,7 @@ class Settings:
         return value
 
     def choice(self, key: str, choices: Sequence[Any], default: Any = REQUIRED) -> Any:
-        value = self.get(key, default)
+        value = self.keep(key, whole(self.get(key, default)))
         if value is not default and not any(type(value) is type(choice) and value == choice for choice in choices):
             raise self.invalid(key, "one of " + ", ".join(map(repr, choices)))
         return value

@@ -51,7 +51,10 @@ class Interleaved(Variable):
                 raise MetadataError(f"dtype is {item_dtype}: {error}") from None
 
     def encode(self, values: Values) -> Values:
-        return wrap(self._codec.encode(values.astype(object).ravel()))
+        items = values.astype(object).ravel()
+        if isinstance(self._codec, numcodecs.VLenBytes) and set(map(type, items)) != {bytes}:
+            items[:] = [bytes(item) if isinstance(item, bytes | bytearray | memoryview) else item for item in items]
+        return wrap(self._codec.encode(items))
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)

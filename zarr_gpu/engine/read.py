@@ -15,6 +15,7 @@ from zarr_gpu.engine.device_read import DeviceRead, pad_on_device
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.host_read import read_into_results
 from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.replacement import check_not_deleted_here
 from zarr_gpu.errors import CorruptChunkError
 
 
@@ -22,6 +23,7 @@ def read_jobs(jobs: Sequence[Job]) -> None:
     """Fills every job's target. Results on a GPU are ready on the caller's current stream."""
     on_host, alike = [], defaultdict[Hashable, list[Job]](list)
     for job in jobs:
+        check_not_deleted_here(job.stored)
         if not is_device_array(values := job.target.values):
             on_host.append(job)
         elif values.size:

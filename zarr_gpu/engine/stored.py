@@ -6,6 +6,7 @@ from typing import Any
 
 from zarr_gpu.codecs.layout import Layout, bind_layout
 from zarr_gpu.engine.cache.chunk_cache import ChunkCache
+from zarr_gpu.engine.deletions import LastLook
 from zarr_gpu.metadata.model import ArrayMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Store
@@ -19,6 +20,7 @@ class StoredArray:
     metadata: ArrayMetadata
     options: Options
     cache: ChunkCache | None = None
+    last_look: LastLook = field(default_factory=LastLook, repr=False)
     #: Names this array in caches, without keeping its store alive.
     identity: object = field(default_factory=object, init=False, repr=False)
 

@@ -1,9 +1,10 @@
 """Opens a node, and looks its members up in consolidated metadata where that may be used."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from zarr_gpu.engine.deletions import deletion_count
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.metadata import consolidated
@@ -19,6 +20,7 @@ class Catalog:
 
     root: Place
     nodes: Nodes
+    deletions: int = field(default_factory=deletion_count)  # of this process, when it was read
 
     def find(self, place: Place) -> NodeMetadata | None:
         return self.nodes.get(place.relative_to(self.root))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zarr_gpu.engine.cache.chunk_cache import changing
+from zarr_gpu.engine.deletions import note_deletion
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
@@ -50,6 +51,7 @@ class Contents:
         self._delete(inner, kept | {""}, durable)
         self._delete([key for key in self.documents if key in ZARR_FILES and key not in NODE_FILES], {""}, durable)
         self._delete([key for key in self.documents if key in NODE_FILES], kept, durable)
+        note_deletion(self.place.name)
 
     def _delete(self, keys: list[str], kept_folders: set[str], durable: bool) -> None:
         """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""

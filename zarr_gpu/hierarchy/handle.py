@@ -54,6 +54,18 @@ class Handle(ABC):
     @abstractmethod
     def _remember(self, document: Document, attributes: Document) -> None: ...
 
+    def __eq__(self, other: object) -> bool:
+        """The same node, opened in the same way, and in the same state."""
+        if not isinstance(other, Handle):
+            return NotImplemented
+        return self is other or self._state() == other._state()
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def _state(self) -> tuple[Any, ...]:
+        return self._place, self.config, self.metadata.document, self.metadata.attributes
+
     @property
     def store(self) -> Store:
         return self._place.store

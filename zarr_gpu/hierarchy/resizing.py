@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from zarr_gpu.engine.replacement import check_document
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import discard_outside
-from zarr_gpu.errors import MetadataError, NodeNotFoundError, UnsupportedError
+from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
@@ -43,7 +44,11 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
             _clear_margin(_current(after, document), before.metadata.shape)
             return document
 
-        _update(stored, clear)
+        try:
+            _update(stored, clear)
+        except Exception as error:
+            error.add_note(f"{stored.name} now has shape {shape}, but not all that was cut off has been removed")
+            raise
     return after
 
 
@@ -99,13 +104,8 @@ def _clear_margin(current: StoredArray, extent: Shape) -> None:
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:
-    if document is None:
-        raise NodeNotFoundError(f"{stored.name} has been deleted")
-    current = with_documents(stored, document, stored.metadata.attributes)
-    old, new = stored.metadata, current.metadata
-    if (old.stored_dtype, len(old.shape), repr(old.codecs)) != (new.stored_dtype, len(new.shape), repr(new.codecs)):
-        raise MetadataError(f"{stored.name} has been replaced by another array since it was opened; open it again")
-    return current
+    check_document(stored, document)
+    return with_documents(stored, document or {}, stored.metadata.attributes)
 
 
 def reshaped(stored: StoredArray, shape: Shape) -> StoredArray:

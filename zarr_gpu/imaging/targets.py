@@ -9,6 +9,7 @@ from zarr_gpu.api.creating import WRITABLE
 from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
+from zarr_gpu.engine.replacement import check_in_place
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.errors import NodeExistsError
@@ -59,6 +60,7 @@ def opened_for_job(target: Array, creation: Mapping[str, Any], durable: bool) ->
     if given := [name for name, value in creation.items() if value is not None and value is not False]:
         raise TypeError(f"{given[0]} is for a target that is to be created, and {target._place.name} is an open array")
     check_writable(stored := target._stored)
+    check_in_place(stored)
     return replace(stored, options=replace(stored.options, durable=True)) if durable else stored
 
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.engine.blocks.boxes import cell_shape, is_strided
 from zarr_gpu.engine.blocks.tiling import Box
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.results import prepare_selection
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.metadata.dtypes import DType, native
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.tables import Shape
 
@@ -34,17 +35,12 @@ class StoredSource:
 
     @property
     def chunks(self) -> Shape:
-        """How many successive items along each axis come from one chunk."""
-        lengths = [1] * len(self.shape)
-        for line, length in zip(self.selection.maps, self.stored.layout.grid.largest_shape, strict=True):
-            if isinstance(line, Line) and line.dim is not None and line.step:
-                lengths[line.dim] = max(1, length // abs(line.step))
-        return tuple(lengths)
+        return cell_shape(self.selection, self.stored.layout.grid)
 
     @property
     def is_whole(self) -> bool:
         whole, maps = Selection.whole(self.stored.metadata.shape), self.selection.maps
-        return self.shape == whole.shape and all(isinstance(line, Line) for line in maps) and maps == whole.maps
+        return self.shape == whole.shape and is_strided(self.selection) and maps == whole.maps
 
     def read(self, box: Box, out: Any) -> None:
         selection = self.selection.then(numpy_index((*box, ...), self.shape))

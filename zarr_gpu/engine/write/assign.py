@@ -1,7 +1,7 @@
 """`array[selection] = values`."""
 
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -33,8 +33,14 @@ def check_writable(stored: StoredArray) -> None:
 def write_selection(stored: StoredArray, selection: Selection, values: Any, field: Field = None) -> None:
     """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
     check_writable(stored)
-    try:
+    with naming_target(stored):
         _assign(stored, selection, values, field)
+
+
+@contextmanager
+def naming_target(stored: StoredArray) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError, OverflowError) as error:
         if not isinstance(error, ZarrError):
             error.add_note(f"while writing to {stored.name}")  # NumPy's and the codecs' errors keep their class
@@ -61,7 +67,7 @@ def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> 
 
     job = make_job(stored, plan, stored.metadata.shape, whole_items)
     if len(job.keys) > 1 and may_refuse_values(stored.metadata):
-        run(Rehearsal())
+        run(Rehearsal(stored.store))
     with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
         # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
         while True:

@@ -11,6 +11,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.json_text import load_document
+from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.tables import Flags, Shape
 
 
@@ -21,7 +22,7 @@ class ArrayGrewError(Exception):
 class ShapeWatch:
     def __init__(self, stored: StoredArray) -> None:
         self._stored = stored
-        self._key = stored.prefix + ("zarr.json" if stored.metadata.format == 3 else ".zarray")
+        self._key = stored.prefix + file_of(stored.metadata.format, "array")
         self._seen: tuple[bytes | None, Shape] = (None, stored.metadata.shape)
 
     def bounds(self) -> Shape:

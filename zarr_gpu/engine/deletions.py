@@ -1,0 +1,33 @@
+"""The nodes that this process has deleted of late."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+# A handle that has not been read for longer than this asks its store.
+_KEPT = 1024
+
+_numbers = itertools.count(1)
+_recent = deque[tuple[str, int]]([("", 0)], _KEPT)
+
+
+def note_deletion(node_name: str) -> None:
+    _recent.extend(zip([node_name], _numbers, strict=False))  # one step, so that the numbers stay in order
+
+
+def deletion_count() -> int:
+    return _recent[-1][1]
+
+
+def may_be_deleted(node_name: str, known_count: int) -> bool:
+    """Whether the node, or a group above it, may be among those after the first `known_count`."""
+    later = [name for name, number in _recent.copy() if number > known_count]
+    return len(later) == _KEPT or any(f"{node_name}/".startswith(f"{name}/") for name in later)
+
+
+@dataclass
+class LastLook:
+    """When an array was last known to be in its place, and the document that showed it."""
+
+    deletions: int = field(default_factory=deletion_count)
+    text_hash: int | None = None
