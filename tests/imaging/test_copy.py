@@ -24,7 +24,6 @@ MEMBERS = {
     "scalar": np.array(5, "int8"),
     "empty": np.zeros((0, 3), "bool"),
     "times": np.array(["2020-01-01", "NaT"], "M8[s]"),
-    "records": RECORDS,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrFutureWarning", "ignore::zarr.errors.ZarrUserWarning")
 
@@ -181,6 +180,7 @@ def test_views_fields_and_other_arrays(device, tmp_path):
     for given, expected in [
         (source.lazy[2:, ::-3, 4], VALUES[2:, ::-3, 4]),
         (source.lazy.oindex[[5, 1, 1], :, [0, 8]], VALUES[[5, 1, 1]][:, :, [0, 8]]),
+        (stored(None, RECORDS, zarr_format=2), RECORDS),
         (stored(None, RECORDS, device=device).lazy["b"], RECORDS["b"]),
         (source[...], VALUES),
         (theirs, VALUES),

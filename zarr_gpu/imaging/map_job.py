@@ -68,9 +68,11 @@ class MapJob(BlockJob):
         self.item_bytes = channels.count(metadata.shape) * metadata.dtype.itemsize
         self._input_bytes = sum(channels.count(source.shape) * source.dtype.itemsize for source in sources)
         self._reach = call.halo if call.block_shape is None else tuple(map(int.__sub__, call.block_shape, call.halo))
-        items = usual_block_bytes(room) // max(self.item_bytes, self._input_bytes, 1)
+        item_bytes = max(self.item_bytes, self._input_bytes, 1)
+        # Without any overlap, a block is held three times: as read, in tiles, and as the result.
+        limits = usual_block_bytes(room) // item_bytes, room // 3 // item_bytes
         grid, chunks = ChunkGrid(channels.without(metadata.grid.axes)), channels.without(sources[0].chunks)
-        self.tiling = choose_tiling(self._shape, grid, chunks, self._reach, items, 2 * items)
+        self.tiling = choose_tiling(self._shape, grid, chunks, self._reach, *limits)
 
     def held_bytes(self, depth: int) -> int:
         lengths = self.tiling.largest_shape

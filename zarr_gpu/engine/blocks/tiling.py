@@ -84,18 +84,18 @@ def choose_tiling(
 ) -> Tiling:
     """Grows a block from one object of `grid`, along whichever axis saves most decoding of the source.
 
-    With its halo it has up to `usual_items`, or up to `most_items` while that saves much.
+    With its halo it has up to `usual_items`, or up to `most_items` while it still cuts through many source chunks.
     """
-    steps, objects = (1,) * len(shape), grid.counts(shape)
+    steps, objects, no_halo = (1,) * len(shape), grid.counts(shape), (0,) * len(shape)
 
     def items(steps: Shape) -> int:
         return items_with_halo(_lengths(shape, grid, steps), halo, shape)
 
-    def decodes(steps: Shape) -> float:
+    def decodes(steps: Shape, halo: Shape = halo) -> float:
         return math.prod(map(_decodes, _lengths(shape, grid, steps), shape, source_chunks, halo))
 
     def is_affordable(longer: Shape) -> bool:
-        saves_much = decodes(steps) > max(_TOLERATED_DECODES, decodes(longer))
+        saves_much = decodes(steps, no_halo) > max(_TOLERATED_DECODES, decodes(longer, no_halo))
         return items(longer) <= (max(most_items, usual_items) if saves_much else usual_items)
 
     def saving(longer: Shape) -> float:

@@ -29,9 +29,10 @@ class PyramidJob(BlockJob):
         self._source, self._levels, self._factors, self._labels = source, levels, factors, labels
         self._shapes = [level.metadata.shape for level in levels]
         self.device, self.item_bytes = levels[0].options.device, source.dtype.itemsize
-        rank, items = len(source.shape), usual_block_bytes(room) // self.item_bytes
+        # Even a block that grows for the source's chunks leaves most of the room to the other levels.
+        rank, limits = len(source.shape), (usual_block_bytes(room) // self.item_bytes, room // 3 // self.item_bytes)
         grid = ChunkGrid.regular(self._aligned(0, (1,) * rank))
-        self.tiling = choose_tiling(source.shape, grid, source.chunks, (0,) * rank, items, 2 * items)
+        self.tiling = choose_tiling(source.shape, grid, source.chunks, (0,) * rank, *limits)
         self._block_shapes = [self.tiling.largest_shape]
         for level, factor in enumerate(factors, 1):
             self._block_shapes.append(self._aligned(level, reduced(self._block_shapes[-1], factor)))
