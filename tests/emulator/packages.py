@@ -67,6 +67,10 @@ def take(a, indices, axis=None, out=None):
     return compute(np.take, a, asarray(indices), axis, mode="wrap", out=out)
 
 
+def frombuffer(*args, **kwargs):
+    return asarray(np.frombuffer(*args, **kwargs))
+
+
 def from_dlpack(array):
     if isinstance(array, Capsule):
         return array.array.view()
@@ -93,7 +97,7 @@ def _array_namespace():
     names = {name: getattr(np, name) for name in _SHARED_WITH_NUMPY.split()}
     for group, run in ((_DESCRIBING, _describe), (_REARRANGING, rearrange), (_COMPUTING, compute)):
         names |= {name: partial(run, getattr(np, name)) for name in group.split()}
-    own = array, asarray, asnumpy, copyto, empty, empty_like, from_dlpack, ndarray, take, kernels.RawModule
+    own = array, asarray, asnumpy, copyto, empty, empty_like, from_dlpack, frombuffer, ndarray, take, kernels.RawModule
     return names | {
         **{member.__name__: member for member in own},
         "asanyarray": asarray,

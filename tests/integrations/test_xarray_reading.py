@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+import zarr.dtype
 
 import zarr_gpu as zg
 from tests.integrations.datasets import QUIET, assert_as_expected, ours, plain_encoding, theirs, weather
@@ -102,6 +103,41 @@ def test_a_time_mean_is_computed_where_the_values_are(stores, chunks, device):
     xr.testing.assert_allclose(mean.as_numpy(), theirs(stores[2]).temperature.mean("time"))
 
 
+OPERATIONS = {
+    "concat of read values": lambda d: xr.concat([d.rain.compute(), d.temperature.compute()], "time"),
+    "arithmetic": lambda d: d.rain * d["count"] + d.temperature[:, 1:],
+    "expand_dims": lambda d: d.rain.expand_dims(member=2),
+    "broadcast": lambda d: xr.broadcast(d["count"], d.rain)[0],
+    "stack": lambda d: d.rain.stack(cell=("lat", "lon")),
+    "groupby": lambda d: d.rain.groupby("time.day").max(),
+    "where": lambda d: d.rain.where(d.land),
+    "shift": lambda d: d.rain.shift(time=1),
+    "roll": lambda d: d.rain.roll(lon=2),
+    "ufunc": lambda d: np.sqrt(d.rain),
+    "deep copy": lambda d: d.rain.copy(),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_operations_on_unread_values_stay_on_the_device(stores, operation, device):
+    found = OPERATIONS[operation](ours(stores[3], device=device))
+    expected = OPERATIONS[operation](theirs(stores[3]))
+    assert found.dims == expected.dims
+    assert_same(found.data, expected.data, device)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda d: xr.concat([d.rain.T, d.temperature.T], "time").data,
+        lambda d: d.rain.reindex(lon=[1.0, 99.0]).data,
+        lambda d: d.rain[1:].values,
+    ],
+)
+def test_where_xarray_insists_on_numpy_unread_values_are_copied_to_the_host(stores, operation, device):
+    assert_same(operation(ours(stores[3], device=device)), operation(theirs(stores[3])), "cpu")
+
+
 def test_chunking_later_and_pickling_keep_the_device(stores, device):
     found = pickle.loads(pickle.dumps(ours(stores[3], device=device).isel(time=slice(1, 5)).chunk(time=3)))
     assert_as_expected(found, theirs(stores[3]).isel(time=slice(1, 5)), device)
@@ -133,7 +169,8 @@ def test_opening_reads_no_chunk_of_a_data_variable(tmp_path):
     weather().to_zarr(tmp_path)
     (tmp_path / "rain/c/1/0/0").write_bytes(b"damaged")
     dataset = ours(tmp_path)
-    assert "rain" in repr(dataset)
+    assert "rain" in repr(dataset) + repr(dataset.rain) + dataset._repr_html_()
+    dataset.rain.isel(lat=xr.Variable("point", [0, 1]), lon=xr.Variable("point", [2, 0])).transpose(..., "time")
     xr.testing.assert_identical(dataset.rain[:4], weather().rain[:4])
     with pytest.raises(zg.CorruptChunkError, match="rain"):
         dataset.rain.load()
@@ -181,7 +218,8 @@ def test_seismic_headers_stay_records_beside_the_samples(tmp_path, version, devi
     assert_same(line.amplitude.data, samples[4], device)
     zg.to_zarr(survey, tmp_path / "copy", zarr_format=version)
     zg.to_zarr(survey, tmp_path / "copy", append_dim="inline")
-    assert_same(zarr.open_array(tmp_path / "copy/headers")[:], np.concatenate([headers, headers]), "cpu")
+    reader = zarr if version == 2 or hasattr(zarr.dtype, "Struct") else zg  # zarr-python 3.1 lacks the registered name
+    assert_same(reader.open_array(tmp_path / "copy/headers")[:], np.concatenate([headers, headers]), "cpu")
 
 
 def test_mistakes_are_named(tmp_path):

@@ -47,6 +47,14 @@ def test_xarrays_own_writer_takes_our_encoding(tmp_path, version):
     assert_as_expected(theirs(tmp_path / "copy"), theirs(store), "cpu")
 
 
+@pytest.mark.parametrize("attributes", [{"_Unsigned": "true"}, {"units": "days", "_FillValue": -1}], ids=str)
+def test_integers_keep_their_meaning_when_written_back(tmp_path, attributes, device):
+    xr.Dataset({"v": ("x", np.array([-1, -100, 5], "i1"), attributes)}).to_zarr(tmp_path / "a")
+    zg.to_zarr(ours(tmp_path / "a", device=device), tmp_path / "b")
+    zg.to_zarr(ours(tmp_path / "a", device=device), tmp_path / "b", append_dim="x")
+    xr.testing.assert_identical(theirs(tmp_path / "b"), xr.concat([theirs(tmp_path / "a")] * 2, "x"))
+
+
 def test_encoding_chooses_the_layout(tmp_path):
     layout = {"chunks": (1, 5, 7), "shards": (3, 5, 7), "compressors": "gzip"}
     group = zg.to_zarr(weather(), tmp_path, encoding={"rain": layout | {"dtype": "uint8", "scale_factor": 0.01}})
@@ -107,6 +115,7 @@ REFUSED_APPENDS = {
     "time has units None": lambda d: d.assign_coords(time=np.arange(6)),
     "another kind of time": lambda d: d.assign(count=d.issued),
     "outside the range of int16": lambda d: d.assign(temperature=d.temperature + 400),
+    "add_offset and _FillValue": lambda d: d.assign(temperature=d.temperature * 0 + 280 - 327.68),
     "outside the range of int32": lambda d: d.assign(count=d["count"].astype("i8") + (1 << 31)),
     "outside the range of float32": lambda d: d.assign(rain=(d.rain.astype("f8") * 1e50).chunk(time=2)),
     "have fractions": lambda d: d.assign(count=d["count"] + 0.5),

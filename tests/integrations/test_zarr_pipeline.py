@@ -11,7 +11,7 @@ import zarr
 import zarr.api.asynchronous
 from zarr.codecs import ZstdCodec
 from zarr.core.codec_pipeline import BatchedCodecPipeline
-from zarr.storage import MemoryStore, WrapperStore
+from zarr.storage import GpuMemoryStore, MemoryStore, WrapperStore
 
 import zarr_gpu as zg
 from tests.project.processes import run_python
@@ -113,12 +113,15 @@ def test_a_write_after_a_resize_keeps_the_new_values(shards, calls):
 
 
 @pytest.mark.filterwarnings("ignore:Creating a zarr.buffer.gpu")  # the emulator's arrays lack that interface
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "store"),
+    [("plain", None), ("sharded", None), ("v2", None), ("plain", MemoryStore), ("sharded", GpuMemoryStore)],
+)
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_gpu_buffers(tmp_path, layout, calls, device, gpu):
+def test_gpu_buffers(tmp_path, layout, store, calls, device, gpu):
     expected = np.random.default_rng(0).random(SHAPE, np.float32)
-    array = zarr.create_array(tmp_path, shape=SHAPE, dtype="f4", **LAYOUTS[layout])
     with zarr.config.enable_gpu():
+        array = zarr.create_array(store() if store else tmp_path, shape=SHAPE, dtype="f4", **LAYOUTS[layout])
         array[:] = gpu.upload(expected)
         array[3, 2:] = gpu.upload(expected[4, 2:])
         expected[3, 2:] = expected[4, 2:]
@@ -126,7 +129,8 @@ def test_gpu_buffers(tmp_path, layout, calls, device, gpu):
         assert_same(array.oindex[[7, 1], 2, :], expected[[7, 1], 2], device)
         assert_same(array.vindex[expected > 0.9], expected[expected > 0.9], device)
     assert calls == ["engine"] * 5
-    assert_same(by_default_pipeline(array), expected, "cpu")
+    if store is None:
+        assert_same(by_default_pipeline(array), expected, "cpu")
 
 
 @dataclass(frozen=True, init=False)

@@ -9,6 +9,7 @@ import xarray as xr
 from numpy.dtypes import StringDType
 from xarray.backends.zarr import encode_zarr_variable
 from xarray.coders import CFDatetimeCoder, CFTimedeltaCoder
+from xarray.coding.times import TIME_UNITS
 
 from zarr_gpu.metadata.dtypes import DType
 
@@ -31,11 +32,15 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
         text = variable if variable.dtype.kind == "T" else encode_zarr_variable(variable, name=name)
         return variable.copy(deep=False, data=text.data.astype(StringDType()))
     if variable.dtype.kind in "iuf" and wanted.kind in "iuf":
-        check = partial(_checked, name=name, encoding=variable.encoding, may_round=may_round)
+        may_hold_nat = str(variable.attrs.get("units")) in TIME_UNITS
+        check = partial(_checked, name=name, encoding=variable.encoding, may_round=may_round, may_hold_nat=may_hold_nat)
         data = variable.data
         data = data.map_blocks(check, meta=data._meta) if variable.chunks is not None else check(data)
         variable = variable.copy(deep=False, data=data)
-    return encode_zarr_variable(variable, name=name)
+    result = encode_zarr_variable(variable, name=name)
+    if "_Unsigned" in result.encoding and result.dtype.kind in "iu":  # xarray stores it only with a fill value
+        result.attrs["_Unsigned"] = result.encoding["_Unsigned"]
+    return result
 
 
 def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
@@ -57,24 +62,25 @@ def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
     ).variables[""]
 
 
-def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool) -> Any:
+def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool, may_hold_nat: bool) -> Any:
     """Returns `values`, if they keep their meaning in the encoding's type."""
     dtype, is_packed = _meant_dtype(encoding, values.dtype), "scale_factor" in encoding or "add_offset" in encoding
     if not values.size or (not is_packed and np.can_cast(values.dtype, dtype)):
         return values
+    marks = [encoding[key] for key in ("_FillValue", "missing_value") if _is_mark(encoding.get(key))]
     known = values
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        has_mark = any(_is_mark(encoding.get(key)) for key in ("_FillValue", "missing_value"))
-        if dtype.kind != "f" and (not has_mark or np.isinf(values).any()):
+        if dtype.kind != "f" and (not marks or np.isinf(values).any()):
             raise ValueError(f"{name}: {dtype} holds no infinity, and NaN only with a _FillValue in the encoding")
-        if not (known := values[finite]).size:
-            return values
+        known = values[finite]
+    elif marks and may_hold_nat and values.dtype == np.int64:
+        known = values[values != np.iinfo(np.int64).min]
     if dtype.kind != "f" and values.dtype.kind == "f" and not (may_round or is_packed) and (known % 1).any():
         raise ValueError(f"{name}: the values have fractions, and are stored as {dtype}")
-    for extreme in (known.min().item(), known.max().item()):
+    for extreme in (known.min().item(), known.max().item()) if known.size else ():
         number = (extreme - encoding.get("add_offset", 0)) / encoding.get("scale_factor", 1) if is_packed else extreme
-        if not _fits(number, dtype):
-            packing = " with this scale_factor and add_offset" if is_packed else ""
+        if not _fits(number, dtype) or (is_packed and dtype.kind != "f" and np.isin(round(number), marks)):
+            packing = " with this scale_factor, add_offset and _FillValue" if is_packed else ""
             raise ValueError(f"{name}: {extreme} is outside the range of {dtype}{packing}")
     return values
 

@@ -17,6 +17,6 @@ def store_values(writes: Iterable[tuple[Array, tuple[slice, ...], xr.Variable]])
         else:
             delayed.append(from_dask(variable.data, array, region=region, compute=False))
     if delayed:
-        import dask
+        from dask.base import compute
 
-        dask.compute(*delayed)  # type: ignore[attr-defined, no-untyped-call]
+        compute(*delayed)

@@ -69,7 +69,7 @@ def _create(
     zarr_format: Format,
     options: dict[str, Any],
 ) -> Group:
-    variables, attributes = encode_dataset_coordinates(dataset)  # type: ignore[no-untyped-call]
+    variables, attributes = encode_dataset_coordinates(dataset)
     _check_names(variables, encoding)
     for name, chosen in encoding.items():
         variables[name].encoding = dict(chosen)

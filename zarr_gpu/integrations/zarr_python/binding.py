@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from zarr.abc.store import Store as ZarrStore
 from zarr.core.sync import loop as zarr_loop
 from zarr.storage import GpuMemoryStore, MemoryStore, StorePath
 
@@ -49,6 +50,11 @@ class Binding:
         except (MetadataError, UnsupportedError, TypeError):
             return None
         return metadata
+
+    @cached_property
+    def asks_for_chunk_order(self) -> bool:
+        """The engine writes a shard's chunks in C order. Morton order is zarr-python's default, and so no request."""
+        return any(getattr(part, "subchunk_write_order", None) == "colexicographic" for part in _parts(self._theirs))
 
     def locate(
         self, entries: Sequence[Entry], drop_axes: Sequence[int], options: Options
@@ -109,6 +115,8 @@ def _chunks_of(entries: Sequence[Entry], metadata: ArrayMetadata) -> tuple[str, 
     """The array's path and each entry's coordinates, from the keys."""
     first, pattern = entries[0].path, metadata.key_encoding.pattern(len(metadata.shape))
     if not all(type(entry.path) is StorePath and entry.path.store is first.store for entry in entries):
+        return None
+    if not issubclass(type(first.store), ZarrStore):  # a proxy may only claim to be one
         return None
     if not (whole := re.fullmatch(f"(.*/|){pattern.pattern}", first.path, re.DOTALL)):
         return None

@@ -57,7 +57,7 @@ class ZarrGpuCodecPipeline(BatchedCodecPipeline):
 
     async def write(self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()) -> None:
         entries = list(map(Entry._make, batch_info))
-        found = self._locate(entries, value, drop_axes)
+        found = None if self.binding and self.binding.asks_for_chunk_order else self._locate(entries, value, drop_axes)
         if found is None or value.shape not in ((), found[1].shape) or entries[0].path.store.read_only:
             return await super().write(cast(Any, entries), value, drop_axes)
         stored, selection = found
