@@ -8,9 +8,9 @@ dependencies:
   - cramjam
   - fsspec
   - numcodecs
+  - httptools
   - numpy
   - python-isal
-  - urllib3
   - zstandard
   - cupy>=14
   # For a driver older than 580, change 13 to 12 here and in the last package.

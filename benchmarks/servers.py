@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest.mock import patch
-
-import urllib3
+from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.bench import stored_files
 from benchmarks.peers import Location
@@ -73,7 +72,8 @@ def s3_server(folder: Path) -> Iterator[Server]:
 
     def requests() -> int:
         time.sleep(SETTLE_SECONDS)
-        lines = urllib3.request("GET", seaweed.metrics_url).data.decode().splitlines()
+        with build_opener(ProxyHandler({})).open(seaweed.metrics_url) as page:
+            lines = page.read().decode().splitlines()
         return round(sum(float(line.split()[-1]) for line in lines if line.startswith("SeaweedFS_s3_request_total{")))
 
     with run_seaweed(folder) as seaweed:

@@ -20,6 +20,8 @@ class BucketHandler(Handler):
 
     def respond(self):
         query = dict(parse_qsl(urlsplit(self.path).query))
+        if self.server.denies(self.command, self.path):
+            return self.answer(403)
         with self.server.lock:
             if "list-type" in query:
                 return self.send_listing(query)
@@ -65,7 +67,7 @@ class BucketHandler(Handler):
 
 @contextmanager
 def serve_bucket(folder):
-    with serve(folder, handler=BucketHandler, marks={}, changes=0) as server:
+    with serve(folder, handler=BucketHandler, marks={}, changes=0, denies=lambda method, path: False) as server:
         server.s3_options = {"endpoint_url": server.url, "key": "test-key", "secret": "test-secret"}
         server.gs_options = {"endpoint_url": server.url, "token": "anon"}
         yield server

@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from collections import deque
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,6 +25,10 @@ class Request(NamedTuple):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def setup(self):
+        self.server.connections.add(self.request)
+        super().setup()
 
     def log_message(self, *_):
         pass
@@ -44,6 +49,12 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(self.fault)
         elif isinstance(self.fault, tuple):
             self.answer(*self.fault)
+        elif isinstance(self.fault, bytes):
+            self.wfile.write(self.fault)
+            self.close_connection = True
+        elif self.fault == "stall":
+            self.start(200, {"Content-Length": 10_000})
+            server.stopping.wait()
         elif self.fault == "reset":
             self.reset()
         elif self.fault == "hang":
@@ -120,8 +131,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """Each request takes the next of `faults`: a status, (status, headers, body), "reset", "short", "hang",
-    "lose answer", None for no fault, or a function that returns one of these.
+    """Each request takes the next of `faults`: a status, (status, headers, body), the bytes to send, "reset",
+    "short", "hang", "stall" (after the headers), "lose answer", None for no fault, or a function that returns
+    one of these.
     """
 
     request_queue_size = 1024
@@ -135,7 +147,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), handler)
         self.folder, self.latency = Path(folder), latency
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.faults = [], deque()
+        self.requests, self.faults, self.connections = [], deque(), weakref.WeakSet()
         self.stopping, self.lock = threading.Event(), threading.Lock()
 
     def handle_error(self, request, client_address):

@@ -14,6 +14,7 @@ from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import LocalStore
 from zarr_gpu.stores.remote import retry
 from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.threads import parallel_map
 
 
 @pytest.fixture
@@ -160,3 +161,26 @@ def test_azure_takes_a_signed_query_or_a_token_and_asks_for_no_suffix(server):
     assert [request.headers["Range"] for request in server.requests] == ["bytes=0-0", "bytes=3-4"] * 2
     assert server.requests[0].path == "/bucket/root/a?sig=SECRET"
     assert server.requests[2].headers["Authorization"] == "Bearer SECRET"
+
+
+def test_a_secret_in_a_url_or_an_endpoint_is_not_quoted(server):
+    with pytest.raises(ValueError, match="storage_options") as in_url:
+        open_store("s3://key:SECRET/SECRET@bucket/root", storage_options=server.s3_options)
+    with pytest.raises(ValueError, match="password") as in_endpoint:
+        s3(server, endpoint_url=server.url.replace("//", "//user:SECRET@"))
+    name = open_store("memory://user:SECRET/SECRET@host/a").name
+    assert "SECRET" not in everything_said(in_url.value) + everything_said(in_endpoint.value) + name
+    assert open_store("memory://host:21/a@b").name == "memory://host:21/a@b"
+
+
+def test_a_listing_that_never_ends_is_an_error(server):
+    page = "<IsTruncated>true</IsTruncated><NextContinuationToken>1</NextContinuationToken>"
+    server.faults.extend([(200, {}, f"<ListBucketResult>{page}</ListBucketResult>".encode())] * 3)
+    with pytest.raises(StoreError, match="circle"):
+        s3(server).list_dir("")
+
+
+def test_without_conditions_threads_lose_nothing_at_whatever_depth_they_opened(server):
+    deep = s3(server, conditional_writes=False)
+    parallel_map(lambda place: increment(*place, 10), [(deep, "n"), (deep.parent()[0], "root/n")], 2)
+    assert deep.read(["n"], LIMIT) == [b"20"]

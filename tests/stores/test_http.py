@@ -224,7 +224,6 @@ def test_the_proxy_of_the_environment_is_used(server, monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     with serve(server.folder) as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
-        monkeypatch.setattr("zarr_gpu.stores.remote.transport._routes.get", lambda make: make())
         proxy.faults.append((200, {}, b"by proxy"))
         assert opened(server).read(["a"], LIMIT) == [b"by proxy"]
         assert proxy.requests[0].path == f"{server.url}/a"

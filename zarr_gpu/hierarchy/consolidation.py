@@ -14,6 +14,7 @@ from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.json_text import dump_document
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE, V3_FILE
+from zarr_gpu.stores.base import DeniedError
 from zarr_gpu.stores.local import LocalStore
 
 _FILES: dict[Format, str] = {3: V3_FILE, 2: V2_CONSOLIDATED_FILE}
@@ -50,6 +51,18 @@ class _Copy:
         with naming(f"{self.group.name}/{_FILES[self.zarr_format]}"):
             return consolidated.parse_v3(document) if self.zarr_format == 3 else consolidated.parse_v2(document)
 
+    def can_be_written(self, opened: Place) -> bool:
+        """Above where a remote store was opened, only a try tells whether its credentials may write."""
+        store = self.group.store.uncached
+        if isinstance(store, LocalStore):
+            return os.access(store.root / self.group.path, os.W_OK)
+        if opened.store.uncached.parent() and len(self.node.relative_to(self.group)) > len(opened.path):
+            try:
+                self.group.update(_FILES[self.zarr_format], lambda same: same, durable=False, indent=None)
+            except DeniedError:
+                return False
+        return True
+
     def refresh(self, members_too: bool, durable: bool) -> None:
         """The nodes are read while the copy is held, so whichever writer comes last leaves the latest state."""
 
@@ -83,8 +96,7 @@ class _Copy:
 def refreshing_copies(place: Place, durable: bool, members_too: bool = False) -> Iterator[None]:
     """Around a change of the node at `place`. Refuses beforehand if a copy could not be brought up to date."""
     for copy in _copies(place):
-        store = copy.group.store.uncached
-        if isinstance(store, LocalStore) and not os.access(store.root / copy.group.path, os.W_OK):
+        if not copy.can_be_written(place):
             raise ReadOnlyError(
                 f"{place.name} is in the consolidated metadata of {copy.group.name}, which is read-only"
             )

@@ -10,6 +10,7 @@ from zarr_gpu.metadata import n5, v2, v3
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
+from zarr_gpu.stores.base import DeniedError, Store
 from zarr_gpu.stores.keys import DOCUMENT_NAMES
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.stores.zip import ZipStore
@@ -62,17 +63,26 @@ _READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
 
 
 def from_top(place: Place) -> Place:
-    """A local store may have been opened at any depth: the same place, from the outermost group around it."""
+    """A store may have been opened at any depth: the same place, from the outermost group around it."""
     store = place.store.uncached
     if isinstance(store, ZipStore):
         archive, folder = store.whole()
         return Place(archive, join(folder, place.path)) if folder else place
     if not isinstance(store, LocalStore):
+        while (above := place.store.uncached.parent()) and _is_node(above[0]):
+            place = Place(above[0], join(above[1], place.path))
         return place
     top = root = store.root
     while top != top.parent and any(os.path.isfile(top.parent / file) for file in (V3_FILE, V2_GROUP_FILE)):
         top = top.parent
     return place if top == root else Place(LocalStore(top), join(root.relative_to(top).as_posix(), place.path))
+
+
+def _is_node(root: Store) -> bool:
+    try:
+        return root.holds_any([V3_FILE, V2_GROUP_FILE])
+    except DeniedError:  # credentials for one prefix of a bucket
+        return False
 
 
 def find_member(place: Place, zarr_format: Format) -> NodeMetadata | None:

@@ -9,7 +9,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from zarr_gpu.errors import ReadOnlyError
+import numpy as np
+
+from zarr_gpu.errors import ReadOnlyError, StoreError
 from zarr_gpu.stores.keys import DOCUMENT_NAMES
 from zarr_gpu.tables import Bytes, Flags, Table
 from zarr_gpu.threads import parallel_map
@@ -101,6 +103,10 @@ class Writer(ABC):
         """
 
 
+class DeniedError(StoreError):
+    """The credentials do not reach this key."""
+
+
 class ObjectTooLargeError(ValueError):
     """The caller knows what the object should have been, and reports it."""
 
@@ -140,6 +146,15 @@ class Store(Reader):
     def address(self) -> Hashable | None:
         """Tells these objects from all others in every process, by its repr; None if nothing does. Never shown."""
         return None
+
+    def parent(self) -> "tuple[Store, str] | None":
+        """For a remote store that can be written: the one a folder further up, and this one's name in it."""
+        return None
+
+    def holds_any(self, keys: Sequence[str]) -> bool:
+        nothing = np.zeros(len(keys), np.int64)
+        answers = self.fetch(Requests(keys, np.arange(len(keys)), nothing, nothing), np.empty(0, np.uint8))
+        return bool((answers.status != MISSING).any())
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.identity == other.identity

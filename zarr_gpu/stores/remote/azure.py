@@ -14,7 +14,7 @@ from zarr_gpu.stores.remote import credentials
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.transport import Reply
+from zarr_gpu.stores.remote.reply import Reply
 
 _VERSION = "2023-11-03"
 _SCOPE = "https://storage.azure.com/.default"

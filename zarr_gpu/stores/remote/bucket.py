@@ -1,8 +1,11 @@
 """An object store that speaks S3's XML dialect; the services override what they do differently."""
 
+import copy
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from urllib.parse import quote, urlencode, urlsplit
+from typing import Self
+from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
@@ -10,17 +13,20 @@ from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.keys import check_prefix
 from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PassingError
 from zarr_gpu.stores.remote.secrets import digest, public
-from zarr_gpu.stores.remote.transport import Reply, Settings
+from zarr_gpu.stores.remote.transport import Settings
 
 # A page of a listing has at most 5,000 names of 1 KiB.
 _MAX_PAGE_BYTES = 64 * MiB
+# With Azure's $web and $root.
+_BUCKET_NAME = re.compile(r"\$?\w[\w.:-]*", re.ASCII)
 
 
 def checked_endpoint(endpoint: str) -> str:
-    if urlsplit(endpoint).scheme not in ("http", "https"):
-        raise ValueError("the endpoint must be a URL that starts with http:// or https://")
+    if not re.fullmatch(r"https?://[^@?#]+", endpoint, re.IGNORECASE):
+        raise ValueError("the endpoint must start with http:// or https://, and have no user, password or query")
     return endpoint.rstrip("/")
 
 
@@ -28,7 +34,7 @@ class Bucket(Client):
     #: Holds the mark by which a writer knows its own object.
     mark_header: str
     #: Holds the tag that a conditional write names.
-    tag_header = "ETag"
+    tag_header = "etag"
     #: Every put of a whole object has these.
     put_headers: Mapping[str, str] = {}
     #: The last step of a multipart upload can be conditional.
@@ -38,10 +44,23 @@ class Bucket(Client):
         """`place` tells this bucket from others of its name."""
         self.bucket, _, root = path.strip("/").partition("/")
         self._prefix = f"{root}/" if root else ""
-        if not self.bucket.replace("-", "").replace(".", "").replace("_", "").replace(":", "").isalnum():
-            raise ValueError(f"a {scheme}:// URL starts with the name of a bucket")
+        # Ceph's names may have a colon, but with an @ further on it parts a key from a secret that has a slash.
+        if not _BUCKET_NAME.fullmatch(self.bucket) or (":" in self.bucket and "@" in root):
+            raise ValueError(f"a {scheme}:// URL starts with the name of a bucket; credentials go in storage_options")
         check_prefix(self._prefix)
-        super().__init__(public(f"{scheme}://{self.bucket}/{root}".rstrip("/")), digest(place, root), settings)
+        self._scheme_in_name, self._place = scheme, place
+        super().__init__(*self._named(root), settings)
+
+    def _named(self, root: str) -> tuple[str, int]:
+        return public(f"{self._scheme_in_name}://{self.bucket}/{root}".rstrip("/")), digest(self._place, root)
+
+    def parent(self) -> tuple[Self, str] | None:
+        if not self._prefix:
+            return None
+        above, (root, _, name) = copy.copy(self), self._prefix[:-1].rpartition("/")
+        above._prefix = f"{root}/" if root else ""
+        above.name, above.identity = self._named(root)
+        return above, name
 
     @abstractmethod
     def bucket_url(self) -> str: ...
@@ -90,13 +109,16 @@ class Bucket(Client):
 
     def _pages(self, prefix: str, **query: str) -> Iterator[tuple[list[tuple[str, int]], list[str]]]:
         """Names are from `prefix` on. Those that end in a slash are the marks that some tools put for folders."""
-        full, token = self._prefix + prefix, ""
+        full, token, used = self._prefix + prefix, "", set()
         while True:
             objects, folders, token = self._page(prefix, {"prefix": full, **query}, token)
             objects = [(key[len(full) :], size) for key, size in objects if key.startswith(full) and key[-1:] != "/"]
             yield objects, [name for folder in folders if (name := folder[len(full) : -1])]
             if not token:
                 return
+            if token in used:
+                raise StoreError(f"{self.name_of(prefix)}: the server's listing goes round in a circle")
+            used.add(token)
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
         pages = list(self._pages(prefix, delimiter="/"))
@@ -115,7 +137,7 @@ class Bucket(Client):
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
         """Returns the part's receipt. Parts count from 1."""
         reply, _ = self._call("PUT", key, self.url(key), {"partNumber": str(number), "uploadId": upload}, data)
-        return reply.headers.get("ETag", "")
+        return reply.headers.get("etag", "")
 
     def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
         """One attempt."""

@@ -11,8 +11,8 @@ from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys
 from zarr_gpu.stores.remote.bucket import Bucket
+from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PassingError, backoff_seconds, sleep
-from zarr_gpu.stores.remote.transport import Reply
 from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.threads import parallel_map
 
@@ -75,7 +75,7 @@ class BucketWriter(Writer):
         self._until_won(key, race)
 
     def _until_won(self, key: str, race: Callable[[], bool]) -> None:
-        with key_lock((self.bucket.identity, self.bucket.name_of(key))):
+        with key_lock(self.bucket.url(key)):
             for tries in range(1, _MAX_RACES):
                 if race():
                     return

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from zarr_gpu.errors import StoreError
-from zarr_gpu.stores.base import check_size
+from zarr_gpu.stores.base import DeniedError, check_size
+from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PASSING_STATUSES, PassingError, retrying, sleep
-from zarr_gpu.stores.remote.transport import Reply, Settings, send
+from zarr_gpu.stores.remote.transport import Settings, send
 
 T = TypeVar("T")
 
@@ -50,9 +52,11 @@ class Client(ABC):
 
     def _moved(self, url: str, reply: Reply) -> str | None:
         """Where to ask instead."""
-        if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+        if reply.status not in _REDIRECTS or "location" not in reply.headers:
             return None
-        return urljoin(url, reply.headers["Location"])
+        with suppress(ValueError):
+            return urljoin(url, reply.headers["location"])
+        raise StoreError(f"{self.name}: the server redirects to a malformed URL")
 
     def _is_own(self, url: str) -> bool:
         own, other = urlsplit(self.url("")), urlsplit(url)
@@ -89,8 +93,8 @@ class Client(ABC):
 
     def refusal(self, key: str, reply: Reply, hint: str = "") -> StoreError:
         if reply.status in (401, 403):
-            hint = f"; check the credentials{hint}"
-        return StoreError(f"{self.name_of(key)}: {reply.summary}{hint}")
+            return DeniedError(f"{self.name_of(key)}: {reply.summary}; check the credentials{hint}")
+        return StoreError(f"{self.name_of(key)}: {reply.summary}")
 
     def get(self, key: str, byte_range: str | None = None, method: str = "GET") -> Reply | None:
         """None for a definite not-found. A range that the server does not take comes back with its status."""
@@ -107,7 +111,7 @@ class Client(ABC):
             raise self.refusal(key, reply, hint if status == 403 and not self.settings.missing_on_403 else "")
 
     def is_encoded(self, key: str, reply: Reply) -> bool:
-        encoding = reply.headers.get("Content-Encoding", "").strip().lower()
+        encoding = reply.headers.get("content-encoding", "").strip().lower()
         if not self.decodes_content or encoding in ("", "identity"):
             return False
         if encoding not in _ENCODINGS:

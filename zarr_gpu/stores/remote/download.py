@@ -3,7 +3,7 @@
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,9 +13,9 @@ from zarr_gpu.stores.base import ANY_VERSION, WHOLE, Answers, Requests
 from zarr_gpu.stores.filling import Copy, Filling, copy_from_stream
 from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.flight import Flight, Task
+from zarr_gpu.stores.remote.reply import BLOCK_BYTES, Reply
 from zarr_gpu.stores.remote.retry import PassingError
 from zarr_gpu.stores.remote.secrets import digest
-from zarr_gpu.stores.remote.transport import BLOCK_BYTES, Reply
 from zarr_gpu.tables import Bytes
 
 # One connection to an object store carries under 100 MB/s, so longer reads are split.
@@ -64,7 +64,7 @@ class Download:
             if reply.status == 200:
                 self._client.ignored_range |= byte_range is not None and reply.length != 0
                 return reply, None
-            span = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
+            span = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", "").strip())
             if reply.status == 206 and span and not self._client.is_encoded(stored.key, reply):
                 self._client.ignored_range = False
                 if int(span[1]) <= int(span[2]) < int(span[3]) and reply.length in (
@@ -79,7 +79,7 @@ class Download:
 
     def _accept(self, stored: _Object, reply: Reply | None, size: int) -> bool:
         """Whether the answer is of the version that the key's rows are being filled from."""
-        tag = reply.headers.get("ETag", "").removeprefix("W/") if reply else ""
+        tag = reply.headers.get("etag", "").removeprefix("W/") if reply else ""
         version = digest(tag, size) if tag else ANY_VERSION
         with self._lock:
             if stored.seen is None:
@@ -96,7 +96,7 @@ class Download:
             return not stored.torn
 
     def _is_settled(self, reply: Reply) -> bool:
-        age = None if self._client.has_exact_tags else reply.seconds_between("Last-Modified", "Date")
+        age = None if self._client.has_exact_tags else reply.seconds_between("last-modified", "date")
         return age is None or age >= _TAG_RESOLUTION_SECONDS
 
     def _first_range(self, start: int, size: int) -> str | None:
@@ -129,9 +129,9 @@ class Download:
             self._take_part(stored, reply, end - first if first == position else 0, position, target[:PIECE_BYTES])
 
     def _is_worth_splitting(self, stored: _Object, reply: Reply) -> bool:
-        ranged = reply.headers.get("Accept-Ranges") == "bytes" and not self._client.ignored_range
+        ranged = reply.headers.get("accept-ranges") == "bytes" and not self._client.ignored_range
         long = (reply.length or 0) > 2 * PIECE_BYTES
-        return long and ranged and "ETag" in reply.headers and not self._client.is_encoded(stored.key, reply)
+        return long and ranged and "etag" in reply.headers and not self._client.is_encoded(stored.key, reply)
 
     def _ask_for(self, stored: _Object, position: int, target: Bytes, skip_bytes: int) -> None:
         for at in range(skip_bytes, len(target), PIECE_BYTES):
@@ -153,7 +153,7 @@ class Download:
 
     def _take_part(self, stored: _Object, reply: Reply, offered_bytes: int, position: int, target: Bytes) -> None:
         count = min(offered_bytes, len(target))
-        self._copy(reply.blocks(count), [(0, target[:count])], count)
+        self._receive(reply, [(0, target[:count])])
         self._ask_for(stored, position, target, skip_bytes=count)
 
     def _take_whole(self, stored: _Object, reply: Reply, task: object) -> None:
@@ -164,27 +164,30 @@ class Download:
             return
         encoded = self._client.is_encoded(stored.key, reply)
         if reply.length is not None and not encoded:
-            self._fill_rows(stored, reply, reply.length, reply.blocks)
+            if self._accept(stored, reply, reply.length):
+                self._receive(reply, stored.copies)
             return
         # The size is known only at the end. A whole object past its limit is read no further than to show that.
         ranged = self._filling.is_ranged(stored.index)
         limit_bytes = MAX_CHUNK_BYTES if ranged else self._limit_bytes
         with tempfile.SpooledTemporaryFile(2 * PIECE_BYTES) as spool:
             for block in reply.blocks(limit_bytes + 1, encoded):
-                self._flight.pause(0)
+                self._flight.check()
                 spool.write(block)
             if (size := spool.tell()) > MAX_CHUNK_BYTES:
                 raise StoreError(
                     f"{self._client.name_of(stored.key)}: an answer of no stated size passed {MAX_CHUNK_BYTES} bytes"
                 )
-            spool.seek(0)
-            self._fill_rows(stored, reply, size, lambda _: iter(partial(spool.read, BLOCK_BYTES), b""))
+            if self._accept(stored, reply, size):
+                spool.seek(0)
+                copy_from_stream(iter(partial(spool.read, BLOCK_BYTES), b""), stored.copies, self._flight.gate)
 
-    def _fill_rows(self, stored: _Object, reply: Reply, size: int, blocks: Callable[[int], Iterator[bytes]]) -> None:
-        if self._accept(stored, reply, size):
-            end = max((start + len(target) for start, target in stored.copies if len(target)), default=0)
-            self._copy(blocks(end), stored.copies, end)
-
-    def _copy(self, blocks: Iterable[bytes], copies: Sequence[Copy], count: int) -> None:
-        if copy_from_stream(blocks, copies, self._flight.gate) < count:
+    def _receive(self, reply: Reply, copies: Sequence[Copy]) -> None:
+        end = max((start + len(target) for start, target in copies if len(target)), default=0)
+        if len(copies) == 1 and copies[0][0] == 0:
+            with self._flight.gate():
+                count = reply.read_into(copies[0][1].data)
+        else:
+            count = copy_from_stream(reply.blocks(end), copies, self._flight.gate)
+        if count < end:
             raise PassingError("the answer was cut short")

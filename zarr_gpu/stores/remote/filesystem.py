@@ -3,12 +3,13 @@
 import copy
 import os
 import posixpath
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from zarr_gpu.stores.base import ANY_VERSION, Buffer
+from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store
 from zarr_gpu.stores.keys import check_prefix
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.foreign import ForeignStore, Stat, causes
@@ -95,7 +96,7 @@ class FileSystemStore(ForeignStore):
         return self.name, digest(self._path, self._options, self._given and self._given.storage_args)
 
     def lock_name(self, key: str) -> Hashable:
-        return FileSystemStore, f"{self.name}/{key}"
+        return FileSystemStore, re.sub("/+", "/", f"{self.name}/{key}")
 
     def _open(self) -> tuple[Any, str]:
         if self._given is None:
@@ -105,6 +106,21 @@ class FileSystemStore(ForeignStore):
         else:  # a copy is built anew from its arguments, which a forked child needs
             filesystem, root = self._given if self._made_in == os.getpid() else copy.deepcopy(self._given), self._path
         return filesystem, f"{root.rstrip('/')}/" if root else ""
+
+    def parent(self) -> tuple[Store, str] | None:
+        root = self.call("", partial(self._opened.get, self._open))[1]
+        above, slash, name = root.removesuffix("/").rpartition("/")
+        if not slash or "://" in root:  # a bucket, or a web server
+            return None
+        links = self._path.split("::")
+        for number, link in enumerate(links):
+            if (link := link.rstrip("/")).endswith(f"/{name}"):
+                links[number] = link.removesuffix(f"/{name}" if above else name)
+                store = copy.copy(self)
+                store._path, store._opened = "::".join(links), LocalToProcess()
+                vars(store).pop("identity", None)
+                return store, name
+        return None
 
     @contextmanager
     def _at(self, key: str) -> Iterator[tuple[Any, str]]:

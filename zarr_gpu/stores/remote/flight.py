@@ -72,15 +72,42 @@ class _Waiters:
 _waiters = PerProcess(_Waiters)
 
 
+class _Worker(threading.local):
+    flight: "Flight | None" = None
+
+
+_worker = _Worker()
+
+
+def watch(interrupt: Task) -> None:
+    """Until `unwatch`, the end of the flight that this thread works for calls `interrupt`."""
+    if flight := _worker.flight:
+        with flight.lock:
+            flight.check()
+            flight.interrupts.add(interrupt)
+
+
+def unwatch(interrupt: Task) -> bool:
+    """False if `interrupt` has been called."""
+    if not (flight := _worker.flight):
+        return True
+    with flight.lock:
+        was_spared = interrupt in flight.interrupts
+        flight.interrupts.discard(interrupt)
+    return was_spared
+
+
 class Flight:
-    """Runs tasks, which may add more. Once `run` has ended, in whatever way, none gets through `gate`."""
+    """Runs tasks, which may add more. Once `run` has ended, in whatever way, none is within `gate` or gets there."""
 
     def __init__(self, width: int) -> None:
         self._width, self._workers = width, 0
         self._tasks = deque[Task]()
-        self._lock, self._gate = threading.Lock(), threading.Lock()
+        self.lock = threading.Lock()
+        self.interrupts = set[Task]()
+        self._within_gate = set[threading.Lock]()
         self._ended = threading.Event()
-        self._error: BaseException | None = None
+        self._errors: list[BaseException] = []
 
     def run(self, tasks: Sequence[Task]) -> None:
         try:
@@ -89,10 +116,21 @@ class Flight:
                 while not self._ended.wait(POLL_SECONDS):
                     check_cancelled()
         finally:
-            with self._gate:
-                self._ended.set()
-        if self._error:
-            raise self._error
+            self._land()
+        if self._errors:
+            raise self._errors.pop()  # or a cycle through the traceback would keep the caller's buffer
+
+    def _land(self) -> None:
+        """Requests that nobody waits for would hold their threads, and so the next read, until they time out."""
+        with self.lock:
+            self._ended.set()
+            self._tasks.clear()
+            while self.interrupts:
+                self.interrupts.pop()()
+            writers = list(self._within_gate)
+        for writer in writers:
+            with writer:
+                pass
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         results: dict[int, R] = {}
@@ -104,40 +142,56 @@ class Flight:
         return [results[index] for index in range(len(items))]
 
     def add(self, *tasks: Task) -> None:
-        with self._lock:
+        with self.lock:
+            self.check()
             self._tasks.extend(tasks)
             more = min(len(tasks), self._width - self._workers)
             self._workers += more
         for _ in range(more):
             _waiters().submit(self._work)
 
+    def _next_task(self) -> Task | None:
+        with self.lock:
+            if self._tasks and not self._ended.is_set():
+                return self._tasks.popleft()
+            self._workers -= 1
+            if not self._workers:
+                self._ended.set()
+            return None
+
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                if self._ended.is_set() or not self._tasks:
-                    self._workers -= 1
-                    if not self._workers:
-                        self._ended.set()
-                    return
-                task = self._tasks.popleft()
+        outer, _worker.flight = _worker.flight, self
+        while task := self._next_task():
             try:
                 task()
             except BaseException as error:
                 self._fail(error)
+        _worker.flight = outer
 
     def _fail(self, error: BaseException) -> None:
-        with self._lock:
+        with self.lock:
             if not self._ended.is_set():
-                self._error = error
+                self._errors.append(error)
                 self._ended.set()
 
     @contextmanager
     def gate(self) -> Iterator[None]:
-        """Around every write to the caller's buffer."""
-        with self._gate:
-            self.pause(0)
-            yield
+        """Around every write to the caller's buffer. A wait within it must be one that is watched."""
+        writing = threading.Lock()
+        with writing:
+            with self.lock:
+                self.check()
+                self._within_gate.add(writing)
+            try:
+                yield
+            finally:
+                with self.lock:
+                    self._within_gate.remove(writing)
+
+    def check(self) -> None:
+        if self._ended.is_set():
+            raise Cancelled
 
     def pause(self, seconds: float) -> None:
-        if self._ended.wait(seconds):
-            raise Cancelled
+        self._ended.wait(seconds)
+        self.check()

@@ -10,7 +10,18 @@ import numpy as np
 
 from zarr_gpu.errors import StoreError, UnsupportedError, ZarrError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, WHOLE, Answers, Buffer, Parts, Requests, Store, Writer, check_size
+from zarr_gpu.stores.base import (
+    ANY_VERSION,
+    WHOLE,
+    Answers,
+    Buffer,
+    DeniedError,
+    Parts,
+    Requests,
+    Store,
+    Writer,
+    check_size,
+)
 from zarr_gpu.stores.filling import Filling
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.remote.flight import Flight
@@ -42,6 +53,16 @@ def _may_pass(error: BaseException) -> bool:
         isinstance(cause, ConnectionError | TimeoutError)
         or getattr(cause, "status", None) in PASSING_STATUSES
         or type(cause).__name__ in _BROKEN_TRANSFERS
+        for cause in causes(error)
+    )
+
+
+def _is_denial(error: BaseException) -> bool:
+    """gcsfs raises a plain OSError for a 403."""
+    return any(
+        isinstance(cause, PermissionError)
+        or str(cause).startswith("Forbidden")
+        or any(getattr(cause, field, None) in (401, 403) for field in ("status", "status_code", "code"))
         for cause in causes(error)
     )
 
@@ -84,7 +105,8 @@ class ForeignStore(Store):
             except Exception as error:
                 text = describe(error, self._options)
                 connected = not any(isinstance(cause, ConnectionRefusedError) for cause in causes(error))
-                failure = PassingError(text, connected=connected) if _may_pass(error) else StoreError(f"{name}: {text}")
+                kind = DeniedError if _is_denial(error) else StoreError
+                failure = PassingError(text, connected=connected) if _may_pass(error) else kind(f"{name}: {text}")
             raise failure
 
         return retrying(attempt, name, RETRY_SECONDS, pause, known_host=False)

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from datetime import UTC
 from typing import Any
 
-import urllib3
-
 from zarr_gpu.stores.remote import credentials
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint
 from zarr_gpu.stores.remote.flight import LocalToProcess
@@ -64,7 +62,7 @@ class GoogleBucket(Bucket):
         login = self._login()
         if not login.valid:
             transport = credentials.library("google.auth.transport.urllib3", "google-auth", self.name)
-            login.refresh(transport.Request(urllib3.PoolManager()))
+            login.refresh(transport.Request(credentials.library("urllib3", "urllib3", self.name).PoolManager()))
         return login.token, login.expiry.replace(tzinfo=UTC).timestamp() if login.expiry else math.inf
 
     def authorized(

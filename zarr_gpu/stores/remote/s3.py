@@ -18,7 +18,7 @@ from zarr_gpu.stores.remote import credentials
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.transport import Reply
+from zarr_gpu.stores.remote.reply import Reply
 
 _REGION = re.compile(r"[a-z0-9-]+")
 

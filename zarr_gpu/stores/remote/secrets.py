@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+# A password may hold a slash; what follows a host's colon is a port.
+_USER = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!:|\d*(?:/|::))\S*@|[^/\s]*@)")
 _QUERY = re.compile(r"\?(?:(?!::)[^\s'\"])+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|sas|cookie|headers|connection_string", re.I)
 # The parameter that marks a signed URL of Amazon's, Google's or Azure's, and all that belong to its signature.

@@ -38,6 +38,10 @@ class RemoteStore(Store):
     def address(self) -> Hashable | None:
         return self._client.address()
 
+    def parent(self) -> tuple[Store, str] | None:
+        above = self._client.parent() if isinstance(self._client, Bucket) else None
+        return above and (RemoteStore(above[0]), above[1])
+
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         for _ in range(_ATTEMPTS):

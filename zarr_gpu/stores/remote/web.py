@@ -1,6 +1,5 @@
 """A plain web server: read-only, and listed only if it serves index pages."""
 
-import base64
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from html.parser import HTMLParser
@@ -9,6 +8,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.connections import basic_login, login_in
 from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.secrets import digest, unsigned
 
@@ -34,9 +34,8 @@ class WebClient(Client):
         )
         self._query = f"?{parts.query}" if parts.query else ""
         self._headers = dict(options.take("headers") or {})
-        in_url = parts.username and (unquote(parts.username), unquote(parts.password or ""))
-        if login := options.take("auth") or in_url:
-            self._headers["Authorization"] = "Basic " + base64.b64encode(f"{login[0]}:{login[1]}".encode()).decode()
+        if login := options.take("auth") or login_in(parts):
+            self._headers["Authorization"] = basic_login(login[0], login[1])
         super().__init__(self._root, digest(self._query, sorted(self._headers.items())), options.take_settings())
 
     def url(self, key: str) -> str:
@@ -59,7 +58,7 @@ class WebClient(Client):
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
         def attempt() -> bytes:
             with self.send("GET", prefix, self.url(prefix), {}) as reply:
-                if reply.status != 200 or "html" not in reply.headers.get("Content-Type", ""):
+                if reply.status != 200 or "html" not in reply.headers.get("content-type", ""):
                     raise self._cannot_list(prefix)
                 return self.body(prefix, reply, MAX_METADATA_BYTES)
 

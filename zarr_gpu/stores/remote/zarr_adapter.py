@@ -14,7 +14,7 @@ from zarr.core.buffer import cpu
 from zarr.core.sync import sync
 
 from zarr_gpu.errors import StoreError, UnsupportedError
-from zarr_gpu.stores.base import Buffer, Writer
+from zarr_gpu.stores.base import Buffer, Store, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_prefix
 from zarr_gpu.stores.remote.flight import Flight
 from zarr_gpu.stores.remote.foreign import ForeignStore, Stat
@@ -50,6 +50,10 @@ class ZarrAdapter(ForeignStore):
 
     def lock_name(self, key: str) -> Hashable:
         return ZarrAdapter, self._prefix + key
+
+    def parent(self) -> tuple[Store, str] | None:
+        above, _, name = self._prefix[:-1].rpartition("/")
+        return (ZarrAdapter(self._store, above), name) if name else None
 
     def _run(self, call: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:

@@ -1,0 +1,98 @@
+"""Finds out how the chunk keys of a v2 array are separated, where its document does not say."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.errors import ReadOnlyError, UnsupportedError
+from zarr_gpu.metadata.model import KeyEncoding
+from zarr_gpu.metadata.v2 import may_have_nested_keys
+from zarr_gpu.stores.base import Answers, Requests, Store, Writer
+from zarr_gpu.stores.filling import Filling
+from zarr_gpu.tables import Bytes
+
+_FLAT, _NESTED = KeyEncoding("v2", "."), KeyEncoding("v2", "/")
+
+
+def with_actual_separator(stored: StoredArray) -> StoredArray:
+    if not may_have_nested_keys(stored.metadata) or _is_undecided(stored):
+        return stored
+    try:
+        encoding = _encoding_in_use(stored)
+    except UnsupportedError:  # the store cannot be listed
+        return replace(stored, store=_EitherSeparator(stored))
+    return replace(stored, metadata=replace(stored.metadata, key_encoding=_NESTED)) if encoding is _NESTED else stored
+
+
+def _is_undecided(stored: StoredArray) -> bool:
+    return isinstance(stored.store, _EitherSeparator) and stored.store.prefix == stored.prefix
+
+
+def _encoding_in_use(stored: StoredArray) -> KeyEncoding:
+    """The first chunk nearly always tells. Otherwise a listing is followed as far as its first chunk."""
+    rank = len(stored.metadata.shape)
+    for encoding in (_FLAT, _NESTED):
+        if stored.store.holds_any(encoding.keys(stored.prefix, np.zeros((1, rank), np.int64))):
+            return encoding
+    patterns = {encoding: encoding.pattern(rank) for encoding in (_FLAT, _NESTED)}
+    for key, _ in stored.store.list_sizes(stored.prefix):
+        for encoding, pattern in patterns.items():
+            if pattern.fullmatch(key, len(stored.prefix)):
+                return encoding
+    return _FLAT
+
+
+class _EitherSeparator(Store):
+    """Fetches one array's chunks by their flat keys. Both forms are looked for until a chunk has been seen."""
+
+    def __init__(self, stored: StoredArray) -> None:
+        self._origin = origin = stored.store
+        self.prefix, self._pattern = stored.prefix, _FLAT.pattern(len(stored.metadata.shape))
+        self._separator: str | None = None
+        self.concurrency, self.settles_versions = origin.concurrency, origin.settles_versions
+
+    @property
+    def name(self) -> str:
+        return self._origin.name
+
+    @property
+    def identity(self) -> Hashable:
+        return self._origin, self.prefix
+
+    @property
+    def uncached(self) -> Store:
+        return self._origin.uncached
+
+    def _is_chunk(self, key: str) -> bool:
+        return key.startswith(self.prefix) and self._pattern.fullmatch(key, len(self.prefix)) is not None
+
+    def _spelled(self, keys: Sequence[str], separator: str) -> list[str]:
+        return [self.prefix + key.removeprefix(self.prefix).replace(".", separator) for key in keys]
+
+    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+        if not all(self._is_chunk(key) for key in requests.keys):
+            return self._origin.fetch(requests, buffer, threads)
+        in_use = (form for form in "./" if self._origin.holds_any(self._spelled(requests.keys, form)))
+        if separator := self._separator or next(in_use, None):
+            self._separator = separator
+            return self._origin.fetch(replace(requests, keys=self._spelled(requests.keys, separator)), buffer, threads)
+        filling = Filling(requests, buffer)
+        for index in range(len(requests.keys)):
+            filling.missing(index)
+        return filling.answers()
+
+    def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
+        return self._origin.read(keys, limit_bytes)
+
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        return self._origin.list_dir(prefix)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        return self._origin.list_sizes(prefix)
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        cause = "it has no dimension_separator, and its store cannot be listed to find which is in use"
+        raise ReadOnlyError(f"{self.name}/{self.prefix}.zarray: the array cannot be written to, as {cause}")
