@@ -136,7 +136,7 @@ def test_rectilinear_arrays_grow_and_zarr_python_reads_them(tmp_path, layout):
         {"compressor": "zstd", "compressors": "gzip"},
         {"fill_value": "x"},
         {"order": "K"},
-        {"attributes": {"a": object()}},
+        {"attributes": {"a": ...}},
         {"dimension_names": ["x", "y"]},
         {"data": np.zeros(5)},
         {"data": np.array(["a", "b", "c", "d"])},

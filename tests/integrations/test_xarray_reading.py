@@ -45,7 +45,7 @@ def test_a_dataset_equals_that_of_xarrays_own_engine(stores, version, consolidat
         {"drop_variables": "time"},
         {"drop_variables": ["rain", "area"], "create_default_indexes": False},
     ],
-    ids=str,
+    ids=",".join,
 )
 def test_the_decoding_keywords_mean_the_same(stores, keywords, device):
     assert_as_expected(ours(stores[3], device=device, **keywords), theirs(stores[3], **keywords), device)
