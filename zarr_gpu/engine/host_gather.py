@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from zarr_gpu.engine.host_copy import copy_box, take_outer
 from zarr_gpu.engine.target import Target, castable
 from zarr_gpu.plan.pieces import Picks, Plan, Run
 from zarr_gpu.tables import Bytes, Shape, Values
@@ -29,6 +30,7 @@ class PieceCopier:
         self._dims = [*dims, *(len(dims) + axis for axis in further)]
         self._axes = [*axes, *(len(axes) + axis for axis in further)]
         self._values = values.transpose(self._dims)
+        self._is_outer = len(picks) > 1 and all(len(kind.axes) == 1 for _, kind in picks)
         self._scaling = None
         if scaling is not None and scaling.scale is not None and scaling.offset is not None:
             self._scaling = [self._spread(table, scaling) for table in (scaling.scale, scaling.offset)]
@@ -40,7 +42,8 @@ class PieceCopier:
     def gather(self, row: int, chunk: Values) -> None:
         source = chunk.transpose(self._axes)
         for chunk_key, values_key in self._pieces(row):
-            self._store(values_key, source[chunk_key])
+            piece = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
+            self._store(values_key, piece)
 
     def fill(self, row: int, value: Values) -> None:
         """As if the chunk held `value` throughout."""
@@ -52,7 +55,7 @@ class PieceCopier:
         # Where a dimension repeats one item of the chunk, its last value is the one that stays.
         last = [slice(None)] * len(self._picks) + [slice(-1 if run.axis is None else 0, None) for _, run in self._runs]
         for chunk_key, values_key in self._pieces(row):
-            destination[chunk_key] = self._values[values_key][tuple(last)]
+            _assign(destination, chunk_key, self._values[values_key][tuple(last)])
 
     def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
         """Whether decoded chunks of this type could lie in the values as they are."""
@@ -73,14 +76,14 @@ class PieceCopier:
 
     def _store(self, key: Key, piece: Values) -> None:
         if self._scaling is None and piece.dtype == self._values.dtype:
-            self._values[key] = piece
+            _assign(self._values, key, piece)
             return
         with np.errstate(all="ignore"):
             if self._scaling is not None:
                 scale, offset = self._scaling
                 piece = piece.astype(scale.dtype) * scale[key]
                 piece += offset[key]
-            self._values[key] = castable(piece, self._values.dtype)
+            _assign(self._values, key, castable(piece, self._values.dtype))
 
     def _pieces(self, row: int) -> Iterator[tuple[Key, Key]]:
         """The key into the chunk and the key into the values, for each of the chunk's pieces."""
@@ -94,6 +97,8 @@ class PieceCopier:
                 points = (slice(starts[dim], starts[dim] + counts[dim]), *[None] * (len(self._picks) - place))
                 chunk_key += [column[points] for column in picks.local]
                 values_key.append(picks.position[points])
+            if values_key and all(index.item(-1) - index.item(0) < len(index) for index in values_key):
+                values_key = [slice(index.item(0), index.item(-1) + 1) for index in values_key]  # sorted indices
             for dim, run in self._runs:
                 stop = starts[dim] + counts[dim] * run.step
                 chunk_key.append(
@@ -101,3 +106,11 @@ class PieceCopier:
                 )
                 values_key.append(slice(targets[dim], targets[dim] + counts[dim]))
             yield tuple(chunk_key), tuple(values_key)
+
+
+def _assign(target: Values, key: Key, source: Values) -> None:
+    """Index arrays come first in a key, if it has any."""
+    if isinstance(key[0], np.ndarray):
+        target[key] = source
+    else:
+        copy_box(target[key], source)
