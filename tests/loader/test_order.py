@@ -164,6 +164,34 @@ def test_a_state_of_another_order_is_refused(rows, options, name):
         zg.Loader(zg.Rows(**arrays | rows), **{"batch_size": 4} | options).load_state_dict(state)
 
 
+@pytest.mark.parametrize(
+    ("kind", "one", "other"),
+    [
+        (zg.Rows, {"indices": range(20)}, {"indices": range(20, 40)}),
+        (zg.Rows, {"indices": [1, 2, 3]}, {"indices": [3, 2, 1]}),
+        (zg.Rows, {"arrays": {"x": [numbered(10), numbered(30)]}}, {"arrays": {"x": [numbered(30), numbered(10)]}}),
+        (zg.Windows, {"offsets": [0, 1], "boundaries": [5]}, {"offsets": [0, 1], "boundaries": [6]}),
+        (zg.Windows, {"offsets": 0, "indices": [5, 6]}, {"offsets": 0, "indices": [5, 7]}),
+        (zg.Patches, {"shape": (4,), "count": 9}, {"shape": (5,), "count": 9}),
+        (
+            zg.Patches,
+            {"shape": (4,), "stride": 2, "indices": range(9)},
+            {"shape": (4,), "stride": 3, "indices": range(9)},
+        ),
+        (zg.Patches, {"shape": (4,), "origins": [[1], [2]]}, {"shape": (4,), "origins": [[1], [3]]}),
+    ],
+)
+def test_a_state_of_as_many_other_samples_is_refused(kind, one, other):
+    def loader(options):
+        options = dict(options)
+        return zg.Loader(kind(options.pop("arrays", {"x": numbered(40)}), **options), 2)
+
+    state = json.loads(json.dumps(loader(one).state_dict()))
+    loader(one).load_state_dict(state)
+    with pytest.raises(ValueError, match="the state has fingerprint="):
+        loader(other).load_state_dict(state)
+
+
 @pytest.mark.parametrize("change", [{"batches": 11}, {"batches": -1}, {"epoch": "1"}, {"order": None}, {"seed": None}])
 def test_a_damaged_state_is_refused_and_changes_nothing(change):
     loader = zg.Loader(zg.Rows({"x": numbered(40)}), 4)

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import zarr_gpu as zg
 from tests.loader.support import as_lists, joined, numbered, stored
 from tests.project.processes import run_python
 from tests.values import assert_same
+from zarr_gpu.loader.requests import Destination
 from zarr_gpu.loader.stats import Stats
 from zarr_gpu.threads import check_cancelled
 
@@ -109,6 +111,27 @@ def test_a_break_leaves_no_thread_and_no_batch(shuffle):
     del _
     assert not loader_threads()
     assert not any(batch() is not None for batch in made)
+
+
+@pytest.mark.parametrize("shuffle", [True, "exact"])
+def test_a_read_error_leaves_nothing_for_the_garbage_collector(shuffle, tmp_path, monkeypatch):
+    made, empty = [], Destination.empty
+
+    def noted(*args):
+        made.append(weakref.ref(values := empty(*args)))
+        return values
+
+    monkeypatch.setattr(Destination, "empty", noted)
+    loader = zg.Loader(zg.Rows({"x": stored(numbered(8), (4,), path=tmp_path)}), 8, shuffle=shuffle)
+    (tmp_path / "c" / "1").write_bytes(b"damaged")
+    gc.disable()
+    try:
+        with suppress(zg.CorruptChunkError):
+            list(loader)
+        assert made
+        assert all(values() is None for values in made)
+    finally:
+        gc.enable()
 
 
 def test_ctrl_c_stops_a_read_that_would_never_end():

@@ -1,4 +1,6 @@
+import pickle
 import sys
+import tracemalloc
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -106,6 +108,50 @@ def test_rows_makes_dense_batches_of_several_matrices(device, shuffle, tmp_path)
         assert_same(batch["x"], expected[to_host(batch["row"])], device)
         seen += batch["row"].tolist()
     assert sorted(seen) == list(range(27))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+@pytest.mark.parametrize("slab_entries", [60, 10**6])
+def test_a_csc_matrix_is_turned_by_rows_a_slab_at_a_time(device, dtype, slab_entries, tmp_path, monkeypatch):
+    monkeypatch.setattr("zarr_gpu.loader.sparse.SLAB_ENTRIES", slab_entries)
+    monkeypatch.setattr("zarr_gpu.loader.transposing._CHUNK_ENTRIES", 50)
+    rng = np.random.default_rng(0)
+    values = (rng.integers(1, 99, (30, 25)) * (rng.random((30, 25)) < 0.3)).astype(dtype)
+    values[:2] = values[:, -3:] = 0
+    matrix = sparse.csc_matrix(values.astype("float32"))
+    group = zg.create_group(tmp_path, attributes={"encoding-type": "csc_matrix", "shape": [30, 25]})
+    group["data"], group["indices"], group["indptr"] = matrix.data.astype(dtype), matrix.indices, matrix.indptr
+    sampler = zg.Rows({"x": zg.open_group(tmp_path, device=device), "row": np.arange(30)})
+    for each in (sampler, pickle.loads(pickle.dumps(sampler))):
+        (batch,) = zg.Loader(each, 30)
+        assert_same(batch["x"], values[to_host(batch["row"])], device)
+
+
+def test_a_large_csc_matrix_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("zarr_gpu.loader.sparse.SLAB_ENTRIES", 1 << 17)
+    matrix = sparse.csc_matrix(np.ones((1000, 1000)))
+    group = zg.create_group(tmp_path, attributes={"encoding-type": "csc_matrix", "shape": [1000, 1000]})
+    for name in ("data", "indices", "indptr"):
+        group.create_array(name, data=getattr(matrix, name), chunks=(1 << 15,), shards=None)
+    tracemalloc.start()
+    try:
+        sampler = zg.Rows({"x": group})
+        assert tracemalloc.get_traced_memory()[1] < matrix.data.nbytes + matrix.indices.nbytes
+    finally:
+        tracemalloc.stop()
+    assert zg.Dataset(sampler)[999]["x"].sum() == 1000
+
+
+def test_a_group_gives_its_sparse_members_too(tmp_path):
+    matrix, group = random_matrix((5, 7)), zg.create_group(tmp_path)
+    group["y"] = np.arange(5)
+    group.create_group("notes")
+    alone = write(tmp_path / "X", matrix, "cpu")
+    found = joined(zg.Loader(zg.Rows(zg.open_group(tmp_path)), 5))
+    assert list(found) == ["X", "y"]
+    assert np.array_equal(found["X"], matrix.toarray()[found["y"]])
+    with pytest.raises(TypeError, match="needs a name"):
+        zg.Rows(alone)
 
 
 def test_windows_of_a_sparse_matrix_are_dense(device, tmp_path):

@@ -58,6 +58,16 @@ def test_the_transform_runs_in_order_on_the_loaders_stream(gpu):
     assert stream != gpu.current_stream().ptr
 
 
+def test_a_transform_sees_what_the_consumer_queued_before_the_epoch(gpu):
+    stream = gpu.xp.cuda.Stream(non_blocking=True)
+    source, mean = gpu.upload(VALUES[:4]), gpu.upload(np.zeros((4, 16), "int32"))
+    gpu.synchronize()
+    with stream:
+        queue_copy(gpu, stream, mean, source)
+        first = next(iter(loader_of(False, transform=lambda batch: batch["x"] - mean)))
+        assert not first.get().any()
+
+
 def test_the_gpu_is_the_one_that_is_current_in_the_consumers_thread(gpu, machine):
     with gpu.xp.cuda.Device(1):
         assert {batch["x"].device.id for batch in loader_of(True)} == {1}

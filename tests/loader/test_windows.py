@@ -52,6 +52,8 @@ def test_many_variables_on_different_grids_decode_in_one_wave(device, machine):
         ([0, 6], {}, "no window from 0 to 6"),
         ([0, 3], {"boundaries": [3]}, "no window"),
         (0, {"boundaries": [7]}, "from 0 to 6"),
+        (0, {"boundaries": [0, 0, 0, 1, 1, 1]}, "np.diff"),
+        (0, {"boundaries": [True, False] * 3}, "np.flatnonzero"),
         (0, {"edge": "wrap"}, "edge must be"),
     ],
 )

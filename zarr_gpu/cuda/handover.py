@@ -7,7 +7,7 @@ that was handed over comes back through a queue, and our stream waits for the co
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import ModuleType
@@ -54,6 +54,7 @@ class Producer:
         # Batches may outlive the epoch, and CuPy does not free the split blocks of a pool that is dropped.
         weakref.finalize(self, _free, gpu, self._pool).atexit = False
         self.returned: deque[tuple[Any, tuple[Any, ...]]] = deque()
+        self._wait_for(self._consumer_streams())  # a transform may use what the consumer has just queued
 
     @contextmanager
     def working(self, loan: Loan) -> Iterator[None]:
@@ -74,28 +75,35 @@ class Producer:
 
     def hand_over(self, loan: Loan, batch: Any) -> None:
         """In the consumer's thread."""
-        streams = [self._gpu.current_stream()]
         if (torch := self._torch()) is not None:
-            with consumer_stream(self._gpu, "torch"):
-                streams.append(self._gpu.current_stream())
             for tensor in _find(batch, torch.Tensor, {}):
                 is_dense = tensor.is_cuda and tensor.layout == torch.strided
                 if is_dense and tensor.untyped_storage().data_ptr() not in loan.addresses:  # PyTorch's own memory
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
-        loan.streams = tuple(streams)
+        loan.streams = self._consumer_streams()
 
     def reclaim(self) -> None:
         """In the consumer's thread: lets the pool have what was dropped, once the work queued so far is done."""
         returned = [self.returned.popleft() for _ in range(len(self.returned))]
-        with self._gpu.activate():
-            for stream in {stream.ptr: stream for _, streams in returned for stream in streams}.values():
-                self._stream.wait_event(stream.record(self._gpu.xp.cuda.Event(disable_timing=True)))
+        self._wait_for(stream for _, streams in returned for stream in streams)
 
     def close(self) -> None:
         """When no thread works any more. Memory goes back to the driver, which first waits for the device."""
         self.is_open = False
         self.returned.clear()
         _free(self._gpu, self._pool)
+
+    def _consumer_streams(self) -> tuple[Any, ...]:
+        own = self._gpu.current_stream()
+        if self._torch() is None:
+            return (own,)
+        with consumer_stream(self._gpu, "torch"):
+            return own, self._gpu.current_stream()
+
+    def _wait_for(self, streams: Iterable[Any]) -> None:
+        with self._gpu.activate():
+            for stream in {stream.ptr: stream for stream in streams}.values():
+                self._stream.wait_event(stream.record(self._gpu.xp.cuda.Event(disable_timing=True)))
 
     def _allocate(self, loan: Loan, nbytes: int) -> Any:
         pointer, cuda = self._pool.malloc(nbytes), self._gpu.xp.cuda

@@ -8,6 +8,7 @@ from zarr_gpu.engine import routes
 from zarr_gpu.engine.cache.lookup import split_by_cache
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, locate
+from zarr_gpu.engine.sharing import share_chunks
 from zarr_gpu.errors import StoreError
 from zarr_gpu.threads import parallel_map
 
@@ -19,7 +20,7 @@ def read_consistently(
     jobs: Sequence[Job], read: Callable[[Sequence[Located]], None], decoding_gpu: Gpu | None = None
 ) -> list[Job]:
     """Returns what the device refused, in whole objects."""
-    jobs, refused = [job for job in jobs if len(job.plan.chunks)], []
+    jobs, refused = share_chunks([job for job in jobs if len(job.plan.chunks)]), []
     for attempt in range(_ATTEMPTS):
         if not jobs:
             break

@@ -1,8 +1,9 @@
 """Reads into GPU memory. Each wave is loaded, stored or decoded, then gathered and checked."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from zarr_gpu.engine.device_gather import fill_pieces, prepare_gather
 from zarr_gpu.engine.device_load import is_direct, is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
+from zarr_gpu.engine.sharing import outlets_of
 from zarr_gpu.engine.waves import Costs, run_waves
 from zarr_gpu.plan.pieces import Picks, Plan
 from zarr_gpu.tables import Table, Values, offsets_of
@@ -29,16 +31,22 @@ def _piece_bytes(plan: Plan) -> int:
     return 64 + 32 * len(plan.dims)
 
 
-def chunk_costs(job: Job, decoder: DeviceDecoder | None, loaded_bytes: Table) -> Costs:
-    """`loaded_bytes` is what crosses the bus for each chunk."""
-    plan = job.plan
+def _table_bytes(plan: Plan) -> Table:
+    """For each chunk."""
     piece_bytes = np.full(len(plan.row), _piece_bytes(plan))
     for dim, kind in enumerate(plan.dims):
         if isinstance(kind, Picks):
             piece_bytes += plan.count[:, dim] * 8 * (len(kind.axes) + 1)
     if len(plan.row) > len(plan.chunks):
         piece_bytes = np.add.reduceat(piece_bytes, plan.first_piece[:-1])
-    pinned_bytes = loaded_bytes + piece_bytes + _ROW_BYTES
+    return piece_bytes + _ROW_BYTES
+
+
+def chunk_costs(job: Job, decoder: DeviceDecoder | None, loaded_bytes: Table) -> Costs:
+    """`loaded_bytes` is what crosses the bus for each chunk."""
+    pinned_bytes = loaded_bytes.copy()
+    for outlet, rows in outlets_of(job):
+        pinned_bytes[rows] += _table_bytes(outlet.plan)
     distinct_bytes = job.decoded_bytes[:1] if job.stored.layout.grid.is_regular else job.decoded_bytes
     scratch_bytes = 0 if decoder is None else decoder.scratch_bytes(distinct_bytes)
     return Costs(job.decoded_bytes, pinned_bytes + scratch_bytes, pinned_bytes)
@@ -93,7 +101,7 @@ class DeviceRead:
         with clocked("decode"):
             first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
             # Their tables follow the chunks at once. After the decoder, they could wait for another wave's large copy.
-            gathers = [_prepare_gather(work, part, row) for part, row in zip(parts, first_rows, strict=True)]
+            gathers = [each for pair in zip(parts, first_rows, strict=True) for each in _prepare_gathers(work, *pair)]
             if self._decoder is not None:
                 decoded_bytes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
                 rows = self._decoder.decode(work, rows, decoded_bytes)
@@ -107,10 +115,13 @@ class DeviceRead:
                 _note_statuses(part, statuses[first_row : first_row + part.end - part.begin])
 
 
-def _prepare_gather(work: Workspace, part: Part, first_row: int) -> Callable[[Rows], None]:
-    job, stored = part.located.job, part.located.job.stored
-    plan, shapes = job.plan.part(part.begin, part.end), job.shapes[part.rows]
-    return prepare_gather(work, plan, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
+def _prepare_gathers(work: Workspace, part: Part, first_row: int) -> Iterator[Callable[[Rows], None]]:
+    stored, shapes = part.located.job.stored, part.located.job.shapes[part.rows]
+    for job, rows in outlets_of(part.located.job):
+        begin, end = rows.searchsorted([part.begin, part.end]).tolist()
+        plan = job.plan.part(begin, end)
+        plan = replace(plan, row=rows[begin:end][plan.row] - part.begin)
+        yield prepare_gather(work, plan, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
 
 
 def _note_statuses(part: Part, statuses: Values) -> None:

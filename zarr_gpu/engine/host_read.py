@@ -12,10 +12,11 @@ from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, Part
 from zarr_gpu.engine.scratch import host_scratch
+from zarr_gpu.engine.sharing import SharedJob
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
-from zarr_gpu.tables import Bytes, Shape, cut_by_weight
+from zarr_gpu.tables import Bytes, Shape, Values, cut_by_weight
 from zarr_gpu.threads import core_count, parallel_map
 
 # Decoded bytes per turn of a thread: enough to hide the cost of a fetch, and its stored bytes stay in the cache.
@@ -51,15 +52,42 @@ class ResultSink:
         if self._may_be_direct and (place := self._copier.place_of(row, shape, self._chain.axes)) is not None:
             self._chain.decode_into(data, shape, place)
         else:
-            chunk = self._chain.decode(data, shape, scratch)
-            self._copier.gather(row, chunk if self._field is None else chunk[self._field])
+            self.gather(row, self._chain.decode(data, shape, scratch))
+
+    def gather(self, row: int, chunk: Values) -> None:
+        self._copier.gather(row, chunk if self._field is None else chunk[self._field])
 
     def absent(self, row: int) -> None:
         self._copier.fill(row, self._fill)
 
 
+class SharedSink:
+    """Gathers each chunk into all the results that want it."""
+
+    def __init__(self, job: SharedJob) -> None:
+        self._chain = job.stored.layout.chain
+        self._takers: list[list[tuple[ResultSink, int]]] = [[] for _ in job.plan.chunks]
+        for outlet, rows in job.outlets:
+            sink = ResultSink(outlet)
+            for own_row, row in enumerate(rows.tolist()):
+                self._takers[row].append((sink, own_row))
+
+    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
+        chunk = self._chain.decode(data, shape, scratch)
+        for sink, own_row in self._takers[row]:
+            sink.gather(own_row, chunk)
+
+    def absent(self, row: int) -> None:
+        for sink, own_row in self._takers[row]:
+            sink.absent(own_row)
+
+
 def read_into_results(jobs: Sequence[Located]) -> None:
-    decode_on_host([(Part(located, 0, len(located.object)), ResultSink(located.job)) for located in jobs])
+    decode_on_host([(Part(located, 0, len(located.object)), _sink_for(located.job)) for located in jobs])
+
+
+def _sink_for(job: Job) -> Sink:
+    return SharedSink(job) if isinstance(job, SharedJob) else ResultSink(job)
 
 
 def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:

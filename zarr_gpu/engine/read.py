@@ -11,6 +11,7 @@ from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine import routes
 from zarr_gpu.engine.consistency import read_consistently
+from zarr_gpu.engine.device_gather import can_convert
 from zarr_gpu.engine.device_read import DeviceRead, pad_on_device
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.host_read import read_into_results
@@ -29,7 +30,7 @@ def read_jobs(jobs: Sequence[Job]) -> None:
         elif values.size:
             stored = job.stored
             kind = stored.layout.chain.signature, stored.metadata.dtype, stored.options.decode, job.field is None
-            alike[gpu_of(values), values.dtype, kind].append(job)
+            alike[gpu_of(values), can_convert(stored.metadata.dtype, values.dtype), kind].append(job)
     try:
         _read_on_host(on_host)
         for group in alike.values():

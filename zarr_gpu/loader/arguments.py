@@ -1,6 +1,7 @@
 """Checks of what samplers and the loader are given."""
 
 import operator
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
@@ -13,6 +14,34 @@ Indices: TypeAlias = range | Table
 
 # Sums and products of positions must stay within 64 bits.
 MAX_POSITION = 1 << 60
+
+_IN_CAST = "wrap the array in Cast(array, dtype, scale=, offset=)"
+_AUTOMATIC = "the loader reads ahead on threads of its own; prefetch= says how far"
+# Options that other loaders have, or that belong to another of our classes.
+_ELSEWHERE = {
+    **dict.fromkeys(("dtype", "scale", "offset", "mean", "std"), _IN_CAST),
+    **dict.fromkeys(("num_workers", "pin_memory", "prefetch_factor", "persistent_workers"), _AUTOMATIC),
+    **dict.fromkeys(("indices", "positions"), "give it to the sampler"),
+    **dict.fromkeys(("batch_size", "shuffle", "seed", "transform", "framework"), "give it to the Loader"),
+    "buffer_bytes": "give it to Rows",
+    "collate_fn": "use transform=",
+    "device": "open the arrays with device=",
+}
+
+
+def refuse_options(unknown: Mapping[str, object], taker: str) -> None:
+    for name in unknown:
+        raise TypeError(f"{taker} has no option {name!r}" + (f": {_ELSEWHERE[name]}" if name in _ELSEWHERE else ""))
+
+
+def checksum(*tables: Indices | Values) -> int:
+    """Of numbers, whatever the machine's byte order."""
+    total = 0
+    for each in tables:
+        table = np.array([each.start, each.stop]) if isinstance(each, range) else each
+        total = zlib.crc32(repr(table.shape).encode(), total)
+        total = zlib.crc32(np.ascontiguousarray(table, table.dtype.newbyteorder("<")).data, total)
+    return total
 
 
 def on_host(values: Any) -> Values:

@@ -77,6 +77,12 @@ class Cast:
         self.array = array
         self.conversion = Conversion(None if dtype is None else as_dtype(dtype), _scaling(scale, offset))
 
+    def around(self, array: Any) -> "Cast":
+        """The same conversion for another array."""
+        other = Cast(array)
+        other.conversion = self.conversion
+        return other
+
 
 def unwrap(array: Any) -> tuple[Any, Conversion]:
     return (array.array, array.conversion) if isinstance(array, Cast) else (array, UNCHANGED)

@@ -1,6 +1,7 @@
 """Named arrays whose samples lie along the first axis, each made of one source or of several end to end."""
 
 import math
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,15 +14,17 @@ from zarr_gpu.group import Group
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
-from zarr_gpu.loader.compressed import Compressed, sparse_rows
+from zarr_gpu.loader.compressed import Compressed, is_sparse, sparse_rows
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
 from zarr_gpu.loader.sources import Source, by_source, locate_rows, runs_of
-from zarr_gpu.loader.sparse import scan_columns
+from zarr_gpu.loader.transposing import by_rows
 from zarr_gpu.tables import Table, Values, offsets_of
 from zarr_gpu.views import Indexable
 
 # Rows of a sparse matrix ignore chunk boundaries, so a block of this many chunks decodes one more.
 _SPARSE_BLOCK_CHUNKS = 2
+# More lengths than this would drown a message.
+_SPELT_SOURCES = 8
 
 
 class Column(ABC):
@@ -83,7 +86,7 @@ class MemoryColumn(Column):
     def __init__(self, name: str, parts: Sequence[tuple[Values, Conversion]]) -> None:
         for values, conversion in parts:
             if not values.ndim:
-                raise ValueError(f"{name!r} has no axes, so it has no rows")
+                raise ValueError(f"{name!r} has no axes, so it has no rows; positions=True tells the sources apart")
             conversion.check(values.shape[1:], repr(name))
         super().__init__([len(values) for values, _ in parts])
         if len(parts) > 1:
@@ -111,12 +114,21 @@ class Columns:
             if column.lengths not in (most.lengths, [self.count]):
                 raise ValueError(f"{name!r} has {_spelt(column.lengths)} rows, and {leader!r} {_spelt(most.lengths)}")
 
+    @property
+    def edges(self) -> Table:
+        """Where each source starts, and where the last ends."""
+        return np.append(self.starts, self.count)
+
     def positions(self, rows: Table) -> dict[str, Request]:
         return position_requests(*locate_rows(self.starts, rows)) if self._positions else {}
 
 
 def _spelt(lengths: list[int]) -> str:
-    return " + ".join(map(str, lengths))
+    if len(lengths) <= _SPELT_SOURCES:
+        return " + ".join(map(str, lengths))
+    return (
+        f"{sum(lengths)} (from {len(lengths)} sources; arrays in a list lie end to end, and np.stack makes them rows)"
+    )
 
 
 def position_requests(source: Table, position: Table) -> dict[str, Request]:
@@ -126,18 +138,16 @@ def position_requests(source: Table, position: Table) -> dict[str, Request]:
 def parts_by_name(arrays: Any, positions: bool, are_parts: Callable[[Sequence[Any]], bool]) -> dict[str, list[Any]]:
     """From a dict or a group, or a list of them. A list under a name is its sources if `are_parts(list)`."""
     if isinstance(arrays, Mapping | Group):
-        named = {
-            name: list(value) if isinstance(value, list | tuple) and are_parts(value) else [value]
-            for name, value in _members(arrays).items()
-        }
-    elif isinstance(arrays, Iterable) and not isinstance(arrays, Indexable | str):
+        named = {name: _parts(value, are_parts) for name, value in _members(arrays).items()}
+    elif isinstance(arrays, Iterable) and not (isinstance(arrays, Indexable | str) or hasattr(arrays, "attrs")):
         sources = [_members(source) for source in arrays]
         for number, source in enumerate(sources):
             if source.keys() != sources[0].keys():
                 raise ValueError(f"source {number} has the arrays {list(source)}, and source 0 {list(sources[0])}")
         named = {name: [source[name] for source in sources] for name in (sources[0] if sources else ())}
     else:
-        raise TypeError(f'expected a dict such as {{"x": array}}, or a list of them, not {type(arrays).__name__}')
+        wanted = 'a dict such as {"x": array}, a group opened by zarr_gpu, or a list of them'
+        raise TypeError(f"expected {wanted}, not {type(arrays).__name__}")
     if not (named and all(named.values())):
         raise ValueError("a sampler needs at least one array")
     if positions and named.keys() & {"source", "position"}:
@@ -145,9 +155,19 @@ def parts_by_name(arrays: Any, positions: bool, are_parts: Callable[[Sequence[An
     return named
 
 
+def _parts(value: Any, are_parts: Callable[[Sequence[Any]], bool]) -> list[Any]:
+    items, _ = unwrap(value)
+    if not (isinstance(items, list | tuple) and are_parts(items)):
+        return [value]
+    return [value.around(item) for item in items] if isinstance(value, Cast) else list(items)
+
+
 def _members(source: Any) -> Mapping[str, Any]:
     if isinstance(source, Group):
-        return dict(sorted(source.arrays()))
+        if is_sparse(source):
+            raise TypeError('a sparse matrix needs a name, as in {"x": matrix}')
+        members = sorted(source.members())
+        return {name: member for name, member in members if not isinstance(member, Group) or is_sparse(member)}
     if not isinstance(source, Mapping):
         raise TypeError(f'each source must be a dict such as {{"x": array}}, not {type(source).__name__}')
     return source
@@ -162,6 +182,10 @@ def device_among(named: Mapping[str, list[Any]]) -> str:
 
 def values_in_memory(array: Any, name: str) -> Values:
     """Refuses another library's lazy array, which would be read whole."""
+    if isinstance(array, str | os.PathLike):
+        raise TypeError(f"{name!r} must be an array, not a path; open it with zarr_gpu.open_array")
+    if isinstance(array, list | tuple) and any(isinstance(unwrap(item)[0], Indexable) for item in array):
+        raise TypeError(f"{name!r} has a list of arrays within one source; give each a name or a source of its own")
     if not (np.isscalar(array) or isinstance(array, Sequence) or _is_in_memory(array)):
         kind = f"{type(array).__module__}.{type(array).__name__}"
         raise TypeError(f"{name!r} must be opened by zarr_gpu or be in memory, and is a {kind}")
@@ -193,11 +217,4 @@ def _column(name: str, parts: list[tuple[Any, Conversion]], device: str) -> Colu
 
 
 def _by_rows(array: Any, conversion: Conversion, device: str) -> Compressed:
-    """Any row of a CSC matrix takes a pass over all of it, so one pass turns it into CSR in host memory."""
-    if not isinstance(array, Group):
-        return Compressed.holding(array, device, conversion)
-    matrix = Compressed.open(array, conversion)
-    if not matrix.is_transposed:
-        return matrix
-    whole = scan_columns(Compressed.open(array, UNCHANGED), slice(None))
-    return Compressed.holding(whole, array.config.device, conversion)
+    return by_rows(array, conversion) if isinstance(array, Group) else Compressed.holding(array, device, conversion)

@@ -1,7 +1,7 @@
 """Sparse matrices as AnnData stores them: a group with the arrays `data`, `indices` and `indptr`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,10 @@ from zarr_gpu.metadata.fields import as_shape
 from zarr_gpu.tables import Shape, Table, offsets_of
 
 
+def is_sparse(group: Group) -> bool:
+    return group.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+
+
 @dataclass(frozen=True, eq=False)
 class Compressed:
     """A CSR matrix, or the transpose of a CSC one."""
@@ -31,16 +35,16 @@ class Compressed:
     indptr: Source
 
     @classmethod
-    def open(cls, group: Group, conversion: Conversion) -> "Compressed":
+    def open(cls, group: Group) -> "Compressed":
         attributes, name = group.attrs, group._place.name
         encoding = attributes.get("encoding-type")
-        if encoding not in ("csr_matrix", "csc_matrix"):
+        if not is_sparse(group):
             raise MetadataError(f'{name}: "encoding-type" must be "csr_matrix" or "csc_matrix", not {encoding!r:.80}')
         try:
             shape = as_shape(attributes.get("shape"), "shape")
         except MetadataError as error:
             raise MetadataError(f"{name}: {error}") from None
-        is_transposed, data = encoding == "csc_matrix", Source(group.get_array("data"), conversion)
+        is_transposed, data = encoding == "csc_matrix", Source(group.get_array("data"))
         indices, indptr = Source(group.get_array("indices")), Source(group.get_array("indptr"))
         return cls(name, shape[::-1] if is_transposed else shape, is_transposed, data, indices, indptr)
 
@@ -63,6 +67,14 @@ class Compressed:
         scaling = self.data.conversion.scaling
         if scaling is not None and (scaling.ndim > 1 or scaling[1]):
             raise ValueError(f"{self.name}: a sparse matrix takes one scale and no offset, so that its zeros stay")
+
+    def converted(self, conversion: Conversion) -> "Compressed":
+        return replace(self, data=self.data.converted(conversion))
+
+    def line_entries(self) -> Table:
+        """How many each row has."""
+        whole = Runs(np.array([0]), np.array(self.shape[:1]), np.array([0]))
+        return np.diff(_find_entries([(self, np.array([0]))], whole)[0])
 
 
 def sparse_rows(matrices: Sequence[Compressed], starts: Table, rows: Table) -> Request:

@@ -53,6 +53,8 @@ class Dataset:
         return items
 
     @staticmethod
-    def collate(samples: Samples) -> dict[str, Any]:
+    def collate(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """A `collate_fn` that saves stacking the samples again."""
+        if not isinstance(samples, Samples):
+            raise TypeError("these samples were not read together, as under a ConcatDataset; leave collate_fn out")
         return samples.batch

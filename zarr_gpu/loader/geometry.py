@@ -56,7 +56,9 @@ def layers_of(volumes: Mapping[str, list[Source]], shape: Any, downsample: Any, 
     rank = np.size(next(iter(shapes.values())))
     for name, sources in volumes.items():
         if shapes[name] is None or np.shape(shapes[name]) != (rank,) or not rank:
-            raise ValueError(f"{name!r} needs a shape with as many axes as the others, not {shapes[name]!r}")
+            raise ValueError(
+                f"{name!r} needs a shape: a length for each axis, and as many as the others, not {shapes[name]!r}"
+            )
         own = per_axis(shapes[name], rank, "shape", least=1)
         factor = per_axis(1 if factors[name] is None else factors[name], rank, "downsample", least=1)
         if not isinstance(shape, Mapping):

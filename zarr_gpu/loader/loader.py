@@ -1,17 +1,16 @@
 """Epochs of batches, read ahead of the training loop."""
 
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Never
 
 import numpy as np
 
 from zarr_gpu.cuda.handover import Loan
 from zarr_gpu.engine.results import check_destination
-from zarr_gpu.loader.arguments import MAX_POSITION, at_least
+from zarr_gpu.loader.arguments import MAX_POSITION, at_least, checksum, refuse_options
 from zarr_gpu.loader.chance import Permutation, key_of
 from zarr_gpu.loader.mixing import Mixer
 from zarr_gpu.loader.order import Buffering, Pools, Share
@@ -57,7 +56,9 @@ class Loader:
         prefetch: int = 2,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         framework: str | None = None,
+        **unknown: Never,
     ) -> None:
+        refuse_options(unknown, "Loader")
         check_sampler(sampler)
         check_destination(None, framework)
         if shuffle not in (True, False, "exact"):
@@ -82,6 +83,10 @@ class Loader:
         return self._share.batches
 
     @property
+    def batch_size(self) -> int:
+        return self._share.batch_size
+
+    @property
     def epoch(self) -> int:
         """The one that was begun last, or that was set or restored since."""
         return self._progress.epoch
@@ -97,13 +102,13 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank. Batches that were only read ahead do not count."""
-        return {"seed": self._seed, "epoch": self.epoch, "batches": self._progress.batches, "order": self._order()}
+        return {"seed": self._seed, "epoch": self.epoch, "batches": self._progress.batches, "order": {**self._order}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration starts with the batch after the state's last."""
         if not isinstance(state, Mapping) or not isinstance(state.get("order"), Mapping):
             raise ValueError("this is not what a loader's state_dict() returns")
-        for name, own in self._order().items():
+        for name, own in self._order.items():
             if (saved := state["order"].get(name)) != own:
                 raise ValueError(f"the state has {name}={saved!r} and this loader {own!r}, so their orders differ")
         seed, epoch, batches = (at_least(state.get(name), 0, name) for name in ("seed", "epoch", "batches"))
@@ -111,18 +116,20 @@ class Loader:
             raise ValueError(f"the state is after {batches} batches, and an epoch has {len(self)}")
         self._seed, self._progress = seed, _Progress(epoch, batches, is_restored=True)
 
+    @cached_property
     def _order(self) -> dict[str, Any]:
         """What the order depends on besides the seed and the epoch."""
         buffering = self._buffering if self._shuffled else None
         return {
             "version": _ORDER_VERSION,
             "samples": self._count,
-            "batch_size": self._share.batch_size,
+            "batch_size": self.batch_size,
             "world_size": self.world_size,
             "samples_per_rank": self._share.size,
             "shuffle": self._shuffled and (buffering is not None or "exact"),
             "buffer_rows": buffering and buffering.rows,
-            "chunks": buffering and zlib.crc32(buffering.blocks.runs.astype("<i8").tobytes()),
+            "chunks": buffering and checksum(buffering.blocks.runs),
+            "fingerprint": self._sampler.fingerprint() if hasattr(self._sampler, "fingerprint") else None,
         }
 
     def __iter__(self) -> Iterator[Any]:
@@ -191,6 +198,9 @@ def epoch_seed(seed: int, epoch: int) -> int:
 
 def check_sampler(sampler: Any) -> None:
     if not (hasattr(sampler, "select") and hasattr(sampler, "__len__")):
-        raise TypeError(f"expected Rows, Windows, Patches or an object with select and __len__, not {type(sampler)}")
+        raise TypeError(
+            'expected a sampler, such as Rows({"x": array}), Windows, Patches or an object with select and __len__, '
+            f"not {type(sampler).__name__}"
+        )
     if len(sampler) > MAX_POSITION:
         raise ValueError(f"a sampler has at most {MAX_POSITION} samples, not {len(sampler)}")

@@ -1,6 +1,5 @@
 """Deals batches out of buffers of whole chunks, while the next buffer is being read."""
 
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from zarr_gpu.errors import ZarrError
 from zarr_gpu.loader.moving import empty_rows, take_rows
 from zarr_gpu.loader.order import Pool, Pools
-from zarr_gpu.loader.pipeline import Pipeline, Read
+from zarr_gpu.loader.pipeline import Pending, Pipeline
 from zarr_gpu.tables import Table
 
 
@@ -20,7 +19,7 @@ class Mixer:
         self._pipeline, self._pools, self._end = pipeline, pools, end
         self._values: dict[str, Any] | None = None
         self._pool = Pool(begin, np.arange(0), np.arange(0))
-        self._next: tuple[list[Pool], Future[Read]] | None = self._start(begin)
+        self._next: tuple[list[Pool], Pending] | None = self._start(begin)
 
     def batch(self, begin: int, end: int) -> dict[str, Any]:
         batch: dict[str, Any] = {}
@@ -47,7 +46,7 @@ class Mixer:
                 batch[name] = empty_rows(values, size)
             take_rows(values, rows, batch[name][place : place + len(rows)])
 
-    def _start(self, position: int) -> tuple[list[Pool], Future[Read]]:
+    def _start(self, position: int) -> tuple[list[Pool], Pending]:
         """The list gets the pool in the reading thread, because ordering a large one takes a while."""
         found: list[Pool] = []
 

@@ -1,11 +1,12 @@
 """Samples that are boxes of volumes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from zarr_gpu.engine.job import Job
+from zarr_gpu.loader.arguments import checksum, refuse_options
 from zarr_gpu.loader.cast import unwrap
 from zarr_gpu.loader.columns import device_among, parts_by_name, position_requests, values_in_memory
 from zarr_gpu.loader.geometry import Geometry, Layer, layers_of
@@ -45,7 +46,9 @@ class Patches:
         shift: Any = None,
         indices: Any = None,
         positions: bool = False,
+        **unknown: Never,
     ) -> None:
+        refuse_options(unknown, "Patches")
         named = parts_by_name(volumes, positions, lambda _: True)
         if len({len(parts) for parts in named.values()}) > 1:
             counts = ", ".join(f"{name!r} {len(parts)}" for name, parts in named.items())
@@ -62,6 +65,9 @@ class Patches:
 
     def __len__(self) -> int:
         return self._placing.count
+
+    def fingerprint(self) -> int:
+        return checksum(*self._placing.tables)
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
         volumes, origins = self._placing.place(samples, seed)

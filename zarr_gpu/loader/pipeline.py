@@ -7,13 +7,12 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 from zarr_gpu.cuda.handover import Loan, Producer
 from zarr_gpu.engine.clock import clocked, stage_seconds
@@ -21,7 +20,7 @@ from zarr_gpu.loader.moving import dense
 from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
 from zarr_gpu.loader.stats import shared_out
 from zarr_gpu.tables import Table
-from zarr_gpu.threads import cancellable, check_cancelled
+from zarr_gpu.threads import Cancelled, cancellable, check_cancelled
 
 # Other modules know our threads by the start of their names.
 _THREAD_PREFIX = "zarr_gpu"
@@ -32,23 +31,28 @@ class Read(NamedTuple):
     seconds: dict[str, float]  # of all its threads, by stage
 
 
+class Pending:
+    """A read that is waited for once. Frames that held its future would form a cycle with an error's traceback."""
+
+    def __init__(self, future: Future[Read]) -> None:
+        self._future = [future]
+
+    def result(self) -> Read:
+        return self._future.pop().result()
+
+
 class _Batch(NamedTuple):
     values: Any
     loan: Loan
     seconds: dict[str, float]  # of the finishing thread, by the stage that it worked on or waited for
 
 
-@cache
-def _stops_at_exit() -> WeakSet[threading.Event]:
-    """Python joins executors' threads before it runs `atexit`; only this hook, which they use too, comes earlier."""
-    stops = WeakSet[threading.Event]()
+_of_thread = threading.local()
 
-    def stop_all() -> None:
-        for stop in list(stops):
-            stop.set()
 
-    threading._register_atexit(stop_all)  # type: ignore[attr-defined]
-    return stops
+def _set_when_thread_ends(stop: threading.Event) -> None:
+    _of_thread.token = token = threading.Event()
+    weakref.finalize(token, stop.set)
 
 
 class Pipeline:
@@ -62,13 +66,15 @@ class Pipeline:
         self._stop, self._process = threading.Event(), os.getpid()
         self._waited: Counter[str] = Counter()  # by the finishing thread, for its present batch
         self.ahead: deque[Future[_Batch]] = deque()
-        _stops_at_exit().add(self._stop)
+        # Python waits for executors' work before it runs `atexit`. Their idle threads end first, which is our signal.
+        self._sentry = ThreadPoolExecutor(1, f"{_THREAD_PREFIX}-loader-sentry")
+        self._sentry.submit(_set_when_thread_ends, self._stop)
 
-    def read(self, samples: Callable[[], Table], loan: Loan | None = None) -> Future[Read]:
+    def read(self, samples: Callable[[], Table], loan: Loan | None = None) -> Pending:
         """Without a loan, the values stay with the loader."""
-        return self._readers.submit(self._read, samples, loan or Loan())
+        return Pending(self._readers.submit(self._read, samples, loan or Loan()))
 
-    def wait_for(self, reading: Future[Read]) -> dict[str, Any]:
+    def wait_for(self, reading: Pending) -> dict[str, Any]:
         """In the finishing thread."""
         start = time.perf_counter()
         values, seconds = reading.result()
@@ -93,7 +99,10 @@ class Pipeline:
 
     def take(self) -> tuple[Any, dict[str, float]]:
         """The oldest batch, and what delayed it."""
-        values, loan, seconds = self.ahead.popleft().result()
+        try:
+            values, loan, seconds = self.ahead.popleft().result()
+        except Cancelled:
+            raise RuntimeError("Python is exiting; the main thread must wait for a thread that trains") from None
         if self._producer is not None:
             self._producer.hand_over(loan, values)
         return values, seconds
@@ -110,6 +119,7 @@ class Pipeline:
         self._readers.shutdown(wait=False, cancel_futures=True)
         self._finisher.shutdown(cancel_futures=True)
         self._readers.shutdown()
+        self._sentry.shutdown()
         self.ahead.clear()
         release()
         if self._producer is not None:

@@ -1,4 +1,7 @@
-"""The ways of choosing patches. Each gives the volume and the origin of any sample, without the others'."""
+"""The ways of choosing patches. Each gives the volume and the origin of any sample, without the others'.
+
+Their `tables` are all that the answer depends on besides the seed.
+"""
 
 from typing import Any
 
@@ -22,6 +25,7 @@ class Lottery:
             raise ValueError("weights must be finite and not negative, and some must be above zero")
         self._chosen = chosen[table[chosen] > 0]
         self._through = (table[self._chosen] / table[self._chosen].max()).cumsum()
+        self.tables = self._chosen, self._through
 
     def draw(self, samples: Table, seed: int) -> Table:
         marks = random_fractions(key_of(seed, "lottery"), samples) * self._through[-1]
@@ -39,6 +43,7 @@ class AtRandom:
         self._unit, self._choices = geometry.unit, (high - self._low) // geometry.unit + 1
         covering = _total(-(-extents[volumes] // geometry.shape)) if count is None else count
         self.count = at_least(covering, 0, "count")
+        self.tables = (*self._lottery.tables, self._low, self._choices, self._unit)
 
     def place(self, samples: Table, seed: int) -> tuple[Table, Table]:
         volume = self._lottery.draw(samples, seed)
@@ -56,6 +61,7 @@ class OnGrid:
         self._counts = (-((self._first - last) // self._stride) + 1) * (geometry.extents > 0)
         self._indices = as_indices(indices, _total(self._counts))
         self._starts, self.count = offsets_of(self._counts.prod(axis=1)), len(self._indices)
+        self.tables = self._first, self._counts, self._stride, self._indices
 
     def place(self, samples: Table, seed: int) -> tuple[Table, Table]:
         volume, rest = locate_rows(self._starts, look_up(self._indices, samples))
@@ -74,6 +80,7 @@ class AtOrigins:
         if count is not None or weights is not None:
             given = len(self._origins)
             self._lottery = Lottery(np.ones(given) if weights is None else weights, given, self._chosen)
+        self.tables = (self._volumes, self._origins, *(self._lottery.tables if self._lottery else [self._chosen]))
 
     def place(self, samples: Table, seed: int) -> tuple[Table, Table]:
         chosen = self._chosen[samples] if self._lottery is None else self._lottery.draw(samples, seed)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from zarr_gpu.cuda.arrays import export
+from zarr_gpu.cuda.arrays import export, import_framework
 from zarr_gpu.cuda.devices import Gpu, numbered, resolve
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import Job
@@ -48,16 +47,25 @@ class Destination:
 
     def place(self, values: Values) -> Any:
         if self.framework == "jax" and values.dtype == np.int64:  # labels and positions, which JAX holds in 32 bits
-            narrow = values.astype(import_module("jax").dtypes.canonicalize_dtype(values.dtype))
+            narrow = values.astype(_dtype_in_jax(values))
             values = narrow if (narrow == values).all() else values
         return self.gpu.upload(values) if self.gpu is not None and self.gpu.holds(values.dtype) else values
 
     def export(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Strings, dates and records stay NumPy arrays."""
-        return {
-            name: export(values, self.framework) if Gpu.holds(values.dtype) else values
-            for name, values in batch.items()
-        }
+        return {name: self._export(name, values) for name, values in batch.items()}
+
+    def _export(self, name: str, values: Any) -> Any:
+        if not Gpu.holds(values.dtype):
+            return values
+        if self.framework == "jax" and (narrow := _dtype_in_jax(values)) != values.dtype:
+            remedy = f'use Cast(array, "{narrow}"), or set jax_enable_x64'
+            raise ValueError(f"{name!r}: JAX would cut {values.dtype} to 32 bits; {remedy}")
+        return export(values, self.framework)
+
+
+def _dtype_in_jax(values: Any) -> np.dtype[Any]:
+    return import_framework("jax").dtypes.canonicalize_dtype(values.dtype)
 
 
 class Reading(NamedTuple):

@@ -1,9 +1,9 @@
 """Samples along the first axis."""
 
-from typing import Any
+from typing import Any, Never
 
 from zarr_gpu.limits import MiB
-from zarr_gpu.loader.arguments import as_indices, at_least, look_up
+from zarr_gpu.loader.arguments import as_indices, at_least, checksum, look_up, refuse_options
 from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.columns import Columns
 from zarr_gpu.loader.order import Buffering
@@ -24,14 +24,24 @@ class Rows:
     """
 
     def __init__(
-        self, arrays: Any, *, indices: Any = None, positions: bool = False, buffer_bytes: int = 256 * MiB
+        self,
+        arrays: Any,
+        *,
+        indices: Any = None,
+        positions: bool = False,
+        buffer_bytes: int = 256 * MiB,
+        **unknown: Never,
     ) -> None:
+        refuse_options(unknown, "Rows")
         self._buffer_bytes = at_least(buffer_bytes, 1, "buffer_bytes")
         self._columns = Columns(arrays, positions)
         self._indices = as_indices(indices, self._columns.count)
 
     def __len__(self) -> int:
         return len(self._indices)
+
+    def fingerprint(self) -> int:
+        return checksum(self._columns.edges, self._indices)
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
         rows = look_up(self._indices, samples)

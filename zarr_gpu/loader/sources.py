@@ -40,7 +40,7 @@ class Runs:
 class Source:
     def __init__(self, array: Indexable, conversion: Conversion = UNCHANGED) -> None:
         self._stored, self._selection, self._field = parts_of(array)
-        self._stored_dtype, self.conversion = array.dtype, conversion
+        self._array, self._stored_dtype, self.conversion = array, array.dtype, conversion
         self.name, self.shape, self.device = self._stored.name, array.shape, array.config.device
         self.dtype = conversion.dtype_from(array.dtype)
 
@@ -51,6 +51,10 @@ class Source:
         chunks = tuple(max(1, min(size, edge)) for size in values.shape)
         array = create_array(data=values, chunks=chunks, shards=None, compressors=None, device="cpu")
         return cls(array.with_device(device), conversion)
+
+    def converted(self, conversion: Conversion) -> "Source":
+        """In place of its own conversion."""
+        return Source(self._array, conversion)
 
     def whole_job(self, values: Any) -> Job:
         plan = plan_selection(self._selection, self._stored.layout.grid)

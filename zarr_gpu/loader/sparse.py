@@ -1,5 +1,6 @@
 """Reads a sparse group as a SciPy or cupyx matrix."""
 
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +16,7 @@ from zarr_gpu.loader.cast import Conversion, as_dtype
 from zarr_gpu.loader.compressed import Compressed, sparse_rows
 from zarr_gpu.loader.moving import SparseRows
 from zarr_gpu.loader.requests import Destination, read_requests
-from zarr_gpu.tables import Table
+from zarr_gpu.tables import Table, cut_by_weight
 
 # Choosing rows of a CSC matrix takes a pass over all of it, about this many entries at a time.
 SLAB_ENTRIES = 1 << 24
@@ -29,8 +30,8 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
     """
     group = group if isinstance(group, Group) else open_group(group, mode="r")
     gpu = resolve(group.config.device)
-    wanted = _matrix_dtype(group.get_array("data").dtype if dtype is None else as_dtype(dtype), gpu)
-    matrix = Compressed.open(group, Conversion(wanted))
+    matrix = Compressed.open(group)
+    matrix = matrix.converted(Conversion(matrix_dtype(matrix.data.dtype if dtype is None else as_dtype(dtype), gpu)))
     height, width = matrix.shape[::-1] if matrix.is_transposed else matrix.shape
     chosen = as_indices(rows, height, "rows")
     if gpu is not None:
@@ -43,20 +44,27 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
         lines = _read_lines(matrix, np.arange(width) if matrix.is_transposed else listed(chosen), gpu)
     kind, shape = "csc_matrix" if matrix.is_transposed else "csr_matrix", (len(chosen), width)
     if gpu is None:
-        return getattr(_scipy(), kind)((lines.data, lines.indices, lines.indptr), shape=shape)
+        return getattr(scipy_sparse(), kind)((lines.data, lines.indices, lines.indptr), shape=shape)
     _check_fits(matrix, len(lines.data))
     return device_matrix(gpu, kind, lines.data, lines.indices, lines.indptr, shape)
 
 
 def scan_columns(matrix: Compressed, rows: Table | slice) -> Any:
     """These rows of a CSC group, as a SciPy matrix."""
-    sparse, (width, height) = _scipy(), matrix.shape
-    step, slabs = max(1, SLAB_ENTRIES * width // max(matrix.data.shape[0], 1)), []
-    for first in range(0, max(width, 1), step):
-        lines = _read_lines(matrix, np.arange(first, min(first + step, width)), None)
-        slab = sparse.csc_matrix((lines.data, lines.indices, lines.indptr), shape=(height, lines.shape[0]))
-        slabs.append(slab[rows])
-    return sparse.hstack(slabs, format="csc")
+    return scipy_sparse().hstack([slab[rows] for slab in column_slabs(matrix)], format="csc")
+
+
+def column_slabs(matrix: Compressed) -> Iterator[Any]:
+    """All of a CSC group from left to right, as at least one SciPy matrix."""
+    for begin, end in cut_by_weight(matrix.line_entries(), SLAB_ENTRIES) or [(0, 0)]:
+        yield host_matrix(matrix, np.arange(begin, end))
+
+
+def host_matrix(matrix: Compressed, lines: Table) -> Any:
+    """These rows of a CSR matrix, or columns of a CSC one."""
+    found = _read_lines(matrix, lines, None)
+    csr = scipy_sparse().csr_matrix((found.data, found.indices, found.indptr), shape=found.shape)
+    return csr.T if matrix.is_transposed else csr
 
 
 def _read_lines(matrix: Compressed, lines: Table, gpu: Gpu | None) -> SparseRows:
@@ -64,7 +72,7 @@ def _read_lines(matrix: Compressed, lines: Table, gpu: Gpu | None) -> SparseRows
     return read_requests({"": request}, Destination(gpu))[""]
 
 
-def _matrix_dtype(dtype: np.dtype[Any], gpu: Gpu | None) -> np.dtype[Any]:
+def matrix_dtype(dtype: np.dtype[Any], gpu: Gpu | None) -> np.dtype[Any]:
     is_lacking = dtype.name in ("float16", "bfloat16") or (gpu is not None and dtype.kind in "iu")
     return np.promote_types(dtype, np.float32) if is_lacking else dtype
 
@@ -77,7 +85,7 @@ def _check_fits(matrix: Compressed, size: int) -> None:
         )
 
 
-def _scipy() -> Any:
+def scipy_sparse() -> Any:
     try:
         return import_module("scipy.sparse")
     except ImportError as error:

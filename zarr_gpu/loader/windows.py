@@ -1,10 +1,10 @@
 """Samples that are windows in time."""
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
-from zarr_gpu.loader.arguments import as_indices, as_integers, by_name
+from zarr_gpu.loader.arguments import as_indices, as_integers, by_name, checksum, on_host, refuse_options
 from zarr_gpu.loader.columns import Columns
 from zarr_gpu.loader.requests import in_memory
 from zarr_gpu.loader.sources import locate_rows
@@ -28,7 +28,9 @@ class Windows:
         edge: str = "drop",
         indices: Any = None,
         positions: bool = False,
+        **unknown: Never,
     ) -> None:
+        refuse_options(unknown, "Windows")
         if edge not in ("drop", "pad"):
             raise ValueError(f'edge must be "drop" or "pad", not {edge!r}')
         self._columns, self._pads = Columns(arrays, positions), edge == "pad"
@@ -36,7 +38,7 @@ class Windows:
         self._offsets = {name: _as_offsets(own, name) for name, own in by_name(offsets, names, "offsets").items()}
         if self._pads and (taken := [name for name in names if f"{name}_padded" in names]):
             raise ValueError(f'edge="pad" takes the name "{taken[0]}_padded"')
-        self._edges = _edges(boundaries, self._columns.starts, count)
+        self._edges = _edges(boundaries, self._columns.edges)
         reach = np.concatenate([[0], *(own.reshape(-1) for own in self._offsets.values() if not self._pads)])
         first, end = self._edges[:-1] - reach.min(), self._edges[1:] - reach.max()
         chosen, self._times = as_indices(indices, count), None
@@ -53,6 +55,10 @@ class Windows:
 
     def __len__(self) -> int:
         return self._count
+
+    def fingerprint(self) -> int:
+        listed = () if self._times is None else (self._times,)
+        return checksum(self._edges, self._first_times, self._first_samples, *listed)
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
         times, requests = self._times_of(samples), {}
@@ -80,9 +86,15 @@ def _as_offsets(offsets: Any, name: str) -> Table:
     return table
 
 
-def _edges(boundaries: Any, starts: Table, count: int) -> Table:
+def _edges(boundaries: Any, sources: Table) -> Table:
     """Where each episode starts, and where the last ends."""
-    given = as_integers(() if boundaries is None else boundaries, "boundaries")
+    values, count = on_host(() if boundaries is None else boundaries), sources[-1]
+    if values.dtype.kind == "b" or (values.shape == (count,) and len(np.unique(values)) < count):
+        raise ValueError(
+            "boundaries are the rows at which episodes start, not a value for each row: "
+            "pass np.flatnonzero(is_first), or np.flatnonzero(np.diff(episode)) + 1"
+        )
+    given = as_integers(values, "boundaries")
     if given.ndim != 1 or ((given < 0) | (given > count)).any():
         raise ValueError(f"boundaries must be a list of rows from 0 to {count}")
-    return np.unique(np.concatenate([given, starts, [count]]))
+    return np.unique(np.concatenate([given, sources]))
