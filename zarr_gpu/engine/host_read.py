@@ -1,6 +1,8 @@
 """The host route: each thread fetches a few chunks, decodes them and hands them on."""
 
+import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -10,17 +12,22 @@ from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.fetch import fetch_part
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.locate import Located, Part
+from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.engine.sharing import SharedJob
+from zarr_gpu.engine.whole_shards import find_chunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
-from zarr_gpu.tables import Bytes, Shape, Values, cut_by_weight
-from zarr_gpu.threads import core_count, parallel_map
+from zarr_gpu.tables import Bytes, Shape, Table, Values, cut_by_weight
+from zarr_gpu.threads import check_cancelled, core_count, parallel_map
 
 # Decoded bytes per turn of a thread: enough to hide the cost of a fetch, and its stored bytes stay in the cache.
 BATCH_BYTES = 4 * MiB
+# A slow store's batches grow by up to this factor, since each request costs the client and the server time.
+SLOW_BATCH_GROWTH = 4
+# A core decodes about as much as this many connections to an object store carry.
+BATCHES_PER_CORE = 4
 # Waking a thread takes about as long as decoding this much.
 THREAD_BYTES = 128 * KiB
 # Below this a chunk's time is Python's, and a second thread only fights for the interpreter.
@@ -95,18 +102,35 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     total_bytes, largest_bytes = sum(int(size.sum()) for size in sizes), max(int(size.max()) for size in sizes)
     in_flight = max(part.located.job.stored.store.concurrency for part, _ in parts)
     cores = min(core_count(), total_bytes // THREAD_BYTES) if largest_bytes >= LEAST_PARALLEL_CHUNK_BYTES else 1
-    threads = max(1, min(max(cores, in_flight), SCRATCH_BYTES // (2 * max(largest_bytes, BATCH_BYTES))))
+    cores = max(cores, 1)
     # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
-    batch_bytes = min(BATCH_BYTES, total_bytes // max(cores, 1) + largest_bytes - 1)
+    batch_bytes = min(BATCH_BYTES, total_bytes // cores + largest_bytes - 1)
+    if in_flight:
+        batch_bytes = max(batch_bytes, min(total_bytes // (BATCHES_PER_CORE * cores), SLOW_BATCH_GROWTH * BATCH_BYTES))
+    # Its many threads take turns at the cores, or they would push each other out of the caches.
+    turn = threading.Semaphore(cores) if in_flight else nullcontext()
     batches = [
-        partial(_decode_batch, Part(part.located, part.begin + begin, part.begin + end), sink)
+        partial(_decode_batch, Part(part.located, part.begin + begin, part.begin + end), sink, turn)
         for (part, sink), size in zip(parts, sizes, strict=True)
-        for begin, end in cut_by_weight(size, batch_bytes)
+        for begin, end in _cut(part, size, batch_bytes)
     ]
-    parallel_map(lambda batch: batch(), batches, threads)
+    mean_bytes = max(total_bytes // len(batches), BATCH_BYTES)
+    # Fewer long batches keep as many bytes in flight.
+    in_flight = min(in_flight, max(in_flight * BATCH_BYTES // mean_bytes, BATCHES_PER_CORE * cores))
+    threads = min(max(cores, in_flight), SCRATCH_BYTES // (2 * max(largest_bytes, mean_bytes)))
+    parallel_map(lambda batch: batch(), batches, max(threads, 1))
 
 
-def _decode_batch(part: Part, sink: Sink, room_bytes: int | None = None) -> None:
+def _cut(part: Part, sizes: Table, batch_bytes: int) -> list[tuple[int, int]]:
+    """Never within a shard that is fetched whole."""
+    if not isinstance(part.located.within, Entries):
+        return cut_by_weight(sizes, batch_bytes)
+    firsts = np.flatnonzero(part.located.opens_request[part.rows])
+    bounds = [*firsts.tolist(), len(sizes)]
+    return [(bounds[begin], bounds[end]) for begin, end in cut_by_weight(np.add.reduceat(sizes, firsts), batch_bytes)]
+
+
+def _decode_batch(part: Part, sink: Sink, turn: AbstractContextManager[object], room_bytes: int | None = None) -> None:
     located, job = part.located, part.located.job
     decoded_bytes = job.decoded_bytes[part.rows].tolist()
     if room_bytes is None:
@@ -115,9 +139,14 @@ def _decode_batch(part: Part, sink: Sink, room_bytes: int | None = None) -> None
     scratch_bytes = max(decoded_bytes) if room_bytes else 0
     with host_scratch(scratch_bytes + room_bytes) as memory:
         buffer = memory[scratch_bytes:] if room_bytes else memory[:0]
-        answers = np.array(fetch_part(part, buffer)).tolist()
+        fetched = fetch_part(part, buffer)
+        if isinstance(located.within, Entries):
+            fetched = find_chunks(part, located.within, fetched, buffer)
+        answers = np.array(fetched).tolist()
         rows = zip(range(part.begin, part.end), job.shapes[part.rows].tolist(), decoded_bytes, *answers, strict=True)
-        with clocked("decode"):
+        too_large = []
+        with turn, clocked("decode"):
+            check_cancelled()
             for row, shape, chunk_bytes, status, offset, size in rows:
                 if status == FOUND:
                     try:
@@ -129,4 +158,6 @@ def _decode_batch(part: Part, sink: Sink, room_bytes: int | None = None) -> None
                     sink.absent(row)
                 elif status == NO_ROOM:
                     located.check_stored_size(row, size)
-                    _decode_batch(Part(located, row, row + 1), sink, size)
+                    too_large.append((row, size))
+    for row, size in too_large:
+        _decode_batch(Part(located, row, row + 1), sink, turn, size)

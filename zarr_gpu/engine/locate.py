@@ -25,7 +25,7 @@ class Ranges(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """Chunks within shards that go to the device whole, index and all."""
+    """Chunks within shards that are fetched whole, index and all."""
 
     entry: Table
     entry_count: Table

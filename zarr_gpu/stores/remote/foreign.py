@@ -62,7 +62,7 @@ def _is_denial(error: BaseException) -> bool:
     return any(
         isinstance(cause, PermissionError)
         or str(cause).startswith("Forbidden")
-        or any(getattr(cause, field, None) in (401, 403) for field in ("status", "status_code", "code"))
+        or any(getattr(cause, field, None) in (401, 403) for field in ("status", "status_code"))
         for cause in causes(error)
     )
 

@@ -42,7 +42,7 @@ class Settings:
             object.__setattr__(self, "verify", os.fspath(self.verify))
         kinds = {"timeout": Real, "retry_seconds": Real, "concurrency": int, "verify": bool | str}
         for name, value in vars(self).items():
-            if not isinstance(value, kinds.get(name, bool)) or value == "":  # type: ignore[arg-type]
+            if not isinstance(value, kinds.get(name, bool)) or value == "":
                 raise TypeError(f"the storage option {name} cannot be {value!r}")
         if not (self.timeout > 0 and self.retry_seconds >= 0 and 1 <= self.concurrency <= MAX_IN_FLIGHT):
             raise ValueError(f"timeout must be above 0, retry_seconds at least 0, and concurrency 1 to {MAX_IN_FLIGHT}")
