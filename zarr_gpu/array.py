@@ -54,6 +54,7 @@ class Array(ArrayDescription, Handle):
 
     @property
     def config(self) -> Options:
+        """The options that it was opened with."""
         return self._opened.options
 
     def _with_options(self, options: Options) -> Self:

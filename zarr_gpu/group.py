@@ -52,6 +52,7 @@ class Group(Handle):
 
     @property
     def config(self) -> Options:
+        """The options that its members are opened with."""
         return self._options
 
     def _with_options(self, options: Options) -> Self:
@@ -89,6 +90,7 @@ class Group(Handle):
         return Group(place, node, self._options, self._catalog)
 
     def get(self, path: str, default: Any = None) -> Any:
+        """The member at `path`, which may lie several levels down, or else `default`."""
         place = self._place.child(normal_path(path))
         if (node := self._find(place)) is None:
             return default
@@ -104,11 +106,13 @@ class Group(Handle):
         return member
 
     def get_array(self, path: str) -> Array:
+        """`self[path]`, which must be an array."""
         if not isinstance(member := self[path], Array):
             raise NodeNotFoundError(f"{member._place.name} is a group, not an array")
         return member
 
     def get_group(self, path: str) -> "Group":
+        """`self[path]`, which must be a group."""
         if not isinstance(member := self[path], Group):
             raise NodeNotFoundError(f"{member._place.name} is an array, not a group")
         return member
@@ -123,6 +127,7 @@ class Group(Handle):
         return self.nmembers()
 
     def nmembers(self, max_depth: int | None = 0) -> int:
+        """The number of `members`."""
         return len(self._walk(max_depth))
 
     def members(self, max_depth: int | None = 0) -> "tuple[tuple[str, Array | Group], ...]":
@@ -139,6 +144,7 @@ class Group(Handle):
         return iter(self._of_type("array"))
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
+        """The direct members that are arrays, with their names."""
         for name, node in self._of_type("array").items():
             yield name, Array(self._stored_array(self._place.child(name), node))
 
@@ -149,6 +155,7 @@ class Group(Handle):
         return iter(self._of_type("group"))
 
     def groups(self) -> "Iterator[tuple[str, Group]]":
+        """The direct members that are groups, with their names."""
         for name, node in self._of_type("group").items():
             yield name, Group(self._place.child(name), node, self._options, self._catalog)
 
@@ -181,6 +188,7 @@ class Group(Handle):
     def create_group(
         self, name: str, *, overwrite: bool = False, attributes: Mapping[str, Any] | None = None
     ) -> "Group":
+        """Creates a member, with any groups between this one and it."""
         self._check_writable()
         place, node = self._child(name), group_node(self.zarr_format, attributes)
         create_node(place, node, overwrite, self.config.durable)
@@ -198,6 +206,7 @@ class Group(Handle):
         return self.require_group(name)  # another writer was quicker
 
     def require_groups(self, *names: str) -> "tuple[Group, ...]":
+        """`require_group` for each name."""
         return tuple(map(self.require_group, names))
 
     def _existing(self, name: str, kind: type[_Member]) -> _Member:

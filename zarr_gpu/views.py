@@ -65,6 +65,7 @@ class Indexable:
 
     @property
     def nbytes(self) -> int:
+        """Of the decoded values."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -206,6 +207,7 @@ class View(Indexable):
         return f"<View of {self._stored.name} shape={self.shape} dtype={self.dtype}>"
 
     def with_device(self, device: str) -> "View":
+        """The same view, read into the memory of `device`."""
         stored = replace(self._stored, options=replace(self._stored.options, device=device))
         return View(stored, self._selection, self._field)
 

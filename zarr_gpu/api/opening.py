@@ -90,6 +90,7 @@ def open(
 def open_consolidated(
     store: Any = None, mode: str = "r", *, use_consolidated: bool | str = True, **keywords: Any
 ) -> Group:
+    """`open_group`, but a group without consolidated metadata is an error."""
     return open_group(store, mode, use_consolidated=use_consolidated, **keywords)
 
 

@@ -21,6 +21,7 @@ def create(
 
 
 def array(data: Any, *, store: Any = None, **keywords: Any) -> Array:
+    """`from_array`, with the values first."""
     return from_array(store, data=data, **keywords)
 
 
@@ -30,14 +31,17 @@ def empty(shape: Any, **keywords: Any) -> Array:
 
 
 def full(shape: Any, fill_value: Any, **keywords: Any) -> Array:
+    """An array that reads as `fill_value`. Takes the keywords of `create`."""
     return create(shape, fill_value=fill_value, **keywords)
 
 
 def zeros(shape: Any, **keywords: Any) -> Array:
+    """`full` with the fill value 0."""
     return full(shape, 0, **keywords)
 
 
 def ones(shape: Any, **keywords: Any) -> Array:
+    """`full` with the fill value 1."""
     return full(shape, 1, **keywords)
 
 
@@ -52,8 +56,10 @@ def full_like(a: Any, fill_value: Any = None, **keywords: Any) -> Array:
 
 
 def zeros_like(a: Any, **keywords: Any) -> Array:
+    """`empty_like` with the fill value 0."""
     return full_like(a, 0, **keywords)
 
 
 def ones_like(a: Any, **keywords: Any) -> Array:
+    """`empty_like` with the fill value 1."""
     return full_like(a, 1, **keywords)

@@ -24,6 +24,7 @@ class ArrayDescription(WholeArray):
 
     @property
     def metadata(self) -> ArrayMetadata:
+        """As of when the array was opened, or last changed through this handle."""
         return self._opened.metadata
 
     @property
@@ -60,6 +61,7 @@ class ArrayDescription(WholeArray):
 
     @property
     def shards(self) -> Shape | None:
+        """The shape of a shard, or None without sharding."""
         return self._regular_shape(self.metadata.grid, "write_chunk_sizes") if self._opened.layout.levels else None
 
     def _regular_shape(self, grid: ChunkGrid, instead: str) -> Shape:
@@ -90,6 +92,7 @@ class ArrayDescription(WholeArray):
 
     @property
     def nchunks(self) -> int:
+        """Stored or not."""
         return math.prod(self.cdata_shape)
 
     @property
@@ -111,14 +114,17 @@ class ArrayDescription(WholeArray):
 
     @property
     def filters(self) -> tuple[Document, ...]:
+        """The codecs from array to array, as dicts."""
         return tuple(self._codecs()[0])
 
     @property
     def serializer(self) -> Document | None:
+        """The codec from array to bytes, as a dict. Only v3 has one."""
         return self._codecs()[1]
 
     @property
     def compressors(self) -> tuple[Document, ...]:
+        """The codecs from bytes to bytes, as dicts."""
         return tuple(self._codecs()[2])
 
     def _codecs(self) -> tuple[list[Document], Document | None, list[Document]]:
@@ -139,6 +145,7 @@ class ArrayDescription(WholeArray):
 
     @property
     def info(self) -> Report:
+        """The layout and options, as text."""
         return table(self._facts())
 
     def info_complete(self) -> Report:

@@ -117,6 +117,8 @@ def check_size(key: str, size: int, limit_bytes: int) -> None:
 
 
 class Store(Reader):
+    """Keys and their bytes. The base of every store, whatever it was opened from."""
+
     #: Requests worth keeping in flight together, or 0 where cores and not latency bound the rate.
     concurrency: int = 0
     #: Two ranges of an object are cheaper as one request when no more than this lies between them.
