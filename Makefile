@@ -26,7 +26,7 @@ OLDEST = .venv-oldest
 with = $(VENV)/has-library $(addprefix $(VENV)/extra-,$(sort $(CUDA_EXTRA) $(1)))
 
 .PHONY: help demo test test-gpu test-gpu-online test-gpu-borrowed test-remote test-frameworks test-toolchain \
-	test-integrations test-install test-oldest fuzz lint bench clean compiler
+	test-integrations test-install test-oldest fuzz lint docs bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
 
@@ -88,11 +88,14 @@ lint: $(call with,test lint) ## Check formatting, types and the direction of imp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(call with,docs) ## Build the manual into site/; a broken link fails it
+	$(BIN)/mkdocs build --strict
+
 bench: $(call with,bench) ## Time this library beside zarr-python, zarrs and tensorstore
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 clean: ## Remove the environments, tools and build output
-	rm -rf .venv .venv-* .tools build dist zarr_gpu.egg-info
+	rm -rf .venv .venv-* .tools build dist site zarr_gpu.egg-info
 
 compiler:
 	@command -v g++ >/dev/null || { \

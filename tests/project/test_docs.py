@@ -7,6 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
+import zarr_gpu
+from benchmarks.suites import suite_names
 from tests import emulator
 from tests.project.processes import CHECKOUT, run_python
 
@@ -60,3 +62,22 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def page_text(name):
+    return (CHECKOUT / "docs" / name).read_text("utf-8")
+
+
+def test_the_api_page_has_every_public_name():
+    names = {*zarr_gpu.__all__, *zarr_gpu._LAZY, *(f"ome.{name}" for name in zarr_gpu.ome.__all__)}
+    listed = re.findall(r"^::: zarr_gpu\.(\S+)$", page_text("api.md"), re.MULTILINE)
+    assert names - set(listed) == {"__version__", "ome"}
+
+
+def test_every_benchmark_suite_is_described():
+    assert [name for name in suite_names() if f"| `{name}` |" not in page_text("benchmarks.md")] == []
+
+
+def test_every_make_target_is_described():
+    targets = set(re.findall(r"^([a-z-]+):", (CHECKOUT / "Makefile").read_text("utf-8"), re.MULTILINE))
+    assert {name for name in targets if f"| `make {name}` |" not in page_text("testing.md")} == {"compiler"}
