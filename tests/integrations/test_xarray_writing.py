@@ -1,3 +1,5 @@
+import shutil
+
 import dask.array
 import numpy as np
 import pandas as pd
@@ -7,6 +9,7 @@ import xarray as xr
 import zarr_gpu as zg
 from tests.integrations.datasets import PACKED, QUIET, assert_as_expected, files_in, ours, theirs, weather
 from zarr_gpu.cuda.devices import resolve
+from zarr_gpu.hierarchy.place import Place
 
 pytestmark = QUIET
 
@@ -177,3 +180,46 @@ def test_a_dataset_never_replaces_what_it_has_yet_to_read(tmp_path, engine, devi
     unrelated = xr.Dataset({"ones": ("x", dask.array.ones(4, chunks=2))})
     zg.to_zarr(unrelated, tmp_path, "w")
     xr.testing.assert_identical(theirs(tmp_path), unrelated)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_append_that_is_killed_at_any_step_is_whole_or_absent(tmp_path, monkeypatch, version):
+    first, second = (weather(start)[["rain"]] for start in ("2000-01-01", "2001-01-01"))
+    both, live, states = xr.concat([first, second], "time"), tmp_path / "live", []
+    zg.to_zarr(first, live, zarr_format=version, encoding={"rain": {"chunks": 4}}, durable=False)
+
+    def after_a_copy(step):
+        def run(*arguments, **keywords):
+            states.append(shutil.copytree(live, tmp_path / str(len(states))))
+            return step(*arguments, **keywords)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Place, "update", after_a_copy(Place.update))
+        zg.to_zarr(second, live, append_dim="time", durable=False)
+    lengths = set()
+    for state in states:
+        found = xr.open_dataset(state, engine="zarr_gpu", device="cpu", consolidated=False)
+        lengths.add(found.sizes["time"])
+        xr.testing.assert_identical(found, both.isel(time=slice(found.sizes["time"])))
+        seen = zg.open_array(state / "rain", device="cpu")[...]
+        np.testing.assert_array_equal(seen, both.rain[: len(seen)])
+        rest = both.isel(time=slice(found.sizes["time"], None))
+        zg.to_zarr(rest, state, append_dim="time", durable=False)
+        xr.testing.assert_identical(theirs(state), both)
+    assert lengths == {6, 12}
+
+
+def test_an_append_extends_a_rectilinear_or_empty_axis(tmp_path):
+    dataset = xr.Dataset({"a": ("x", np.arange(1, 10)), "b": ("x", np.arange(9.0))})
+    for length, chunks in (3, [[1, 2]]), (0, (0,)):
+        zg.to_zarr(dataset.isel(x=slice(length)), tmp_path, "w", encoding={"a": {"chunks": chunks}})
+        zg.to_zarr(dataset.isel(x=slice(length, None)), tmp_path, append_dim="x")
+        xr.testing.assert_identical(xr.open_dataset(tmp_path, engine="zarr_gpu", device="cpu"), dataset)
+
+
+def test_the_zstd_settings_of_gdal_carry_over_into_v3(tmp_path):
+    encoding = {"a": {"compressors": {"id": "zstd", "level": 13, "checksum": "NO"}}}
+    zg.to_zarr(dataset := xr.Dataset({"a": ("x", np.arange(9))}), tmp_path, encoding=encoding)
+    xr.testing.assert_identical(theirs(tmp_path), dataset)

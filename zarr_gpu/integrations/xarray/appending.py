@@ -10,10 +10,11 @@ from zarr_gpu.cuda.arrays import export
 from zarr_gpu.group import Group
 from zarr_gpu.integrations.xarray.datasets import dataset_of
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time
-from zarr_gpu.integrations.xarray.storing import store_values
+from zarr_gpu.integrations.xarray.growing import cut_back, grow
 
 
 def append(dataset: xr.Dataset, group: Group, dim: str) -> None:
+    cut_back(group)
     given = {str(name): variable for name, variable in dataset.variables.items()}
     stored, arrays = _stored_like(given, group), dict(group.arrays())
     _check_names(dataset, stored, dim)
@@ -24,7 +25,7 @@ def append(dataset: xr.Dataset, group: Group, dim: str) -> None:
             growing[name] = values
         elif not _same_values(values, arrays[name]):
             raise ValueError(f"{name} does not run along {dim!r}, and differs from what is stored")
-    _grow({name: (arrays[name], values) for name, values in growing.items()}, dim)
+    grow(group, [(arrays[name], values) for name, values in growing.items()], dim, stored.sizes[dim])
 
 
 def _stored_like(given: dict[str, xr.Variable], group: Group) -> xr.Dataset:
@@ -100,18 +101,3 @@ def _holds(array: Array, values: xr.Variable) -> bool:
 def _same_values(values: xr.Variable, array: Array) -> bool:
     data: Any = values.compute().data
     return xr.Variable(values.dims, export(data, "numpy")).equals(xr.Variable(values.dims, np.asarray(array)))
-
-
-def _grow(parts: dict[str, tuple[Array, xr.Variable]], dim: str) -> None:
-    shapes, writes = {name: array.shape for name, (array, _) in parts.items()}, []
-    try:
-        for array, values in parts.values():
-            starts = [size if other == dim else 0 for other, size in zip(values.dims, array.shape, strict=True)]
-            array.resize(tuple(start + size for start, size in zip(starts, values.shape, strict=True)))
-            writes.append((array, tuple(slice(start, None) for start in starts), values))
-        store_values(writes)
-    except BaseException:
-        for name, (array, _) in parts.items():
-            if array.shape != shapes[name]:
-                array.resize(shapes[name])
-        raise

@@ -69,18 +69,23 @@ def _decoded_fill(value: Any, array: Array) -> Any:
         raise MetadataError(f"{array._place.name}: _FillValue {value!r:.80} is not valid: {error}") from None
 
 
-def _dimensions(array: Array) -> tuple[str, ...]:
+def dimensions_of(array: Array) -> tuple[str, ...]:
+    """Empty unless every axis has a name."""
     names: Any = array.dimension_names
     if array.zarr_format != 3:
         names = array.metadata.attributes.get(DIMENSIONS_KEY, nczarr.dimension_names(array.metadata))
-    names = names or ()
-    if not isinstance(names, list | tuple) or [type(name) for name in names] != [str] * array.ndim:
+    is_valid = isinstance(names, list | tuple) and [type(name) for name in names] == [str] * array.ndim
+    return tuple(names) if is_valid else ()
+
+
+def _dimensions(array: Array) -> tuple[str, ...]:
+    if len(names := dimensions_of(array)) != array.ndim:
         where = "dimension_names" if array.zarr_format == 3 else f"the attribute {DIMENSIONS_KEY}"
         raise MetadataError(
             f"{array._place.name}: xarray needs a name for each of its {array.ndim} axes in {where}; "
             "drop_variables leaves an array out"
         )
-    return tuple(names)
+    return names
 
 
 def _layout(array: Array, dims: tuple[str, ...]) -> dict[str, Any]:

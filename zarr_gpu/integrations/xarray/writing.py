@@ -16,6 +16,7 @@ from zarr_gpu.hierarchy.overlap import overwrites, places_read
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.integrations.xarray.appending import append
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
+from zarr_gpu.integrations.xarray.growing import APPENDING_KEY
 from zarr_gpu.integrations.xarray.storing import store_values
 from zarr_gpu.metadata.model import Format
 
@@ -41,7 +42,7 @@ def to_zarr(
     Mode "w" replaces a group. `encoding` is per variable, as in xarray; `options` are those of `open_array`.
     """
     if not isinstance(dataset, xr.Dataset):
-        raise TypeError(f"to_zarr takes an xarray.Dataset, not {type(dataset).__name__}")
+        raise TypeError(f"to_zarr takes an xarray.Dataset, not {type(dataset).__name__}; see its to_dataset()")
     if mode not in ((None, "w-", "w") if append_dim is None else (None, "a", "a-")):
         raise ValueError(f'mode must be "w-" or "w", or with append_dim "a", not {mode!r}')
     if append_dim is not None and encoding:
@@ -70,6 +71,7 @@ def _create(
     options: dict[str, Any],
 ) -> Group:
     variables, attributes = encode_dataset_coordinates(dataset)
+    attributes.pop(APPENDING_KEY, None)  # xarray's own engine shows it
     _check_names(variables, encoding)
     for name, chosen in encoding.items():
         variables[name].encoding = dict(chosen)

@@ -1,0 +1,93 @@
+"""Lengthens all the arrays along a dimension, so that a failure or a kill leaves the dataset as it was.
+
+Values are written beyond the arrays' ends, where no reader looks, and only then do the arrays grow, one by one.
+Meanwhile an attribute of the group holds the old length, which counts if they are found to differ.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+from zarr_gpu.array import Array
+from zarr_gpu.engine.write import discard_outside
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy import resizing
+from zarr_gpu.integrations.xarray.storing import store_values
+from zarr_gpu.integrations.xarray.variables import dimensions_of
+from zarr_gpu.tables import Shape
+
+APPENDING_KEY = "zarr_gpu_appending"
+
+
+def with_shape(array: Array, shape: Shape) -> Array:
+    """A handle only: the store does not change."""
+    return Array(resizing.reshaped(array._stored, shape))
+
+
+def half_grown(group: Group, arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    """The old shapes of those arrays that an append has lengthened, if it has not lengthened them all."""
+    mark: Any = group.metadata.attributes.get(APPENDING_KEY)
+    if not (isinstance(mark, dict) and type(length := mark.get("length")) is int and length >= 0):
+        return {}
+    axes = {
+        name: dims.index(mark["dim"]) for name, a in arrays.items() if mark.get("dim") in (dims := dimensions_of(a))
+    }
+    lengths = {name: arrays[name].shape[axis] for name, axis in axes.items()}
+    if min(lengths.values(), default=None) != length:
+        return {}
+    return {name: _along(arrays[name].shape, axes[name], length) for name in axes if lengths[name] > length}
+
+
+def _along(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def cut_back(group: Group) -> None:
+    """Undoes an append that was killed."""
+    if APPENDING_KEY in group.attrs:
+        arrays = dict(group.arrays())
+        for name, shape in half_grown(group, arrays).items():
+            arrays[name].resize(shape)
+        del group.attrs[APPENDING_KEY]
+
+
+def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length: int) -> None:
+    """`length` is that of the arrays now."""
+    growths = [_Growth(array, values, values.dims.index(dim)) for array, values in parts]
+
+    def show(chosen: list[_Growth]) -> None:
+        if chosen:
+            group.attrs[APPENDING_KEY] = {"dim": dim, "length": length}
+        for growth in chosen:
+            growth.show()
+
+    try:
+        show([growth for growth in growths if growth.must_precede_values])
+        store_values((growth.longer, growth.region, growth.values) for growth in growths)
+        show([growth for growth in growths if not growth.must_precede_values])
+    except BaseException:
+        for growth in growths:
+            growth.undo()
+        group.attrs.pop(APPENDING_KEY, None)
+        raise
+    del group.attrs[APPENDING_KEY]
+
+
+class _Growth:
+    def __init__(self, array: Array, values: xr.Variable, axis: int) -> None:
+        self._array, self.values, self._axis, length = array, values, axis, array.shape[axis]
+        self.longer = with_shape(array, _along(array.shape, axis, length + values.shape[axis]))
+        self.region = (*[slice(None)] * axis, slice(length, None))
+        # Icechunk takes no chunk outside the shape, and a rectilinear grid has none there.
+        self.must_precede_values = array.store.hides_outside_shape or self.longer.metadata.grid != array.metadata.grid
+
+    def show(self) -> None:
+        shape = resizing.reserve(self._array._stored, self.values.shape, self._axis).metadata.shape
+        if shape != self.longer.shape:
+            raise ValueError(f"{self._array._place.name} has been resized during the append; run one at a time")
+
+    def undo(self) -> None:
+        Array(self.longer._stored).resize(self._array.shape)
+        if not self.must_precede_values:
+            discard_outside(self.longer._stored, self._array.shape, lambda: None)
