@@ -17,6 +17,7 @@ from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.host_read import read_into_results
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.replacement import check_not_deleted_here
+from zarr_gpu.engine.unreadable import check_readable
 from zarr_gpu.errors import CorruptChunkError
 
 
@@ -25,6 +26,7 @@ def read_jobs(jobs: Sequence[Job]) -> None:
     on_host, alike = [], defaultdict[Hashable, list[Job]](list)
     for job in jobs:
         check_not_deleted_here(job.stored)
+        check_readable(job.stored)
         if not is_device_array(values := job.target.values):
             on_host.append(job)
         elif values.size:

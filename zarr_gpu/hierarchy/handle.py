@@ -17,6 +17,7 @@ from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.writers import key_lock
 
 _OPTIONS = ("device", "decode", "encode", "missing", "durable", "write_empty_chunks")
+OPTION_KEYWORDS = (*_OPTIONS, "config")
 # Results are always in C order, and requests are merged as suits each store.
 _CONFIG_WITHOUT_EFFECT = ("order", "sharding_coalesce_max_gap_bytes", "sharding_coalesce_max_bytes")
 
@@ -77,10 +78,12 @@ class Handle(ABC):
 
     @property
     def name(self) -> str:
+        """The path with a leading slash."""
         return f"/{self.path}"
 
     @property
     def basename(self) -> str:
+        """The last part of the path."""
         return self.path.rpartition("/")[2]
 
     @property
@@ -93,6 +96,7 @@ class Handle(ABC):
 
     @property
     def attrs(self) -> "Attributes":
+        """The attributes, as a mapping that stores each change at once."""
         return Attributes(self)
 
     def update_attributes(self, new_attributes: Mapping[str, Any]) -> Self:

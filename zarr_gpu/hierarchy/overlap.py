@@ -1,10 +1,14 @@
 """Whether two handles lead to the same stored objects, however each was opened."""
 
+import functools
 import gc
 import os
+import site
+import sys
+import sysconfig
 import uuid
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from zarr_gpu.engine.stored import StoredArray
@@ -29,7 +33,7 @@ def place_of(data: Any) -> Place | None:
 
 
 def places_read(data: Any) -> set[Place]:
-    """Those of the stored arrays that `data` is or refers to, as a dask or xarray array does."""
+    """Those of the stored arrays that `data` is or refers to, as a function or a dask or xarray array does."""
     places, seen, waiting = set(), set(), [data]
     while waiting:
         value = waiting.pop()
@@ -42,8 +46,32 @@ def places_read(data: Any) -> set[Place]:
         elif kind.__module__ == "zarr.core.array" and hasattr(value, "store_path"):
             places.add(Place(open_store(value.store), value.path))
         else:
-            waiting += (value.__closure__, value.__defaults__) if kind is FunctionType else gc.get_referents(value)
+            waiting += _used_by(value) if kind is FunctionType else gc.get_referents(value)
     return places
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    """The globals of an installed package would lead on to the whole program."""
+    own = [] if is_installed(sys.modules.get(function.__globals__.get("__name__", ""))) else [function.__globals__]
+    named = [members[name] for members in own for name in names_in(function.__code__) if name in members]
+    return [function.__closure__, function.__defaults__, function.__kwdefaults__, *named]
+
+
+def names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def is_installed(module: ModuleType | None) -> bool:
+    """As against the user's own code."""
+    if module is None or module.__name__ == "__main__":
+        return False
+    file = getattr(module, "__file__", None)
+    return file is None or module.__name__.partition(".")[0] == "zarr_gpu" or file.startswith(_package_folders())
+
+
+@functools.cache
+def _package_folders() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 
 def holds(outer: Place, inner: Place) -> bool:

@@ -1,20 +1,28 @@
-"""xarray and OME-Zarr keep some things elsewhere in Zarr v3 than in v2, so a copy into v3 moves them."""
+"""xarray and OME-Zarr keep some things elsewhere in Zarr v3 than in v2, so a copy into the other moves them."""
 
 import base64
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from zarr_gpu.array import Array
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.hierarchy.place import join
 from zarr_gpu.imaging.ome import metadata as ome
+from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document
+
+#: By path: the attributes of groups, and the keywords with which the levels of images are created.
+Converted: TypeAlias = tuple[dict[str, Document], dict[str, dict[str, Any]]]
 
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 _OME_PARTS = ("multiscales", "plate", "well", "bioformats2raw.layout")
 # Ordinary words, which are OME's only beside one of those parts, or in the group of that name below one.
 _OME_COMPANIONS = ("omero", "image-label")
+_OME_VERSIONED = ("multiscales", "plate", "well", "image-label")
 _OME_LISTS = {"labels": "labels", "OME": "series"}
 
 
@@ -31,12 +39,72 @@ def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any])
     return moved
 
 
-def ome_in_v3(groups: Mapping[str, Document]) -> tuple[dict[str, Document], dict[str, list[str]]]:
-    """The attributes of groups by path, as OME-Zarr 0.5 if they are 0.4; and the names of the axes of its arrays."""
+def xarray_in_v2(attributes: Document, keywords: Mapping[str, Any]) -> tuple[Document, dict[str, Any]]:
+    """With the new keywords. In v2 xarray masks the fill value, so that is `_FillValue`, or none in place of 0."""
+    names, dtype, fill = keywords.get("dimension_names"), np.dtype(keywords["dtype"]), keywords.get("fill_value")
+    if names is None or len(names) != len(keywords["shape"]):
+        return attributes, dict(keywords)
+    moved = attributes | {_XARRAY_NAMES: list(names)}
+    if "_FillValue" not in moved:
+        return moved, {**keywords, "fill_value": fill or None}
+    mark = moved.pop("_FillValue")
+    try:
+        return moved, {**keywords, "fill_value": _decoded_mark(mark, dtype)}
+    except (ValueError, TypeError, struct.error):
+        raise MetadataError(f"_FillValue {mark!r:.80} is not valid for {dtype}") from None
+
+
+def xarray_scalars(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+    """Keywords by path. In v2 even these need their names, which are none, if the arrays beside them have theirs."""
+    datasets = {path.rpartition("/")[0] for path, array in arrays.items() if array.dimension_names}
+    return {
+        path: {"dimension_names": ()}
+        for path, a in arrays.items()
+        if not a.ndim and path.rpartition("/")[0] in datasets
+    }
+
+
+def _decoded_mark(mark: Any, dtype: DType) -> Any:
+    if dtype.kind == "c" and isinstance(mark, list):
+        return complex(*(_decoded_mark(part, np.dtype(float)) for part in mark))
+    if dtype.kind in "fS" and isinstance(mark, str):
+        data = base64.b64decode(mark, validate=True)
+        return data if dtype.kind == "S" else struct.unpack("<d", data)[0]
+    return mark
+
+
+def ome_in_v2(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
+    """As OME-Zarr 0.4 if they are 0.5. Its levels have nested keys, and keep their fill value."""
+    parts = {path: attributes["ome"] for path, attributes in groups.items() if "ome" in attributes}
+    if not all(isinstance(part, dict) and part.get("version") == "0.5" for part in parts.values()):
+        return dict(groups), {}
+    paths = {level for path, part in parts.items() for level, _ in _levels(path, part)} & arrays.keys()
+    moved = {path: _as_0_4(groups[path]) for path in parts}
+    return {**groups, **moved}, {
+        path: {"dimension_separator": "/", "fill_value": arrays[path].fill_value} for path in paths
+    }
+
+
+def _as_0_4(attributes: Document) -> Document:
+    moved = {key: _with_version(part) if key in _OME_VERSIONED else part for key, part in attributes["ome"].items()}
+    del moved["version"]
+    return {key: value for key, value in attributes.items() if key != "ome"} | moved
+
+
+def _with_version(part: Any) -> Any:
+    if isinstance(part, list):
+        return [_with_version(item) for item in part]
+    return part | {"version": "0.4"} if isinstance(part, dict) else part
+
+
+def ome_in_v3(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
+    """As OME-Zarr 0.5 if they are 0.4. Its levels name their axes."""
     names = {path: axes for group, attributes in groups.items() for path, axes in _levels(group, attributes)}
     if not names or any(_is_older(attributes) for attributes in groups.values()):
         return dict(groups), {}
-    return {path: _as_0_5(path, groups) for path in groups}, names
+    fitting = [path for path, axes in names.items() if path in arrays and len(axes) == arrays[path].ndim]
+    named = {path: {"dimension_names": names[path]} for path in fitting}
+    return {path: _as_0_5(path, groups) for path in groups}, named
 
 
 def _multiscales(attributes: Document) -> list[Document]:

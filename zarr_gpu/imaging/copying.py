@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from zarr_gpu.api.creating import place_in
-from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.copier import CopyJob
 from zarr_gpu.engine.blocks.sources import Source, block_source
@@ -16,18 +14,30 @@ from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.new.codecs import as_specs
-from zarr_gpu.hierarchy.new.sources import as_source, empty_like
+from zarr_gpu.hierarchy.new.sources import empty_like
 from zarr_gpu.hierarchy.overlap import is_same_node, places_read
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.imaging.conventions import ome_in_v3, xarray_in_v3
+from zarr_gpu.imaging.conventions import ome_in_v2, ome_in_v3, xarray_in_v2, xarray_in_v3, xarray_scalars
 from zarr_gpu.imaging.journal import without_journal
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
-from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, device_for, opened_for_job, reopened
+from zarr_gpu.imaging.sources import opened
+from zarr_gpu.imaging.targets import (
+    Destination,
+    as_target,
+    check_apart,
+    creation_options,
+    device_for,
+    opened_for_job,
+    place_for,
+    reopened,
+)
+from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
 _FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
+_OME_CONVERSIONS: dict[tuple[Format, Format], Any] = {(2, 3): ome_in_v3, (3, 2): ome_in_v2}
 
 
 def copy(
@@ -47,35 +57,25 @@ def copy(
 ) -> Array | Group:
     """Copies an array, a view or a group with all below it, and returns the copy, open for writing.
 
-    `source` may be anything that `open` takes. `target` is a store, in which the copy is created at `path`, or an
-    open array. `layout` takes the keywords of `create_array`; what it leaves out is kept from the source, but the
-    format is v3. In a hierarchy, a tuple of `chunks` or `shards` is for the arrays with that many axes.
+    `source` may be anything that `open` takes. `target` is an open array, or a store or group in which the copy is
+    created at `path`. `layout` takes the keywords of `create_array`; what it leaves out is kept from the source, but
+    the format is v3. In a hierarchy, a tuple of `chunks` or `shards` is for the arrays with that many axes.
 
     The other keywords are those of `map_blocks`.
     """
     run = Run("copy", progress, memory_bytes, resume, client, rank, world_size)
-    source = _opened(source)
+    source, target = opened(source), as_target(target)
     if isinstance(target, Array):
         creation = {"path": path, "overwrite": overwrite, "storage_options": storage_options} | layout
         _copy_into(source, opened_for_job(target, creation, bool(resume)), run)
         return target
     options = creation_options(layout, source)
-    place = place_in(target, path, True, storage_options)
+    place = place_for(target, path, storage_options)
     zarr_format = format_for(place, layout.pop("zarr_format", None))
     writing = replace(options, durable=options.durable or bool(resume))
     destination = Destination(place, zarr_format, None, overwrite, writing.durable)
     (_copy_group if isinstance(source, Group) else _copy_array)(source, destination, writing, layout, run)
     return reopened(place, options)
-
-
-def _opened(source: Any) -> Any:
-    if isinstance(source, Group) or hasattr(source, "_stored"):
-        return source
-    if hasattr(source, "shape") and hasattr(source, "dtype"):
-        return as_source(source, None)
-    if source is None:
-        raise TypeError("the source of a copy is an array, a group or a store, not None")
-    return open_node(getattr(source, "store_path", source))  # zarr-python's groups have one
 
 
 def _copy_into(source: Any, stored: StoredArray, run: Run) -> None:
@@ -108,12 +108,14 @@ def _copy_group(source: Group, destination: Destination, options: Options, layou
     groups = {
         path: without_journal(node.metadata.attributes) for path, node in [("", source), *members] if path not in arrays
     }
-    groups, names = ome_in_v3(groups) if (source.zarr_format, zarr_format) == (2, 3) else (groups, {})
+    convert = _OME_CONVERSIONS.get((source.zarr_format, zarr_format))
+    groups, special = convert(groups, arrays) if convert else (groups, {})
+    special |= xarray_scalars(arrays) if (source.zarr_format, zarr_format) == (3, 2) else {}
     nodes = {path: group_node(zarr_format, attributes) for path, attributes in groups.items()}
     root, sources, jobs = nodes.pop(""), [block_source(array) for array in arrays.values()], []
     for (path, array), values in zip(arrays.items(), sources, strict=True):
-        named = {"dimension_names": names[path]} if path in names and len(names[path]) == array.ndim else {}
-        nodes[path], stored = _planned(array, place.child(path), zarr_format, options, _for_rank(layout, array) | named)
+        keywords = special.get(path, {}) | _for_rank(layout, array)
+        nodes[path], stored = _planned(array, place.child(path), zarr_format, options, keywords)
         jobs.append(_job(values, stored, True, run, options.device))
     run.start(jobs, replace(destination, root=root, members=nodes, consolidated=source._catalog is not None), sources)
 
@@ -148,6 +150,9 @@ def _planned(
         if (source.metadata.zarr_format, zarr_format) == (2, 3):
             _check_has_v3_type(source, place)
             attributes = xarray_in_v3(attributes, source, keywords)
+        elif (source.metadata.zarr_format, zarr_format) == (3, 2) and "fill_value" not in layout:
+            with naming(place.name):
+                attributes, keywords = xarray_in_v2(attributes, keywords)
         keywords.setdefault("attributes", attributes)
     return plan_array(place, options, **keywords)
 

@@ -1,11 +1,8 @@
 """A digest of a job, the same in every run of one program: of a function's code, and of all that the code refers to."""
 
 import copyreg
-import functools
 import hashlib
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import CodeType, EllipsisType, FunctionType, MappingProxyType, ModuleType, NoneType
 from typing import Any
@@ -15,6 +12,7 @@ import numpy as np
 from zarr_gpu.cuda.arrays import as_array, export
 from zarr_gpu.engine.blocks.sources import StoredSource, block_source
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.hierarchy.overlap import is_installed, names_in
 from zarr_gpu.hierarchy.place import Place
 
 _PLAIN = (NoneType, EllipsisType, bool, int, float, complex, str, range)
@@ -90,8 +88,8 @@ def _program_parts(value: Any) -> Any:
         return [value.fget if isinstance(value, property) else value.__func__]
     name, module = (value.__module__, value.__qualname__), sys.modules.get(value.__module__)
     if isinstance(value, type):
-        return name if _is_installed(module) else (name, value.__bases__, _members(value))
-    if _is_installed(module) and getattr(module, value.__qualname__, None) is value:
+        return name if is_installed(module) else (name, value.__bases__, _members(value))
+    if is_installed(module) and getattr(module, value.__qualname__, None) is value:
         return name
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return name, value.__code__, value.__defaults__, value.__kwdefaults__, cells, _globals(value)
@@ -108,28 +106,12 @@ def _members(kind: type) -> dict[str, Any]:
 
 def _globals(function: FunctionType) -> list[Any]:
     """Those that the code names, also within the user's other modules."""
-    names, found = sorted(_names(function.__code__)), []
-    modules = [] if _is_installed(sys.modules.get(function.__globals__.get("__name__", ""))) else [function.__globals__]
+    names, found = sorted(names_in(function.__code__)), []
+    modules = [] if is_installed(sys.modules.get(function.__globals__.get("__name__", ""))) else [function.__globals__]
     for members in modules:
         found.append({name: members[name] for name in names if name in members})
         for value in found[-1].values():
-            is_own = isinstance(value, ModuleType) and not _is_installed(value)
+            is_own = isinstance(value, ModuleType) and not is_installed(value)
             if is_own and all(vars(value) is not known for known in modules):
                 modules.append(vars(value))
     return found
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _is_installed(module: ModuleType | None) -> bool:
-    if module is None or module.__name__ == "__main__":
-        return False
-    file = getattr(module, "__file__", None)
-    return file is None or module.__name__.partition(".")[0] == "zarr_gpu" or file.startswith(_package_folders())
-
-
-@functools.cache
-def _package_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()

@@ -13,6 +13,7 @@ from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, usual_block_bytes
 from zarr_gpu.engine.blocks.sources import Source, assign, new_block
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, items_with_halo, shape_of, within
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.unreadable import unreadable
 from zarr_gpu.imaging.tiles import Tile, around, fixed_tiles, host_tiles, whole_tile
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.tables import Shape
@@ -124,7 +125,8 @@ class MapJob(BlockJob):
         call = self._call
         try:
             keywords = {"region": tile.window} if call.pass_region else {}
-            returned = call.function(*(export(argument, call.framework) for argument in arguments), **keywords)
+            with unreadable(self._target):
+                returned = call.function(*(export(argument, call.framework) for argument in arguments), **keywords)
             result = self._checked(returned, tile)
         except Exception as error:
             where = ", ".join(f"{part.start}:{part.stop}" for part in tile.window)
@@ -139,7 +141,10 @@ class MapJob(BlockJob):
             raise TypeError(f"the function must return an array, not {type(returned).__name__}")
         result, metadata = as_array(returned), self._target.metadata
         if result.shape != (wanted := self._seen_shape(shape_of(tile.window), metadata.shape)):
-            raise ValueError(f"the function returned shape {result.shape}, and with the halo it must be {wanted}")
+            raise ValueError(
+                f"the function returned shape {result.shape}, and with the halo it must be {wanted}; "
+                "for other channels, give channel_axis and the target's shape"
+            )
         if not (self._call.may_cast or np.can_cast(result.dtype, metadata.dtype)):
             raise TypeError(
                 f"the function returned {result.dtype}, which does not fit the source's {metadata.dtype}; "

@@ -8,20 +8,30 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from zarr_gpu.api.creating import place_in
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.sources import StoredSource, block_source
 from zarr_gpu.engine.results import check_destination
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.hierarchy.new.array import plan_array
+from zarr_gpu.hierarchy.handle import OPTION_KEYWORDS
+from zarr_gpu.hierarchy.new.array import KEYWORDS, plan_array
 from zarr_gpu.hierarchy.new.grids import as_lengths
-from zarr_gpu.hierarchy.new.sources import as_source, dtype_of
-from zarr_gpu.hierarchy.overlap import is_same_node, place_of, places_read
+from zarr_gpu.hierarchy.new.sources import dtype_of
+from zarr_gpu.hierarchy.overlap import is_same_node, overwrites, place_of, places_read
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.map_job import Call, Channels, MapJob
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
-from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, device_for, opened_for_job, reopened
+from zarr_gpu.imaging.sources import one_array
+from zarr_gpu.imaging.targets import (
+    Destination,
+    as_target,
+    check_apart,
+    creation_options,
+    device_for,
+    opened_for_job,
+    place_for,
+    reopened,
+)
 from zarr_gpu.tables import Shape
 
 _PAD_MODES = ("edge", "reflect", "symmetric", "wrap")
@@ -71,8 +81,13 @@ def map_blocks(
     if not callable(function):
         raise TypeError(f"the first argument of map_blocks is a function, not {type(function).__name__}")
     run = Run("map_blocks", progress, memory_bytes, resume, client, rank, world_size)
-    arrays = _as_arrays(source)
+    arrays, target = _as_arrays(source), as_target(target)
     check_destination(None, framework)
+    if unknown := layout.keys() - {*KEYWORDS, *OPTION_KEYWORDS, "zarr_format"}:
+        raise TypeError(
+            f"map_blocks() got an unexpected keyword argument {min(unknown)!r}; the overlap is halo=, an old target "
+            "is replaced with overwrite=True, and functools.partial gives the function its own keywords"
+        )
     may_cast = isinstance(target, Array) or layout.get("dtype") is not None
     if isinstance(target, Array):
         device = device_for(arrays, layout.pop("device", None), target.config.device)
@@ -80,13 +95,15 @@ def map_blocks(
         stored, node = opened_for_job(target, creation, bool(resume)), None
     else:
         options = creation_options(layout, *arrays)
-        place, device = place_in(target, path, True, storage_options), options.device
+        place, device = place_for(target, path, storage_options), options.device
         check_apart(places_read(arrays), place, overwrite)
+        if overwrite and any(overwrites(place, used) for used in places_read(function)):
+            raise ValueError(f"the function refers to an array in {place.name}, which overwrite would delete")
         writing = replace(options, durable=options.durable or bool(resume))
         node, stored = plan_array(place, writing, **_like(arrays[0], layout))
     sources = [block_source(array) for array in arrays]
     channels = _channels(channel_axis, [source.shape for source in sources], stored)
-    halo, block_shape = _extents(halo, block_shape, len(channels.without(stored.metadata.shape)))
+    halo, block_shape = _extents(halo, block_shape, channels)
     threads = _threads(threads, is_model=block_shape is not None or framework is not None or client is not None)
     call = Call(function, channels, halo, block_shape, _checked_pad(pad), pass_region, framework, threads, may_cast)
     place = Place(stored.store, stored.path)
@@ -100,10 +117,9 @@ def map_blocks(
 
 
 def _as_arrays(source: Any) -> list[Any]:
-    arrays = list(source) if isinstance(source, list | tuple) else [source]
-    if not arrays or not all(hasattr(array, "dtype") for array in arrays):
-        raise TypeError("the source of map_blocks is an array, a view, or a list of them; open_array opens a store")
-    return [as_source(array, None) for array in arrays]
+    if not (sources := source if isinstance(source, list | tuple) else [source]):
+        raise TypeError("the source of map_blocks is an array, a view, or a list of them that is not empty")
+    return [one_array(each) for each in sources]
 
 
 def _like(model: Any, layout: dict[str, Any]) -> dict[str, Any]:
@@ -126,8 +142,11 @@ def _channels(axis: int | None, shapes: list[Shape], target: StoredArray) -> Cha
     return channels
 
 
-def _per_axis(value: Any, rank: int, name: str) -> Shape:
+def _per_axis(value: Any, channels: Channels, name: str) -> Shape:
+    """An entry for the channels, which are never cut, may be given and means nothing."""
+    rank = channels.rank - (channels.axis is not None)
     lengths = as_lengths(value, name) * (1 if np.iterable(value) else rank)
+    lengths = channels.without(lengths) if len(lengths) == channels.rank else lengths
     if len(lengths) != rank or min(lengths, default=0) < 0:
         raise ValueError(
             f"{name} must be 0 or more, once or for each of the {rank} axes other than channels: {value!r}"
@@ -135,10 +154,10 @@ def _per_axis(value: Any, rank: int, name: str) -> Shape:
     return lengths
 
 
-def _extents(halo: Any, block_shape: Any, rank: int) -> tuple[Shape, Shape | None]:
-    halo = _per_axis(halo, rank, "halo")
+def _extents(halo: Any, block_shape: Any, channels: Channels) -> tuple[Shape, Shape | None]:
+    halo = _per_axis(halo, channels, "halo")
     if block_shape is not None:
-        block_shape = _per_axis(block_shape, rank, "block_shape")
+        block_shape = _per_axis(block_shape, channels, "block_shape")
         if any(length <= 2 * reach for length, reach in zip(block_shape, halo, strict=True)):
             raise ValueError(f"block_shape {block_shape} includes the halo {halo}, so it must be over twice that")
     return halo, block_shape

@@ -1,7 +1,6 @@
 """Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,9 +30,13 @@ class Run:
     world_size: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 <= operator.index(self.rank) < operator.index(self.world_size):
+        counts = {"rank": self.rank, "world_size": self.world_size, "memory_bytes": self.memory_bytes or 0}
+        for name, count in counts.items():
+            if not hasattr(count, "__index__"):
+                raise TypeError(f"{name} must be an integer, not {count!r}")
+        if not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank must be from 0 to world_size - 1, not {self.rank} of {self.world_size}")
-        if self.memory_bytes is not None and operator.index(self.memory_bytes) < 1:
+        if self.memory_bytes is not None and self.memory_bytes < 1:
             raise ValueError(f"memory_bytes must be positive, not {self.memory_bytes}")
         if not isinstance(self.resume, bool | str) or self.resume == "":
             raise TypeError(f"resume must be True, False or the job's name, not {self.resume!r}")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from zarr_gpu.api.creating import WRITABLE
+from zarr_gpu.api.creating import WRITABLE, place_in
 from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
@@ -13,13 +13,14 @@ from zarr_gpu.engine.replacement import check_in_place
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.consolidation import consolidate
 from zarr_gpu.hierarchy.creation import create_node
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.overlap import holds, overwrites
-from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.imaging.journal import Journal, forget_jobs
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
@@ -48,6 +49,25 @@ def device_for(sources: Iterable[Any], chosen: str | None, default: str) -> str:
 def creation_options(keywords: dict[str, Any], *sources: Any) -> Options:
     """Removes them from `keywords`."""
     return take_options(keywords, replace(WRITABLE, device=device_for(sources, None, "auto")))
+
+
+def as_target(target: Any) -> Any:
+    """An open array as one of ours, and all else as it is."""
+    if hasattr(target, "store_path") and hasattr(target, "shape") and not isinstance(target, Array):
+        return open_node(target.store_path, "r" if target.read_only else "r+")  # zarr-python's
+    if hasattr(target, "dtype") and not isinstance(target, Array):
+        raise TypeError(f"the target is a store or a whole Zarr array, not {type(target).__name__}")
+    return target
+
+
+def place_for(target: Any, path: str | None, storage_options: Mapping[str, Any] | None) -> Place:
+    """Of a new node at `path` in a store or an open group."""
+    if not isinstance(target, Group):
+        return place_in(target, path, True, storage_options)
+    if not normal_path(path) or storage_options:
+        raise TypeError(f"{target._place.name} is an open group: give the new member's path, and no storage_options")
+    target._check_writable()
+    return target._place.child(normal_path(path))
 
 
 def reopened(place: Place, options: Options) -> Any:

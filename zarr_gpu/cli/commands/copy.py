@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from zarr_gpu.api.opening import open as open_node
+from zarr_gpu.array import Array
 from zarr_gpu.cli import output
 from zarr_gpu.cli.arguments import add_device, add_storage_options, add_store, json_value, lengths, whole_number
 from zarr_gpu.cli.output import DONE
@@ -63,8 +64,10 @@ def _compressors(text: str) -> Any:
     return {"name": name, "configuration": ({"cname": inner} if inner else {}) | level}
 
 
-def _layout(arguments: argparse.Namespace) -> dict[str, Any]:
+def _layout(arguments: argparse.Namespace, is_array: bool) -> dict[str, Any]:
     layout = {name: getattr(arguments, name) for name in ("chunks", "shards", "zarr_format") if name in arguments}
+    if is_array:  # one length is for every axis
+        layout |= {name: given[0] for name, given in layout.items() if isinstance(given, tuple) and len(given) == 1}
     if "compressor" in arguments:
         codecs = arguments.compressor
         wants_checksum = isinstance(codecs, dict) and arguments.zarr_format == 3  # as a new array has by default
@@ -79,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     manner = {name: getattr(arguments, name) for name in ("overwrite", "resume", "rank", "world_size")}
     try:
         with output.progress("copy") as advance:
-            copy(source, target, progress=advance, **manner, **_layout(arguments))
+            copy(source, target, progress=advance, **manner, **_layout(arguments, isinstance(source, Array)))
     except NodeExistsError as error:
         raise NodeExistsError(str(error).replace("overwrite=True", "--overwrite")) from None
     share = f"share {arguments.rank} of " if arguments.world_size > 1 else ""

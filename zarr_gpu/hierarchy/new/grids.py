@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Grids:
 
 
 def as_lengths(value: Any, name: str) -> Shape:
+    if isinstance(value, Mapping | Set):  # their keys would pass for lengths
+        raise TypeError(f"{name} must be an integer or a sequence of integers, not the {type(value).__name__} {value}")
     try:
         return tuple(map(operator.index, value)) if isinstance(value, Iterable) else (operator.index(value),)
     except TypeError:
@@ -44,13 +46,15 @@ def _is_auto(value: Any) -> bool:
     return value is None or value is True or (isinstance(value, str) and value == "auto")
 
 
-def choose_grids(shape: Shape, dtype: DType, chunks: Any, shards: Any, may_shard: bool) -> Grids:
+def choose_grids(
+    shape: Shape, dtype: DType, chunks: Any, shards: Any, may_shard: bool, shard_bytes: int = SHARD_BYTES
+) -> Grids:
     item_bytes = _VARIABLE_ITEM_BYTES if dtype.hasobject else dtype.itemsize
     location = "end"
     if isinstance(shards, Mapping):
         shards, location = shards.get("shape"), shards.get("index_location") or location
     if shards is DEFAULT:
-        is_large = math.prod(shape) * item_bytes > SHARD_BYTES
+        is_large = math.prod(shape) * item_bytes > shard_bytes
         shards = "auto" if may_shard and is_large and _is_auto(chunks) else None
     extents = tuple(size or _GROWING_LENGTH for size in shape)
     outer = None if shards is None or _is_auto(shards) else _given_grid(shards, shape, "shards")
@@ -66,7 +70,7 @@ def choose_grids(shape: Shape, dtype: DType, chunks: Any, shards: Any, may_shard
         raise MetadataError("chunks inside shards must all have one shape; the shards themselves may vary")
     if outer is None:
         whole = [-(-size // length) * length for size, length in zip(extents, inner.largest_shape, strict=True)]
-        outer = _grown(inner.largest_shape, SHARD_BYTES // item_bytes, lambda axis, n: min(2 * n, whole[axis]))
+        outer = _grown(inner.largest_shape, shard_bytes // item_bytes, lambda axis, n: min(2 * n, whole[axis]))
     return Grids(outer, inner.largest_shape, location)
 
 

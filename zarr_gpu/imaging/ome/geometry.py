@@ -3,14 +3,16 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.imaging.ome.downsample import reduced
-from zarr_gpu.imaging.ome.metadata import Axis, Placement, axes_documents, check_axes, parse_axes, parse_vector
-from zarr_gpu.imaging.ome.reading import Image
+from zarr_gpu.imaging.ome.metadata import Axis, Placement, Vector, axes_documents, check_axes, parse_axes, parse_vector
+from zarr_gpu.imaging.ome.reading import Image, Level
+from zarr_gpu.metadata.fields import Document
 from zarr_gpu.tables import Shape
 
 # A viewer shows a level of this length at a glance.
@@ -57,29 +59,57 @@ class Geometry:
         return tuple(2 if index in halved else 1 for index in range(len(shape)))
 
 
+def level_like(like: Image | Level, values: Any, has_scale: bool) -> Level:
+    """An image stands for the level that `values` is. What only has a coarser level's shape may as well be a crop."""
+    if isinstance(like, Level):
+        return like
+    if not isinstance(like, Image):
+        raise TypeError(f"like is an image from zarr_gpu.ome.open, or one of its levels, not {type(like).__name__}")
+    space = sum(axis.type == "space" for axis in like.axes)
+    for number, level in enumerate(like.levels):
+        if tuple(values.shape[-space:]) != level.array.shape[-space:]:
+            continue
+        if number == 0 or place_of(values) == level.array._place:
+            return level
+        if not has_scale:
+            raise ValueError(
+                f"the values have the shape of level {number} of {like.group._place.name}, and may have its scale or "
+                f"be a crop; say which with like=image.levels[{number}] or like=image.levels[0]"
+            )
+    return like.levels[0]
+
+
 def chosen_geometry(
-    values: Any, like: Image | None, axes: Any, unit: str | None, scale: Any, translation: Any
+    values: Any, like: Level | None, axes: Any, unit: str | None, scale: Any, translation: Any
 ) -> Geometry:
     """What is not given is taken from the axis of the same name in `like`."""
     shape = tuple(map(int, values.shape))
     if not 2 <= len(shape) <= len(_USUAL_AXES) or not all(shape):
         raise ValueError(f"an image has two to five axes, none of them empty, not the shape {shape}")
-    chosen = _chosen_axes(axes, values, like)
+    chosen = _chosen_axes(axes, values, like.image if like else None)
     if len(chosen) != len(shape):
         raise ValueError(f"the image has shape {shape}, so it cannot have the axes {[axis.name for axis in chosen]}")
     chosen = tuple(replace(axis, unit=unit) if unit and axis.type == "space" else axis for axis in chosen)
     check_axes(parse_axes(axes_documents(chosen)))
     vectors = []
     for name, given, default in ("scale", scale, 1), ("translation", translation, 0):
-        known = dict(zip((axis.name for axis in like.axes), getattr(like, name), strict=True)) if like else {}
-        numbers = [known.get(axis.name, default) for axis in chosen] if given is None else [*map(float, given)]
-        vectors.append(parse_vector(numbers, len(shape), name))
+        known = dict(zip((axis.name for axis in like.image.axes), getattr(like, name), strict=True)) if like else {}
+        vectors.append(_vector(given, {axis.name: known.get(axis.name, default) for axis in chosen}, name))
     if min(vectors[0]) <= 0:
         raise ValueError(f"scale must be positive, not {vectors[0]}")
     return Geometry(chosen, shape, Placement(*vectors))
 
 
-def _chosen_axes(axes: Sequence[str | Axis] | None, values: Any, like: Image | None) -> tuple[Axis, ...]:
+def _vector(given: Any, defaults: dict[str, float], name: str) -> Vector:
+    """`defaults` has an entry for each axis."""
+    if given is None or (isinstance(given, Mapping) and given.keys() <= defaults.keys()):
+        given = (defaults | dict(given or {})).values()
+    elif isinstance(given, Mapping | str) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} has a number for each of the axes {[*defaults]}, or is a dict of some, not {given!r}")
+    return parse_vector([*map(float, given)], len(defaults), name)
+
+
+def _chosen_axes(axes: Sequence[str | Axis | Document] | None, values: Any, like: Image | None) -> tuple[Axis, ...]:
     rank, known = len(values.shape), {axis.name: axis for axis in like.axes} if like else {}
     if axes is None and like:
         return like.axes if len(like.axes) == rank else tuple(axis for axis in like.axes if axis.type != "channel")
@@ -88,7 +118,8 @@ def _chosen_axes(axes: Sequence[str | Axis] | None, values: Any, like: Image | N
         if not (names and all(names)) and rank == 4:
             raise ValueError('four axes may be "czyx", "tzyx" or "tcyx"; say which with axes=')
         axes = names if names and all(names) else _USUAL_AXES[-rank:]
-    return tuple(axis if isinstance(axis, Axis) else known.get(axis) or Axis.named(axis) for axis in axes)
+    given = (parse_axes([axis])[0] if isinstance(axis, dict) else axis for axis in axes)
+    return tuple(axis if isinstance(axis, Axis) else known.get(axis) or Axis.named(axis) for axis in given)
 
 
 def geometry_of(image: Image, shape: Shape) -> Geometry:

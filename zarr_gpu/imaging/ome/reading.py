@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +31,7 @@ class Level:
     array: Array
     scale: ome.Vector
     translation: ome.Vector
+    image: "Image" = field(repr=False, compare=False)
 
 
 class Members(Mapping[str, T], Generic[T]):
@@ -83,12 +84,16 @@ class Image:
         return len(self._datasets)
 
     def __getitem__(self, level: int) -> Array:
+        if not hasattr(level, "__index__"):
+            raise TypeError(f"an image is indexed by its level's number, as in image[0][...], not by {level!r}")
+        if not -len(self) <= level < len(self):
+            raise IndexError(f"{self.group._place.name} has {len(self)} levels, so no level {level}")
         return self.levels[level].array
 
     @cached_property
     def levels(self) -> tuple[Level, ...]:
         """From the finest to the coarsest."""
-        return tuple(Level(self._array(path), at.scale, at.translation) for path, at in self._datasets)
+        return tuple(Level(self._array(path), at.scale, at.translation, self) for path, at in self._datasets)
 
     def _array(self, path: str) -> Array:
         array = self.group.get_array(path)
@@ -98,14 +103,17 @@ class Image:
 
     @property
     def shape(self) -> Shape:
+        """Of the finest level."""
         return self[0].shape
 
     @property
     def scale(self) -> ome.Vector:
+        """Of the finest level."""
         return self._datasets[0][1].scale
 
     @property
     def translation(self) -> ome.Vector:
+        """Of the finest level."""
         return self._datasets[0][1].translation
 
     def level_for(self, resolution: float | Mapping[str, float]) -> Level:
@@ -115,6 +123,8 @@ class Image:
         """
         names = [axis.name for axis in self.axes]
         space = (axis.name for axis in self.axes if axis.type == "space")
+        if isinstance(resolution, Sequence):
+            raise TypeError(f'resolution is one number, or a dict such as {{"x": 2.0}}, not {resolution!r}')
         wanted = dict(resolution) if isinstance(resolution, Mapping) else dict.fromkeys(space, resolution)
         if not (wanted and wanted.keys() <= set(names) and all(spacing > 0 for spacing in wanted.values())):
             raise ValueError(f"resolution must be positive, for axes of space or among {names}: {resolution!r}")
@@ -127,6 +137,7 @@ class Image:
 
     @property
     def labels(self) -> "Mapping[str, Image]":
+        """The label images by name."""
         if "labels" not in self.group:
             return {}
         return _labels(self.group.get_group("labels"))
@@ -163,10 +174,8 @@ def _well(group: Group) -> Series:
         return Series(group, _paths(well, "images"), Image)
 
 
-def _paths(document: Document, field: str) -> list[str]:
-    return [
-        ome.parse_path(each.get("path"), f"a path in {field}") for each in ome.parse_objects(document.get(field), field)
-    ]
+def _paths(document: Document, key: str) -> list[str]:
+    return [ome.parse_path(each.get("path"), f"a path in {key}") for each in ome.parse_objects(document.get(key), key)]
 
 
 def _collection(group: Group) -> Series:

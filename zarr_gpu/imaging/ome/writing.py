@@ -8,30 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.api.creating import place_in
 from zarr_gpu.engine.blocks.sources import block_source
 from zarr_gpu.hierarchy.attributes import change_attributes, edit_attributes
 from zarr_gpu.hierarchy.creation import group_node
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.new.codecs import is_auto
-from zarr_gpu.hierarchy.new.grids import choose_grids
+from zarr_gpu.hierarchy.new.grids import SHARD_BYTES, choose_grids
 from zarr_gpu.hierarchy.new.items import DEFAULT
-from zarr_gpu.hierarchy.new.sources import as_source
+from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.overlap import places_read
+from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.ome import metadata as ome
-from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, geometry_of
+from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, geometry_of, level_like
 from zarr_gpu.imaging.ome.pyramid import PyramidJob
-from zarr_gpu.imaging.ome.reading import Image
+from zarr_gpu.imaging.ome.reading import Image, Level
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
-from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, reopened
+from zarr_gpu.imaging.sources import one_array
+from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, place_for, reopened
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document, as_list
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.options import Options
-from zarr_gpu.tables import Shape
 
 _LAYOUT = ("chunks", "shards", "compressors", "filters", "fill_value")
+_HINTS = {"zarr_format": '; version="0.4" is Zarr v2', "labels": "; write_labels adds a label image"}
 _LABEL_FIELDS = ("colors", "properties")
 _METHODS = {
     False: ("mean", "Each item is the mean of those it covers in the level before; integers round halves to even."),
@@ -43,10 +44,10 @@ def write(
     store: Any,
     image: Any,
     *,
-    like: Image | None = None,
+    like: Image | Level | None = None,
     axes: str | Sequence[str | ome.Axis] | None = None,
-    scale: Iterable[float] | None = None,
-    translation: Iterable[float] | None = None,
+    scale: Iterable[float] | Mapping[str, float] | None = None,
+    translation: Iterable[float] | Mapping[str, float] | None = None,
     unit: str | None = None,
     channels: Sequence[str | ome.Channel] | None = None,
     name: str | None = None,
@@ -62,8 +63,8 @@ def write(
 ) -> Image:
     """Stores an array of any size, or an `Image` with its labels left out, and a pyramid of means, in one pass.
 
-    - `like` gives the axes, scale, translation, channels and name that are not given here. If it is a label
-      image, so is this, and it keeps its ids.
+    - `like`, an image or one of its levels, gives the axes, scale, translation, channels and name that are not given
+      here. If it is a label image, so is this, and it keeps its ids.
     - `axes` are names among t, c, z, y and x, or `Axis` objects. `unit` is that of space, such as "micrometer".
     - `levels` counts the arrays; by default they go on until none of space is longer than 256.
     - `halved_axes` are halved at every level. By default those with the finest spacing are, until all are alike.
@@ -72,9 +73,12 @@ def write(
     if version not in ome.FORMATS:
         raise ValueError(f"version must be one of {', '.join(map(repr, ome.FORMATS))}, not {version!r}")
     run = Run("ome.write", progress, memory_bytes)
-    like, values = (like or image, image[0]) if isinstance(image, Image) else (like, _as_values(image))
-    geometry = chosen_geometry(values, like, axes, unit, scale, translation).with_pyramid(levels, halved_axes)
-    model = image if isinstance(image, Image) else like
+    values, own = one_array(image), image if isinstance(image, Image | Level) else None
+    given = own if like is None else like
+    level = None if given is None else level_like(given, values, has_scale=scale is not None)
+    geometry = chosen_geometry(values, level, axes, unit, scale, translation).with_pyramid(levels, halved_axes)
+    like = None if level is None else level.image
+    model = own.image if isinstance(own, Level) else own or like
     about = None if model is None else model.label_metadata
     is_label = about is not None
     name = like.name if name is None and like is not None else name
@@ -82,7 +86,7 @@ def write(
     if isinstance(about, dict):
         fields["image-label"] = _own_version(version) | {key: about[key] for key in _LABEL_FIELDS if key in about}
     options = creation_options(layout, values)
-    place = place_in(store, path, True, storage_options)
+    place = place_for(store, path, storage_options)
     _write_levels(
         values, geometry, Destination(place, ome.FORMATS[version], None, overwrite), options, layout, is_label, run
     )
@@ -106,29 +110,37 @@ def write_labels(
     `labels` has the image's shape, but may lack its channel axis or have length 1 outside space. `colors` gives ids
     their red, green, blue and alpha, from 0 to 255. The other keywords are those of `write`.
     """
+    if not isinstance(image, Image):
+        raise TypeError(f'labels are added to the image from zarr_gpu.ome.open(store, "r+"), not to {image!r:.80}')
     image.group._check_writable()
-    run, values, version = Run("ome.write_labels", progress, memory_bytes), _as_values(labels), image.version
+    run, values, version = Run("ome.write_labels", progress, memory_bytes), one_array(labels), image.version
     path, geometry = ome.parse_path(name, "name"), geometry_of(image, tuple(values.shape))
     about = _own_version(version) | _colors(colors) | {"source": {"image": "../" * (2 + path.count("/"))}}
     fields = _multiscales(geometry, version, path, True) | {"image-label": about}
     options = creation_options(layout, values, image[0])
     folder, zarr_format = image.group._place.child("labels"), image.group.zarr_format
+    _check_label_path(path, folder)
     destination = Destination(folder.child(path), zarr_format, None, overwrite)
     _write_levels(values, geometry, destination, options, layout, True, run)
     change_attributes(destination.place, zarr_format, ome.as_attributes(version, fields), (), options.durable)
 
     def listed(attributes: Document) -> Document:
-        known = as_list(ome.ome_part(attributes).get("labels", []), "labels")
+        known = _label_paths(attributes)
         return attributes | ome.as_attributes(version, {"labels": known if path in known else [*known, path]})
 
     edit_attributes(folder, zarr_format, listed, options.durable)
     return Image(reopened(destination.place, options))
 
 
-def _as_values(image: Any) -> Any:
-    if not hasattr(image, "dtype"):
-        raise TypeError(f"an image is an array or a view, not {type(image).__name__}")
-    return as_source(image, None)
+def _check_label_path(path: str, folder: Place) -> None:
+    node = find_node(folder, ZARR_FORMATS)
+    for known in _label_paths(node.attributes) if node else ():
+        if f"{path}/".startswith(f"{known}/") != f"{known}/".startswith(f"{path}/"):
+            raise ValueError(f"{folder.name} has the label image {known!r}, and {path!r} would lie in it or hold it")
+
+
+def _label_paths(attributes: Document) -> list[Any]:
+    return as_list(ome.ome_part(attributes).get("labels", []), "labels")
 
 
 def _write_levels(
@@ -142,7 +154,8 @@ def _write_levels(
 ) -> None:
     source, place, zarr_format = block_source(values), destination.place, destination.zarr_format
     if unknown := layout.keys() - set(_LAYOUT):
-        raise TypeError(f"{run.label}() got an unexpected keyword argument {min(unknown)!r}")
+        hint = _HINTS.get(min(unknown), "")
+        raise TypeError(f"{run.label}() got an unexpected keyword argument {min(unknown)!r}{hint}")
     if source.dtype.kind not in ("iu" if is_label else "iuf") or source.dtype.itemsize > 8:
         kinds = "integers" if is_label else "integers or floats"
         raise TypeError(f"{place.name} must hold {kinds} of up to 64 bits, not {source.dtype}")
@@ -159,7 +172,7 @@ def _write_levels(
             place.child(str(level)),
             options,
             shape=shape,
-            **keywords | _grids(geometry, shape, source.dtype, zarr_format, layout),
+            **keywords | _grids(geometry, level, source.dtype, zarr_format, layout),
         )
         for level, shape in enumerate(geometry.shapes)
     ]
@@ -171,14 +184,16 @@ def _write_levels(
     run.start([job], replace(destination, root=root, members=members, durable=options.durable), [source])
 
 
-def _grids(
-    geometry: Geometry, shape: Shape, dtype: DType, zarr_format: Format, layout: dict[str, Any]
-) -> dict[str, Any]:
-    """Viewers show one time and channel at once, so automatic chunks and shards hold no more than that."""
+def _grids(geometry: Geometry, level: int, dtype: DType, zarr_format: Format, layout: dict[str, Any]) -> dict[str, Any]:
+    """Viewers show one time and channel at once, so automatic chunks and shards hold no more than that.
+
+    A shard of every level is in memory at once. Each is half the one before, so that their sum has a bound.
+    """
     if not is_auto(layout.get("chunks", "auto")) or not (layout.get("shards") is None or is_auto(layout["shards"])):
         return layout
     outside = sum(axis.type != "space" for axis in geometry.axes)
-    grids = choose_grids(shape[outside:], dtype, "auto", layout.get("shards", DEFAULT), may_shard=zarr_format == 3)
+    shape, shards = geometry.shapes[level][outside:], layout.get("shards", DEFAULT)
+    grids = choose_grids(shape, dtype, "auto", shards, zarr_format == 3, SHARD_BYTES >> level)
     outer = (1,) * outside + grids.stored.largest_shape
     chosen = (
         {"chunks": outer, "shards": None}

@@ -1,0 +1,36 @@
+"""What a user may pass as the values of a job."""
+
+from typing import Any
+
+from zarr_gpu.api.opening import open as open_node
+from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.new.sources import as_source
+from zarr_gpu.imaging.ome.reading import Image, Level
+
+
+def opened(source: Any) -> Any:
+    """A group, or something that can be sliced. A store is opened."""
+    if isinstance(source, Group):
+        return source
+    if isinstance(source, Level):
+        return source.array
+    if hasattr(source, "shape") and hasattr(source, "dtype"):
+        return as_source(source, None)
+    if isinstance(group := getattr(source, "group", None), Group):  # an OME-Zarr image, plate or series
+        return group
+    if type(source).__module__.startswith("xarray."):
+        raise TypeError("the source is one variable or a store; zarr_gpu.to_zarr writes a dataset")
+    holds_arrays = isinstance(source, dict) and any(hasattr(value, "dtype") for value in source.values())
+    if source is None or isinstance(source, list | tuple) or holds_arrays:
+        raise TypeError(
+            f"the source is an array, a view or a store (map_blocks takes a list), not {type(source).__name__}"
+        )
+    return open_node(getattr(source, "store_path", source))  # zarr-python's groups have one
+
+
+def one_array(source: Any) -> Any:
+    """An image stands for its finest level."""
+    found = source[0] if isinstance(source, Image) else opened(source)
+    if isinstance(found, Group):
+        raise TypeError(f"{found._place.name} is a group; pass one of its arrays, or the image from zarr_gpu.ome.open")
+    return found
