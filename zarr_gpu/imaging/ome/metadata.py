@@ -23,17 +23,22 @@ _WINDOW = ("min", "max", "start", "end")
 
 @dataclass(frozen=True)
 class Axis:
+    """An axis of an image, such as `Axis("x", "space", "micrometer")`."""
+
     name: str
     type: str | None = None  # "space", "time", "channel", or one's own
     unit: str | None = None
 
     @classmethod
     def named(cls, name: str) -> "Axis":
+        """With the type that t, c, z, y or x implies."""
         return cls(name, _TYPES_BY_NAME.get(name.lower()))
 
 
 @dataclass(frozen=True)
 class Channel:
+    """How a viewer shows a channel. `color` is RRGGBB in hexadecimal."""
+
     label: str | None = None
     color: str = "FFFFFF"
     window: tuple[float, float] | None = None  # the values that are shown as darkest and brightest
