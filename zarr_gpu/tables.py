@@ -1,7 +1,7 @@
 """Operations on the integer tables that every stage takes and returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,11 +52,15 @@ def sort_rows(columns: Sequence[Table], count: int) -> tuple[Table, Flags]:
     return order, run_starts(key[order])
 
 
-def cut_by_weight(weights: Values, limit: float) -> list[tuple[int, int]]:
-    """(begin, end) of successive groups of items, each as heavy as the limit allows and of at least one item."""
+def cut_by_weight(weights: Values, limit: float | Callable[[float], float]) -> list[tuple[int, int]]:
+    """(begin, end) of successive groups of items, each as heavy as the limit allows and of at least one item.
+
+    The limit may be a function of the weight before the group.
+    """
     through, groups, begin, before = weights.cumsum(dtype=float), [], 0, 0.0
     while begin < len(through):
-        end = max(int(through.searchsorted(before + limit, "right")), begin + 1)
+        room = limit(before) if callable(limit) else limit
+        end = max(int(through.searchsorted(before + room, "right")), begin + 1)
         groups.append((begin, end))
         begin, before = end, through[end - 1]
     return groups

@@ -75,15 +75,16 @@ class PieceCopier:
         return place.reshape(-1).view(np.uint8) if place.flags.c_contiguous else None
 
     def _store(self, key: Key, piece: Values) -> None:
-        if self._scaling is None and piece.dtype == self._values.dtype:
-            _assign(self._values, key, piece)
+        source, target = piece.dtype, self._values.dtype
+        if self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4)):
+            _assign(self._values, key, piece)  # nothing can overflow
             return
         with np.errstate(all="ignore"):
             if self._scaling is not None:
                 scale, offset = self._scaling
                 piece = piece.astype(scale.dtype) * scale[key]
                 piece += offset[key]
-            _assign(self._values, key, castable(piece, self._values.dtype))
+            _assign(self._values, key, castable(piece, target))
 
     def _pieces(self, row: int) -> Iterator[tuple[Key, Key]]:
         """The key into the chunk and the key into the values, for each of the chunk's pieces."""

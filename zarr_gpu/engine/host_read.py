@@ -1,9 +1,8 @@
 """The host route: each thread fetches a few chunks, decodes them and hands them on."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -22,8 +21,12 @@ from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
 from zarr_gpu.tables import Bytes, Shape, Table, Values, cut_by_weight
 from zarr_gpu.threads import check_cancelled, core_count, parallel_map
 
-# Decoded bytes per turn of a thread: enough to hide the cost of a fetch, and its stored bytes stay in the cache.
-BATCH_BYTES = 4 * MiB
+# The most decoded bytes in a thread's turn, which costs some 0.1 ms to start.
+BATCH_BYTES = 16 * MiB
+# Batches shrink to this share of that as the work runs out, so that the cores finish together.
+LAST_BATCH_SHARE = 8
+# Those of a slow store are smaller, so that decoding starts with the first answers.
+SLOW_BATCH_SHARE = 4
 # A slow store's batches grow by up to this factor, since each request costs the client and the server time.
 SLOW_BATCH_GROWTH = 4
 # A core decodes about as much as this many connections to an object store carry.
@@ -99,35 +102,36 @@ def _sink_for(job: Job) -> Sink:
 
 def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     sizes = [part.located.job.decoded_bytes[part.rows] for part, _ in parts]
-    total_bytes, largest_bytes = sum(int(size.sum()) for size in sizes), max(int(size.max()) for size in sizes)
-    in_flight = max(part.located.job.stored.store.concurrency for part, _ in parts)
-    cores = min(core_count(), total_bytes // THREAD_BYTES) if largest_bytes >= LEAST_PARALLEL_CHUNK_BYTES else 1
-    cores = max(cores, 1)
+    part_bytes, largest_bytes = [int(size.sum()) for size in sizes], max(int(size.max()) for size in sizes)
+    left_bytes, in_flight = sum(part_bytes), max(part.located.job.stored.store.concurrency for part, _ in parts)
+    cores = max(1, min(core_count(), left_bytes // THREAD_BYTES)) if largest_bytes >= LEAST_PARALLEL_CHUNK_BYTES else 1
     # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
-    batch_bytes = min(BATCH_BYTES, total_bytes // cores + largest_bytes - 1)
-    if in_flight:
-        batch_bytes = max(batch_bytes, min(total_bytes // (BATCHES_PER_CORE * cores), SLOW_BATCH_GROWTH * BATCH_BYTES))
+    most_bytes = BATCH_BYTES // SLOW_BATCH_SHARE if in_flight else BATCH_BYTES
+    least_bytes = min(
+        most_bytes if in_flight else BATCH_BYTES // LAST_BATCH_SHARE, left_bytes // cores + largest_bytes - 1
+    )
+    threads = max(1, min(max(cores, in_flight), SCRATCH_BYTES // (max(largest_bytes, most_bytes) + largest_bytes)))
     # Its many threads take turns at the cores, or they would push each other out of the caches.
     turn = threading.Semaphore(cores) if in_flight else nullcontext()
-    batches = [
-        partial(_decode_batch, Part(part.located, part.begin + begin, part.begin + end), sink, turn)
-        for (part, sink), size in zip(parts, sizes, strict=True)
-        for begin, end in _cut(part, size, batch_bytes)
-    ]
-    mean_bytes = max(total_bytes // len(batches), BATCH_BYTES)
-    # Fewer long batches keep as many bytes in flight.
-    in_flight = min(in_flight, max(in_flight * BATCH_BYTES // mean_bytes, BATCHES_PER_CORE * cores))
-    threads = min(max(cores, in_flight), SCRATCH_BYTES // (2 * max(largest_bytes, mean_bytes)))
-    parallel_map(lambda batch: batch(), batches, max(threads, 1))
+    batches = []
+    for (part, sink), size, own_bytes in zip(parts, sizes, part_bytes, strict=True):
+
+        def limit(done_bytes: float, left_bytes: int = left_bytes) -> float:
+            return max(least_bytes, min(most_bytes, (left_bytes - done_bytes) / (2 * cores - 1)))
+
+        cuts = [(0, len(size))] if own_bytes <= least_bytes else _cut(part, size, limit)
+        batches += [(Part(part.located, part.begin + begin, part.begin + end), sink) for begin, end in cuts]
+        left_bytes -= own_bytes
+    parallel_map(lambda batch: _decode_batch(*batch, turn), batches, threads)
 
 
-def _cut(part: Part, sizes: Table, batch_bytes: int) -> list[tuple[int, int]]:
+def _cut(part: Part, sizes: Table, limit: Callable[[float], float]) -> list[tuple[int, int]]:
     """Never within a shard that is fetched whole."""
     if not isinstance(part.located.within, Entries):
-        return cut_by_weight(sizes, batch_bytes)
+        return cut_by_weight(sizes, limit)
     firsts = np.flatnonzero(part.located.opens_request[part.rows])
     bounds = [*firsts.tolist(), len(sizes)]
-    return [(bounds[begin], bounds[end]) for begin, end in cut_by_weight(np.add.reduceat(sizes, firsts), batch_bytes)]
+    return [(bounds[begin], bounds[end]) for begin, end in cut_by_weight(np.add.reduceat(sizes, firsts), limit)]
 
 
 def _decode_batch(part: Part, sink: Sink, turn: AbstractContextManager[object], room_bytes: int | None = None) -> None:
