@@ -31,6 +31,7 @@ class PieceCopier:
         self._axes = [*axes, *(len(axes) + axis for axis in further)]
         self._values = values.transpose(self._dims)
         self._is_outer = len(picks) > 1 and all(len(kind.axes) == 1 for _, kind in picks)
+        self._scattered_shape: Shape | None = None  # chunks of one shape all lie in the values with the same strides
         self._scaling = None
         if scaling is not None and scaling.scale is not None and scaling.offset is not None:
             self._scaling = [self._spread(table, scaling) for table in (scaling.scale, scaling.offset)]
@@ -63,6 +64,8 @@ class PieceCopier:
 
     def place_of(self, row: int, shape: Shape, memory_axes: Shape) -> Bytes | None:
         """Given `may_hold_chunks`: the part of the values that is, byte for byte, the whole chunk, if any is."""
+        if shape == self._scattered_shape:
+            return None
         first, end = self._plan.first_piece[row : row + 2].tolist()
         if end - first != 1:
             return None
@@ -72,7 +75,10 @@ class PieceCopier:
                 return None
             key.append(target if run.axis is None else slice(target, target + count))
         place = self._values[(*key, ...)].transpose([self._axes.index(axis) for axis in memory_axes])
-        return place.reshape(-1).view(np.uint8) if place.flags.c_contiguous else None
+        if place.flags.c_contiguous:
+            return place.reshape(-1).view(np.uint8)
+        self._scattered_shape = shape
+        return None
 
     def _store(self, key: Key, piece: Values) -> None:
         source, target = piece.dtype, self._values.dtype

@@ -53,7 +53,6 @@ class ValuePainter(Painter):
             place = self._copier.place_of(row, shape, axes)
             if place is not None:
                 return arranged(place.view(dtype), shape, axes)
-            self._may_hold_chunks = False  # the other chunks lie in the values with the same strides
         return super().covered_chunk(row, editor)
 
 
