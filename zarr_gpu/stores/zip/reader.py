@@ -178,10 +178,11 @@ class ZipReader(Reader):
             self._read_into(directory.version, starts, sizes, buffer[: filling.used_bytes], threads)
         checkers = min(threads, 1 + filling.used_bytes // (2 * MiB))
         parallel_map(lambda row: format.check_entry(*row[:2], len(row[2]), format.checksum(row[2])), whole, checkers)
+        # An entry that claims to be empty has nothing to copy, but is checked like any other.
         compressed = [
             (names[index], copies)
             for index, entry in enumerate(entries)
-            if entry and entry.method != STORED and (copies := place(index, entry))
+            if entry and entry.method != STORED and ((copies := place(index, entry)) or not entry.size)
         ]
         expanders = max(threads, self._concurrency)
         parallel_map(lambda row: copy_from_stream(self._expand(directory, row[0]), row[1]), compressed, expanders)
