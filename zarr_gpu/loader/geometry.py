@@ -108,7 +108,7 @@ class Geometry:
         return self._allowed(np.minimum(low, high)), self._allowed(high)
 
     def check_room(self, volumes: Table) -> None:
-        for volume in volumes[(self.lowest > self.highest).any(axis=1)[volumes]][:1].tolist():
+        for volume in volumes[(self.lowest[volumes] > self.highest[volumes]).any(axis=1)][:1].tolist():
             raise ValueError(f"no patch fits within {self.describe(volume)}; pass pad= to fill what lies outside")
 
     def describe(self, volume: int) -> str:
