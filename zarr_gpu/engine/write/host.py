@@ -1,5 +1,6 @@
 """The host route: threads encode stretches of chunks and hand them to the sink."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
@@ -18,12 +19,16 @@ from zarr_gpu.threads import core_count
 MIN_STRETCH_BYTES, MAX_STRETCH_BYTES = 128 * KiB, 2 * MiB
 # A thread that waits for fsync leaves its core to another, and a journal commits those that wait together at once.
 _DURABLE_THREADS = 16
+# Objects of this size spend most of their time being encoded, and that many encoders would crowd the caches.
+_LARGE_OBJECT_BYTES, _LARGE_DURABLE_THREADS = 512 * KiB, 6
 
 
 def thread_count(stored: StoredArray) -> int:
     """Without fsync, only a few threads wait for their turn in a shard; more would crowd the caches."""
     cores = core_count()
-    threads = max(2 * cores, _DURABLE_THREADS) if stored.options.durable else cores + cores // 4
+    object_bytes = math.prod(stored.metadata.grid.largest_shape) * stored.metadata.dtype.itemsize
+    waiting = _DURABLE_THREADS if object_bytes < _LARGE_OBJECT_BYTES else _LARGE_DURABLE_THREADS
+    threads = max(2 * cores, waiting) if stored.options.durable else cores + cores // 4
     return max(threads, stored.store.concurrency)
 
 
