@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,10 +26,9 @@ from zarr_gpu.threads import check_cancelled, core_count, parallel_map
 BATCH_BYTES = 16 * MiB
 # Batches shrink to this share of that as the work runs out, so that the cores finish together.
 LAST_BATCH_SHARE = 8
-# Those of a slow store are smaller, so that decoding starts with the first answers.
+# Those of a slow store are this share of it, so that decoding starts with the first answers. In a long read they
+# grow to all of it, since each request costs the client and the server time.
 SLOW_BATCH_SHARE = 4
-# A slow store's batches grow by up to this factor, since each request costs the client and the server time.
-SLOW_BATCH_GROWTH = 4
 # A core decodes about as much as this many connections to an object store carry.
 BATCHES_PER_CORE = 4
 # Waking a thread takes about as long as decoding this much.
@@ -105,24 +105,40 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     part_bytes, largest_bytes = [int(size.sum()) for size in sizes], max(int(size.max()) for size in sizes)
     left_bytes, in_flight = sum(part_bytes), max(part.located.job.stored.store.concurrency for part, _ in parts)
     cores = max(1, min(core_count(), left_bytes // THREAD_BYTES)) if largest_bytes >= LEAST_PARALLEL_CHUNK_BYTES else 1
-    # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
-    most_bytes = BATCH_BYTES // SLOW_BATCH_SHARE if in_flight else BATCH_BYTES
-    least_bytes = min(
-        most_bytes if in_flight else BATCH_BYTES // LAST_BATCH_SHARE, left_bytes // cores + largest_bytes - 1
-    )
-    threads = max(1, min(max(cores, in_flight), SCRATCH_BYTES // (max(largest_bytes, most_bytes) + largest_bytes)))
-    # Its many threads take turns at the cores, or they would push each other out of the caches.
+    pace = _pace(left_bytes, largest_bytes, cores, in_flight)
+    # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
     turn = threading.Semaphore(cores) if in_flight else nullcontext()
     batches = []
     for (part, sink), size, own_bytes in zip(parts, sizes, part_bytes, strict=True):
-
-        def limit(done_bytes: float, left_bytes: int = left_bytes) -> float:
-            return max(least_bytes, min(most_bytes, (left_bytes - done_bytes) / (2 * cores - 1)))
-
-        cuts = [(0, len(size))] if own_bytes <= least_bytes else _cut(part, size, limit)
+        is_one_batch = own_bytes <= pace.least_bytes
+        cuts = [(0, len(size))] if is_one_batch else _cut(part, size, partial(pace.batch_bytes, left_bytes))
         batches += [(Part(part.located, part.begin + begin, part.begin + end), sink) for begin, end in cuts]
         left_bytes -= own_bytes
-    parallel_map(lambda batch: _decode_batch(*batch, turn), batches, threads)
+    affordable = SCRATCH_BYTES // (max(largest_bytes, pace.most_bytes) + largest_bytes)
+    parallel_map(lambda batch: _decode_batch(*batch, turn), batches, max(1, min(pace.threads, affordable)))
+
+
+class _Pace(NamedTuple):
+    """The bounds of a batch's decoded bytes, and how many batches are under way at once."""
+
+    least_bytes: int
+    most_bytes: int
+    threads: int
+
+    def batch_bytes(self, left_bytes: int, done_bytes: float) -> float:
+        return max(self.least_bytes, min(self.most_bytes, (left_bytes - done_bytes) / (2 * self.threads - 1)))
+
+
+def _pace(total_bytes: int, largest_bytes: int, cores: int, in_flight: int) -> _Pace:
+    core_bytes = total_bytes // cores + largest_bytes - 1
+    if not in_flight:
+        return _Pace(min(BATCH_BYTES // LAST_BATCH_SHARE, core_bytes), BATCH_BYTES, cores)
+    # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
+    short_bytes, enough = max(BATCH_BYTES // SLOW_BATCH_SHARE, 1), BATCHES_PER_CORE * cores
+    size = max(min(short_bytes, core_bytes), min(total_bytes // enough, BATCH_BYTES))
+    # Fewer long batches keep as many bytes in flight.
+    in_flight = min(in_flight, max(in_flight * short_bytes // max(size, short_bytes), enough))
+    return _Pace(size, size, max(cores, in_flight))
 
 
 def _cut(part: Part, sizes: Table, limit: Callable[[float], float]) -> list[tuple[int, int]]:
