@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
 from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, KiB
@@ -67,6 +68,9 @@ class Form:
             raise CorruptChunkError(f"holds {size} bytes, expected {self.size}")
         if size > self.limit:
             raise CorruptChunkError(f"holds {size} bytes, past the limit of {self.limit}")
+
+    def fits(self, sizes: Table) -> bool:
+        return bool(sizes.all() if self.size is None else (sizes == self.size).all())
 
     def conform(self, values: Values) -> Values:
         """The same memory with this form's type and shape."""
@@ -129,6 +133,18 @@ class Codec(ABC):
         `out`, if given, has `form.size` bytes, and may be filled and returned.
         """
 
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
+        """As `decode`, for chunks of the form `encoded`. `out`, if given, has a row for each.
+
+        None or any error leaves them to `decode`, which then says what is wrong with which.
+        """
+        if form.size is None:
+            return None
+        out = np.empty((len(batch.sizes), form.size), BYTE) if out is None else out
+        for chunk, row in zip(batch.chunks(), out, strict=True):
+            leave_in(row, form.conform(self.decode(encoded.conform(chunk), form, row)))
+        return Batch.of_rows(out)
+
     def encoded_bytes(self, decoded_bytes: Size) -> Size | None:
         """None where it depends on the values."""
         return None
@@ -173,6 +189,12 @@ def as_bytes(values: Values) -> Bytes:
     if values.ndim == 1 and values.dtype is BYTE and values.flags.c_contiguous:
         return values
     return values.ravel().view(BYTE)
+
+
+def leave_in(target: Bytes, values: Values) -> None:
+    """Copies the bytes of `values`, unless they were made in `target`."""
+    if not np.may_share_memory(values, target):
+        target[:] = as_bytes(values)
 
 
 def wrap(buffer: Any) -> Bytes:

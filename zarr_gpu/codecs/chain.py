@@ -1,13 +1,15 @@
 """A list of codecs, bound to a data type: chunks to bytes and back."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes
+from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, leave_in
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.raw import Raw
 from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
@@ -15,12 +17,20 @@ from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import CodecSpec
-from zarr_gpu.tables import Bytes, Shape, Values
+from zarr_gpu.tables import Bytes, Shape, Table, Values
 
 # Real chains have up to five codecs.
 MAX_CODECS = 64
 # A rectilinear grid may have any number of chunk shapes.
 CACHED_SHAPES = 1024
+# Checking a batch as a whole costs about as much as checking this many chunks one by one.
+LEAST_BATCH_CHUNKS = 8
+
+
+class BatchError(CorruptChunkError):
+    """The damage of a batch's chunk number `index`."""
+
+    index: int
 
 
 class Chain:
@@ -64,9 +74,43 @@ class Chain:
 
     def decode_into(self, data: Bytes, shape: Shape, target: Bytes) -> None:
         """Leaves the decoded bytes in `target`, which has exactly their size."""
-        values = self._decode(data, shape, target)
-        if not np.may_share_memory(values, target):
-            target[:] = as_bytes(values)
+        leave_in(target, self._decode(data, shape, target))
+
+    def decode_many(self, buffer: Bytes, offsets: Table, sizes: Table, shape: Shape, scratch: Bytes) -> Values:
+        """Chunks of one shape and a type of fixed size, along a new first axis. Raises `BatchError`.
+
+        `scratch` is contiguous, with a row of exactly the decoded size for each. The result may be a view of it or
+        of `buffer`.
+        """
+        batch, forms, rows = Batch(buffer, offsets, sizes), self.forms(shape), None
+        if len(sizes) >= LEAST_BATCH_CHUNKS:
+            with suppress(Exception):  # it comes again below, where its chunk is known
+                rows = self._decode_together(batch, forms, scratch)
+        if rows is None:
+            rows = self._decode_each(batch, shape, scratch)
+        chunks = rows.view(self.stored_dtype).reshape(len(rows), *forms[0].array_shape)
+        return chunks.transpose(0, *(axis + 1 for axis in self._to_array_axes))
+
+    def _decode_together(self, batch: Batch | None, forms: Sequence[Form], out: Bytes) -> Bytes | None:
+        position = len(self.stages)
+        while batch is not None and forms[position].fits(batch.sizes):
+            if not position:
+                return batch.rows()
+            position -= 1
+            batch = self.stages[position].decode_many(
+                batch, forms[position + 1], forms[position], None if position else out
+            )
+        return None
+
+    def _decode_each(self, batch: Batch, shape: Shape, out: Bytes) -> Bytes:
+        for index, (data, row) in enumerate(zip(batch.chunks(), out, strict=True)):
+            try:
+                self.decode_into(data, shape, row)
+            except CorruptChunkError as error:
+                damage = BatchError(str(error))
+                damage.index = index
+                raise damage from error.__cause__
+        return out
 
     def _decode(self, data: Bytes, shape: Shape, out: Bytes | None) -> Values:
         forms = self.forms(shape)

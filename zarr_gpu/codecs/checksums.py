@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import fastcrc
+import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -46,3 +48,10 @@ class Checksum(Codec):
         if found != expected:
             raise CorruptChunkError(f"is {found:#010x}, expected {expected:#010x}")
         return payload
+
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
+        sizes = batch.sizes - CHECKSUM_BYTES
+        payloads = Batch(batch.buffer, batch.offsets + (0 if self._at_end else CHECKSUM_BYTES), sizes)
+        stored = batch.peek(batch.offsets + sizes if self._at_end else batch.offsets, CHECKSUM_BYTES).view("<u4")
+        found = np.fromiter(map(self._compute, payloads.views()), np.uint32, len(sizes))
+        return payloads if sizes.min() >= 0 and (found == stored[:, 0]).all() else None

@@ -6,15 +6,17 @@ import threading
 import numpy as np
 import zstandard
 
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Flags, Values
 
 MAGIC = 0xFD2FB528
 SKIPPABLE_MAGIC = 0x184D2A50  # with any lowest four bits
 BLOCK_BYTES = 128 * KiB
+SINGLE_SEGMENT, HAS_CHECKSUM = 0x20, 0x04  # in a frame's descriptor; the latter is also the checksum's size
 RLE_BLOCK, COMPRESSED_BLOCK = 1, 2
 MIN_LEVEL, MAX_LEVEL = -131072, 22
 # A context grows with the level and the window, to hundreds of MiB. A thread keeps only a small one.
@@ -67,6 +69,32 @@ class Zstd(Codec):
             _contexts.decoder = context
         return out[:size]
 
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
+        """Small chunks go to the library as one run of frames, where it holds each frame to the size it declares."""
+        if form.size is None or form.size > BLOCK_BYTES:
+            return super().decode_many(batch, encoded, form, out)
+        others = batch.take(~_is_one_block(batch, form.size))
+        if any(measure(data) != (form.size, form.size) for data in others.views()):
+            return super().decode_many(batch, encoded, form, out)
+        out = np.empty((len(batch.sizes), form.size), BYTE) if out is None else out
+        # zstandard takes the GIL back after each frame.
+        require("numcodecs.zstd").decompress(batch.joined(), out)
+        return Batch.of_rows(out)
+
+
+def _is_one_block(batch: Batch, decoded_bytes: int) -> Flags:
+    """Which chunks are what libzstd makes of so few bytes: one frame that declares them, with one block."""
+    code = (decoded_bytes >= 256) + (decoded_bytes >= 256 + (1 << 16))
+    size_field = (decoded_bytes - 256 * (code == 1)).to_bytes(1 << code, "little")
+    header = wrap(struct.pack("<IB", MAGIC, code << 6 | SINGLE_SEGMENT) + size_field)
+    found = batch.peek(batch.offsets, len(header) + 3)
+    checksum_bytes = found[:, 4] & HAS_CHECKSUM
+    found[:, 4] ^= checksum_bytes
+    block = found[:, -3:] @ (1, 1 << 8, 1 << 16)
+    is_last_and_no_run = block & 3 == 1
+    ends_chunk = found.shape[1] + (block >> 3) + checksum_bytes == batch.sizes
+    return (found[:, :-3] == header).all(axis=1) & is_last_and_no_run & ends_chunk
+
 
 def measure(data: memoryview) -> tuple[int, int]:
     """The least and the most bytes that `data` decodes to.
@@ -93,7 +121,7 @@ def measure(data: memoryview) -> tuple[int, int]:
 
 def _measure_frame(data: memoryview, position: int, descriptor: int) -> tuple[int, int, int]:
     """From just after the descriptor: the frame's end, and the bounds of its size."""
-    single_segment = descriptor >> 5 & 1
+    single_segment = bool(descriptor & SINGLE_SEGMENT)
     position += 1 - single_segment + (0, 1, 2, 4)[descriptor & 3]
     width = (single_segment, 2, 4, 8)[descriptor >> 6]
     declared = int.from_bytes(data[position : position + width], "little") + 256 * (width == 2)
@@ -111,4 +139,4 @@ def _measure_frame(data: memoryview, position: int, descriptor: int) -> tuple[in
         if not least <= declared <= most:
             raise CorruptChunkError(f"frame declares {declared} bytes, which its blocks cannot hold")
         least = most = declared
-    return position + (descriptor & 4), least, most
+    return position + (descriptor & HAS_CHECKSUM), least, most

@@ -1,0 +1,53 @@
+"""Many chunks in one buffer, for codecs that handle them together."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zarr_gpu.tables import Bytes, Table, Values, run_starts
+
+
+class Batch(NamedTuple):
+    """At least one chunk. They lie within `buffer`, which is contiguous, in any order."""
+
+    buffer: Bytes
+    offsets: Table
+    sizes: Table
+
+    @classmethod
+    def of_rows(cls, rows: Values) -> "Batch":
+        buffer = rows.ravel().view(np.uint8)
+        size = len(buffer) // len(rows)
+        return cls(buffer, np.arange(len(rows)) * size, np.full(len(rows), size))
+
+    def take(self, rows: Values) -> "Batch":
+        return Batch(self.buffer, self.offsets[rows], self.sizes[rows])
+
+    def chunks(self) -> list[Bytes]:
+        return _slices(self.buffer, self.offsets, self.offsets + self.sizes)
+
+    def views(self) -> list[memoryview]:
+        """As `chunks`. These are quicker to make, and for a library to take."""
+        return _slices(self.buffer.data, self.offsets, self.offsets + self.sizes)
+
+    def peek(self, positions: Table, size: int) -> Bytes:
+        """`size` bytes from each position in the buffer, along a new last axis. Those outside it are arbitrary."""
+        return self.buffer.take(positions[..., None] + np.arange(size), mode="clip")
+
+    def joined(self) -> Bytes:
+        """The chunks back to back, which takes no copy if they lie so."""
+        stops = self.offsets + self.sizes
+        opens = run_starts(stops - self.sizes.cumsum())
+        runs = _slices(self.buffer.data, self.offsets[opens], stops[np.append(opens[1:], True)])
+        return np.frombuffer(runs[0] if len(runs) == 1 else b"".join(runs), np.uint8)
+
+    def rows(self) -> Bytes:
+        """Chunks of one size as a matrix, which takes no copy if they are evenly spaced."""
+        steps, size = self.offsets[1:] - self.offsets[:-1], int(self.sizes[0])
+        if len(steps) and steps[0] >= size and (steps == steps[0]).all():
+            return np.ndarray((len(self.sizes), size), np.uint8, self.buffer, self.offsets[0], (steps[0], 1))
+        return np.ndarray((len(self.buffer) - size + 1, size), np.uint8, self.buffer, 0, (1, 1))[self.offsets]
+
+
+def _slices(buffer: Any, starts: Table, stops: Table) -> list[Any]:
+    return [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
