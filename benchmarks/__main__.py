@@ -19,6 +19,7 @@ from benchmarks.workloads import SIZES
 from zarr_gpu.errors import ZarrError
 from zarr_gpu.threads import core_count
 
+PEERS = ("zarr-python", "zarrs", "tensorstore")
 PEER_PACKAGES = ("zarr", "zarrs", "tensorstore")
 
 
@@ -31,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (ZarrError, ValueError, OSError) as error:
         parser.error(str(error))
     size = SIZES[arguments.size or ("full" if memory.gpu else "small")]
+    peers = [peer for peer in installed_peers() if peer.library in arguments.peers]
     with scratch as folder, memory.gpu.activate() if memory.gpu else nullcontext():
-        bench = Bench(size, memory, installed_peers(), Path(folder).resolve(), arguments.rows)
+        bench = Bench(size, memory, peers, Path(folder).resolve(), arguments.rows)
         try:
             for line in report(bench, arguments.only):
                 print(line, flush=True)
@@ -46,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--size", choices=SIZES, help="arrays of 128 MiB or 2 GiB; by default full only on a GPU")
     parser.add_argument("--only", nargs="+", choices=suites, default=suites, metavar="SUITE", help=", ".join(suites))
     parser.add_argument("--rows", nargs="+", default=[], metavar="TEXT", help="only rows with this in their names")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="only these peers")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--folder", help="where to make the stores; by default the temporary folder")
     return parser

@@ -1,6 +1,7 @@
 """What the suites share: the data, the stores that hold it, and the contenders."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,8 @@ class Bench:
         if layout_name not in self._datasets:
             location, values = self.empty_store(layout_name, layout_name), self.values(layout_name)
             if self.referee:
-                self.referee.write(location, values, durable=True)
+                self.referee.write(location, values, durable=False)
+                os.sync()
             else:
                 self.open(location, mode="r+", encode="host")[...] = values
             self._datasets[layout_name] = Dataset(location, values)

@@ -13,6 +13,8 @@ Field: TypeAlias = Callable[[Shape, np.random.Generator], np.ndarray]
 
 # A field needs several float temporaries, so large arrays are made in slabs of about this many elements.
 SLAB_ELEMENTS = 1 << 22
+# An array of one axis is a picture of this width, line after line.
+LINE = 1024
 
 
 def microscopy(shape: Shape, rng: np.random.Generator) -> np.ndarray:
@@ -33,8 +35,32 @@ def labels(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     return (np.maximum(region, 0) * 2654435761 % 5000).astype("uint32")
 
 
+def photographs(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """uint8 pictures: smooth shading and a little grain."""
+    return np.clip(128 + 40 * _smooth(shape, 64, rng) + rng.integers(0, 4, shape, "uint8"), 0, 254).astype("uint8")
+
+
+def simulation(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """float64 fields that were computed in single precision."""
+    return _smooth(shape, 32, rng).astype("float64")
+
+
+def noise(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """uint16 that does not compress."""
+    return rng.integers(0, 0xFFFF, shape, "uint16")
+
+
+def rare_frames(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """One camera frame in 32, and the fill value in place of the others."""
+    frames = np.zeros(shape, "uint16")
+    frames[::32] = microscopy(frames[::32].shape, rng)
+    return frames
+
+
 def generate(field: Field, shape: Shape) -> np.ndarray:
-    """The same values on every run. `shape` has two axes or more."""
+    """The same values on every run."""
+    if len(shape) == 1:
+        return generate(field, (-(-shape[0] // LINE), LINE)).ravel()[: shape[0]]
     depth = max(1, SLAB_ELEMENTS // math.prod(shape[1:]))
 
     def slab(start: int) -> np.ndarray:

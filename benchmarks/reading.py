@@ -59,6 +59,30 @@ def boxes_row(bench: Bench, name: str, dataset: Dataset, boxes: Boxes) -> Row:
     return Row(name, "boxes/s", boxes.count, trials, destination.is_right)
 
 
+def window_row(bench: Bench, name: str, windows: Boxes) -> Row:
+    """Each window is in place, on the GPU too, before the next is asked for."""
+    memory, dataset = bench.memory, bench.dataset(windows.layout)
+    selections = windows.selections(dataset.values.shape)
+    destination = Destination(memory, np.stack([dataset.values[window] for window in selections]))
+    outs = [destination.array[number] for number in range(len(selections))]
+
+    def ours(array: Any) -> Any:
+        for selection, out in zip(selections, outs, strict=True):
+            memory.wait(array.read(selection, out=out))
+        return destination.array
+
+    def theirs(peer: Peer, array: Any) -> Any:
+        for selection, host, out in zip(selections, destination.host, outs, strict=True):
+            peer.read(array, [selection], [host])
+            if memory.gpu:
+                memory.upload(host, out)
+                memory.wait()
+        return destination.array
+
+    trials = read_trials(bench, dataset.location, destination, ours, theirs)
+    return Row(name, "us", len(selections), trials, destination.is_right)
+
+
 def read_trials(
     bench: Bench,
     location: Location,

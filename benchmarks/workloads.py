@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.fields import Field, Shape, labels, microscopy, weather
+from benchmarks.fields import Field, Shape, labels, microscopy, noise, photographs, rare_frames, simulation, weather
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Layout:
     codec: str
     shards: Shape | None = None
     zarr_format: int = 3
+    order: str = "C"  # in v2
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,26 @@ WHOLE_READS = {
     "gzip-1M": Layout(microscopy, CUBE, (32, 128, 128), "gzip"),
 }
 
+# Unless the name says otherwise, a chunk is a file of 1 MiB of zstd. These have the same size in every run.
+ODD_LAYOUTS = {
+    "1-D": Layout(weather, (1 << 24,), (1 << 18,), "zstd"),
+    "5-D": Layout(microscopy, (8, 4, 16, 256, 256), (2, 2, 8, 128, 128), "zstd"),
+    "uint8": Layout(photographs, (64, 1024, 1024), (16, 256, 256), "zstd"),
+    "float64": Layout(simulation, (32, 512, 512), (8, 128, 128), "zstd"),
+    "4 KiB chunks in shards": Layout(microscopy, (32, 512, 512), (8, 16, 16), "zstd", (32, 256, 256)),
+    "64 MiB chunks": Layout(microscopy, (64, 1024, 1024), (32, 1024, 1024), "zstd"),
+    "100,000 files of 512 bytes": Layout(microscopy, (4000, 6400), (16, 16), "zstd"),
+    "mostly missing": Layout(rare_frames, (2048, 128, 128), (1, 128, 128), "zstd"),
+    "incompressible": Layout(noise, (128, 512, 512), (32, 128, 128), "zstd"),
+    "uncompressed": Layout(microscopy, (128, 512, 512), (32, 128, 128), "none"),
+    "order F": Layout(microscopy, (128, 512, 512), (32, 128, 128), "blosc-lz4", zarr_format=2, order="F"),
+}
+
 # Each array is 2 GiB.
 FULL = Size(
     "full",
     layouts=WHOLE_READS
+    | ODD_LAYOUTS
     | {
         "zstd-64K-table": Layout(microscopy, (1 << 20, 1024), (32, 1024), "zstd", (1 << 15, 1024)),
         "zstd-16M-dates": Layout(weather, (128, 2048, 2048), (1, 2048, 2048), "zstd"),
@@ -95,7 +112,7 @@ def _halved(layout: Layout, times: int) -> Layout:
 SMALL = replace(
     FULL,
     name="small",
-    layouts={name: _halved(layout, 4) for name, layout in FULL.layouts.items()},
+    layouts={name: _halved(layout, 4) for name, layout in FULL.layouts.items()} | ODD_LAYOUTS,
     crops={name: replace(boxes, count=max(2, boxes.count // 16)) for name, boxes in FULL.crops.items()},
     remote_crops=replace(FULL.remote_crops, count=16),
     trial_seconds=3,
@@ -117,7 +134,7 @@ def _v2(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
         "chunks": layout.chunks,
         "dtype": dtype.str,
         "fill_value": 0,
-        "order": "C",
+        "order": layout.order,
         "filters": None,
         "compressor": compressors[layout.codec],
     }
@@ -132,7 +149,7 @@ def _v3(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
         ),
     }
     little_endian = _named("bytes", endian="little")
-    codecs = [little_endian, compressors[layout.codec]]
+    codecs = [little_endian] if layout.codec == "none" else [little_endian, compressors[layout.codec]]
     if layout.shards:
         index_codecs = [little_endian, {"name": "crc32c"}]
         codecs = [_named("sharding_indexed", chunk_shape=layout.chunks, codecs=codecs, index_codecs=index_codecs)]

@@ -13,14 +13,14 @@ from benchmarks.harness import OURS, Row, Trial, WrongValuesError, comparison, r
 from benchmarks.memory import Memory
 from benchmarks.peers import Tensorstore, installed_peers
 from benchmarks.suites import suite_names
-from benchmarks.workloads import FULL, SMALL, Boxes
+from benchmarks.workloads import FULL, ODD_LAYOUTS, SMALL, Boxes
 from zarr_gpu.array import Array
 
 
 def tiny(layout):
     rank = len(layout.shape)
     shards = layout.shards and (8, 16, 16)[-rank:]
-    return replace(layout, shape=(8, 16, 32)[-rank:], chunks=(8, 8, 16)[-rank:], shards=shards)
+    return replace(layout, shape=(2, 2, 8, 16, 32)[-rank:], chunks=(1, 2, 8, 8, 16)[-rank:], shards=shards)
 
 
 def few(boxes):
@@ -121,7 +121,7 @@ def test_the_ratio_is_to_the_fastest_peer(scripted, unit, figures):
 
 @pytest.mark.parametrize(("size", "nbytes"), [(FULL, 2 << 30), (SMALL, 128 << 20)], ids=["full", "small"])
 def test_arrays_have_the_stated_size_and_hold_their_boxes(size, nbytes):
-    for layout in size.layouts.values():
+    for layout in (layout for name, layout in size.layouts.items() if name not in ODD_LAYOUTS):
         assert np.prod(layout.shape) * layout.field((2, 2), np.random.default_rng(0)).itemsize == nbytes
     for boxes in (*size.crops.values(), size.window, size.remote_crops):
         shape = size.layouts[boxes.layout].shape
