@@ -12,8 +12,10 @@ import zarr_gpu.codecs.device
 import zarr_gpu.engine
 from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
+from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
+from zarr_gpu.engine.write import casts
 from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.integrations.xarray import unpacking
 from zarr_gpu.loader.cast import as_dtype
@@ -31,6 +33,8 @@ def all_programs():
     gathers += [("u1", "f2", np.dtype("f4")), ("i8", "f8", np.dtype("f8"))]
     for source, target, working in gathers:
         kernel_for(np.dtype(source), np.dtype(target), working)
+    for pair in ("f4:u1", "f8:f2", "c8:i8"):
+        casts.kernel_for(*map(number_code, pair.split(":")))
     for name in ("bool", "int16", "float16", "bfloat16", "float32", "complex128"):
         spread_kernel(as_dtype(name))
     for name in ("uint8", "uint16", "int64", "float16", "float32", "float64"):

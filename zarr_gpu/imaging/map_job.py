@@ -10,10 +10,11 @@ import numpy as np
 from zarr_gpu.cuda.arrays import as_array, export, gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, usual_block_bytes
-from zarr_gpu.engine.blocks.sources import Source, assign, new_block
+from zarr_gpu.engine.blocks.sources import Source, new_block
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, items_with_halo, shape_of, within
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.unreadable import unreadable
+from zarr_gpu.engine.write.casts import assign
 from zarr_gpu.imaging.tiles import Tile, around, fixed_tiles, host_tiles, whole_tile
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.tables import Shape

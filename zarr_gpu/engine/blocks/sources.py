@@ -5,13 +5,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
+from zarr_gpu.cuda.arrays import as_array
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.blocks.boxes import cell_shape, is_strided
 from zarr_gpu.engine.blocks.tiling import Box
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.results import prepare_selection
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.casts import assign
 from zarr_gpu.metadata.dtypes import DType, native
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
@@ -86,13 +87,3 @@ def block_source(data: Any) -> Source:
 def new_block(shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
     """On the GPU, for its current stream, if it can hold the type."""
     return gpu.empty(shape, dtype) if gpu is not None and gpu.holds(dtype) else np.empty(shape, dtype)
-
-
-def assign(out: Any, values: Any) -> None:
-    """`out[...] = values`, wherever each of them is."""
-    if is_device_array(out) and not is_device_array(values):
-        gpu_of(out).upload(values, out)
-    elif is_device_array(values) and not is_device_array(out):
-        out[...] = gpu_of(values).download(values)
-    else:
-        out[...] = values

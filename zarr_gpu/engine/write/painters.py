@@ -1,10 +1,12 @@
 """Where the host finds the new values of a chunk."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 
 from zarr_gpu.engine.host_gather import PieceCopier
+from zarr_gpu.engine.write.casts import may_saturate, saturated
 from zarr_gpu.engine.write.chunks import ChunkEditor, arranged
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.limits import KiB
@@ -31,18 +33,34 @@ class Painter(ABC):
         """A painter of these rows that stays valid after their wave."""
         return self
 
+    def _paint_image(self, row: int, chunk: Values, image: Values) -> None:
+        """`image` is a chunk of another type that has the row's new values in their places."""
+        written: Values | bool = True
+        if self._job.needs_fill[row]:
+            written = np.zeros_like(chunk, bool)
+            self._marker.scatter(row, written)
+        with np.errstate(all="ignore"):
+            np.copyto(chunk, saturated(image, chunk.dtype), "unsafe", written)
+
+    @cached_property
+    def _marker(self) -> PieceCopier:
+        return PieceCopier(self._job.plan, np.broadcast_to(True, self._job.plan.shape))
+
 
 class ValuePainter(Painter):
     """From a NumPy array of the plan's shape."""
 
     def __init__(self, job: Job, values: Values) -> None:
         super().__init__(job)
-        self._copier, self._casts = PieceCopier(job.plan, values), values.dtype != job.stored.metadata.dtype
+        self._copier, self._dtype = PieceCopier(job.plan, values), values.dtype
         self._may_hold_chunks = self._copier.may_hold_chunks(job.stored.metadata.dtype)
 
     def paint(self, row: int, chunk: Values) -> None:
-        if not self._casts:
+        if self._dtype == chunk.dtype:
             return self._copier.scatter(row, chunk)
+        if may_saturate(self._dtype, chunk.dtype):
+            self._copier.scatter(row, image := np.zeros_like(chunk, self._dtype))
+            return self._paint_image(row, chunk, image)
         with np.errstate(all="ignore"):  # a warning that is made an error must not end the write half-way
             self._copier.scatter(row, chunk)
 
@@ -75,15 +93,9 @@ class ImagePainter(Painter):
     def __init__(self, job: Job, images: dict[int, Values]) -> None:
         super().__init__(job)
         self._images = images
-        self._marker = PieceCopier(job.plan, np.broadcast_to(True, job.plan.shape))
 
     def paint(self, row: int, chunk: Values) -> None:
-        written: Values | bool = True
-        if self._job.needs_fill[row]:
-            written = np.zeros_like(chunk, bool)
-            self._marker.scatter(row, written)
-        with np.errstate(all="ignore"):
-            np.copyto(chunk, self._images[row], "unsafe", written)
+        self._paint_image(row, chunk, self._images[row])
 
     def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
         image = self._images[row]

@@ -8,6 +8,7 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
 from zarr_gpu.engine.job import field_dtype
+from zarr_gpu.engine.write.casts import may_saturate, saturated
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Values
 
@@ -19,7 +20,7 @@ def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
     if hasattr(values, "_stored"):
         values = values.read()  # whole, as it may be a part of the array that is about to change
     if isinstance(values, np.generic):
-        return _assigned(values, (), dtype)
+        return _with_floats_saturated(_assigned(values, (), dtype), values)
     if not isinstance(values, np.ndarray) and (is_device_array(values) or hasattr(values, "__dlpack__")):
         values = as_array(values)
     elif hasattr(values, "__array__"):
@@ -27,7 +28,7 @@ def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
     elif dtype.kind == "O" and not isinstance(values, str | bytes):
         return _assigned(values, selection.shape, dtype)  # the target's rank decides which sequences are items
     else:
-        return np.array(values, dtype)
+        return _with_floats_saturated(np.array(values, dtype), values)
     if values.dtype == dtype:
         return values
     if _is_numeric(values.dtype) and _is_numeric(dtype):
@@ -39,7 +40,9 @@ def field_values(
     values: Any, dtype: np.dtype[Any], field: str | list[str], selection: Selection, plan_shape: Shape
 ) -> dict[str, Values]:
     """Each field's values on the host, with the plan's shape and then the field's own."""
-    values = whole_on_host(assignable(values, field_dtype(dtype, field).base, selection))
+    wanted = field_dtype(dtype, field).base
+    values = assignable(values, wanted, selection)
+    values = np.broadcast_to(saturated(_distinct_on_host(values), wanted), values.shape)
     columns = {field: values} if isinstance(field, str) else {name: values[name] for name in field}
     return {
         name: broadcast(column, selection.shape + dtype[name].shape, plan_shape + dtype[name].shape)
@@ -75,6 +78,14 @@ def _distinct_on_host(values: Any) -> Values:
 def _assigned(values: Any, shape: Shape, dtype: np.dtype[Any], key: Any = ...) -> Values:
     result = np.empty(shape, dtype)
     result[key] = values
+    return result
+
+
+def _with_floats_saturated(result: Values, given: Any) -> Values:
+    """`result` is NumPy's cast of a scalar or a list. It refuses Python's floats out of range, but not all its own."""
+    if result.dtype.kind in "iu" and may_saturate((given := np.asarray(given)).dtype, result.dtype):
+        is_near = np.abs(result - given.real.astype(np.float64)) <= 1  # a list's large integers stay exact
+        return np.where(is_near, result, saturated(given, result.dtype).astype(result.dtype))
     return result
 
 

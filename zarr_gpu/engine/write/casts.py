@@ -1,0 +1,69 @@
+"""Assignment between arrays in memory that gives the same values on the host and on the device.
+
+NumPy and CuPy each leave a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.cuda.arrays import address_of, gpu_of, is_device_array
+from zarr_gpu.cuda.numbers import number_code
+from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.engine.target import castable
+from zarr_gpu.tables import Values
+
+_MAX_AXES, _THREADS = 64, 256
+
+
+class _Converting(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("source", "target", "count", "rank")),
+        ("shape", ctypes.c_uint64 * _MAX_AXES),
+        *((name, ctypes.c_int64 * _MAX_AXES) for name in ("source_strides", "target_strides")),
+    )
+
+
+@cache
+def kernel_for(source_code: int, target_code: int) -> Kernel:
+    constants = {"FROM": source_code, "TO": target_code, "MAX_AXES": _MAX_AXES, "THREADS": _THREADS}
+    return Program(["numbers.cu", "convert.cu"], constants).kernel("convert_items", _Converting)
+
+
+def may_saturate(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    return target.kind in "iu" and (source.kind in "fc" or "float" in source.type.__name__)  # ml_dtypes have no kind
+
+
+def saturated(values: Values, dtype: np.dtype[Any]) -> Values:
+    """Values that NumPy casts to `dtype` as the device does."""
+    if not (may_saturate(values.dtype, dtype) and values.size):
+        return values
+    real, limits = values.real.astype(np.promote_types(values.real.dtype, np.float32), copy=False), np.iinfo(dtype)
+    return real if limits.min <= float(real.min()) and float(real.max()) < limits.max + 1 else castable(real, dtype)
+
+
+def assign(out: Any, values: Any) -> None:
+    """`out[...] = values`, wherever each of them is. They have one shape."""
+    if is_device_array(values) and is_device_array(out) and gpu_of(values) is gpu_of(out):
+        return _assign_on_device(out, values)
+    values = saturated(gpu_of(values).download(values) if is_device_array(values) else values, out.dtype)
+    with np.errstate(all="ignore"):
+        if is_device_array(out):
+            gpu_of(out).upload(values, out)
+        else:
+            out[...] = values
+    return None
+
+
+def _assign_on_device(out: Any, values: Any) -> None:
+    gpu = gpu_of(out)
+    with gpu.activate():
+        if values.dtype == out.dtype:
+            out[...] = values
+            return
+        kernel = kernel_for(number_code(values.dtype), number_code(out.dtype))
+        fields = {"source": address_of(values), "target": address_of(out), "count": out.size, "rank": out.ndim}
+        fields |= {"shape": out.shape, "source_strides": values.strides, "target_strides": out.strides}
+        kernel.launch(gpu, gpu.current_stream(), -(-out.size // _THREADS), _THREADS, 0, kernel.pack(fields))
