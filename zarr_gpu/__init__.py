@@ -24,14 +24,14 @@ from zarr_gpu.errors import (
     ZarrError,
 )
 from zarr_gpu.group import Group
-from zarr_gpu.imaging import ome
-from zarr_gpu.imaging.copying import copy
-from zarr_gpu.imaging.mapping import map_blocks
-from zarr_gpu.integrations.dask import from_dask, to_dask
 from zarr_gpu.stores import DiskCache, GpuDirectStore, LocalStore, MemoryStore, Store, ZipStore
 from zarr_gpu.views import View, read_many
 
 if TYPE_CHECKING:
+    from zarr_gpu.imaging import ome
+    from zarr_gpu.imaging.copying import copy
+    from zarr_gpu.imaging.mapping import map_blocks
+    from zarr_gpu.integrations.dask import from_dask, to_dask
     from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
     from zarr_gpu.integrations.zarr_python.pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
     from zarr_gpu.loader.cast import Cast
@@ -55,6 +55,11 @@ _LAZY = {
     "Sampler": "loader.requests",
     "Windows": "loader.windows",
     "read_sparse": "loader.sparse",
+    "copy": "imaging.copying",
+    "map_blocks": "imaging.mapping",
+    "ome": "imaging.ome",
+    "from_dask": "integrations.dask",
+    "to_dask": "integrations.dask",
     "ZarrGpuCodecPipeline": "integrations.zarr_python.pipeline",
     "to_zarr": "integrations.xarray.writing",
 }
@@ -63,7 +68,12 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    module = import_module(f"{__name__}.{_LAZY[name]}")
+    return module if name == "ome" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -6,7 +6,6 @@ import os
 import site
 import sys
 import sysconfig
-import uuid
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -98,7 +97,7 @@ def is_same_node(source: Place, target: Place) -> bool:
     twin = node and find_node(source, [node.zarr_format])
     if not (node and twin) or any(twin.document.get(key) != node.document.get(key) for key in _TELLING_FIELDS):
         return False
-    probe = f"zarr_gpu_probe/{uuid.uuid4().hex}"
+    probe = f"zarr_gpu_probe/{os.urandom(16).hex()}"
     change_attributes(target, node.zarr_format, {probe: True}, (), durable=False)
     try:
         twin = find_node(source, [node.zarr_format])
