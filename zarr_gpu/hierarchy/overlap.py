@@ -1,11 +1,8 @@
 """Whether two handles lead to the same stored objects, however each was opened."""
 
-import functools
 import gc
 import os
-import site
 import sys
-import sysconfig
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -20,6 +17,7 @@ from zarr_gpu.stores.resolve import open_store
 # These lead on to the whole program.
 _OPAQUE = (type, ModuleType, FrameType)
 _OPAQUE_PACKAGES = ("asyncio", "concurrent", "distributed", "logging", "threading")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # Of a v2 or v3 document. Nodes that differ in one of them are not the same.
 _TELLING_FIELDS = ("node_type", "shape", "data_type", "dtype", "chunk_grid", "chunks")
 
@@ -65,12 +63,10 @@ def is_installed(module: ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
     file = getattr(module, "__file__", None)
-    return file is None or module.__name__.partition(".")[0] == "zarr_gpu" or file.startswith(_package_folders())
-
-
-@functools.cache
-def _package_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    if file is None or module.__name__.partition(".")[0] == "zarr_gpu":
+        return True
+    # By the folder's name, since a .pth file or PYTHONPATH may add the packages of another environment.
+    return file.startswith(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
 def holds(outer: Place, inner: Place) -> bool:

@@ -5,6 +5,7 @@ import re
 import sys
 from typing import Any, TypeAlias
 
+import ml_dtypes  # at once, as it teaches NumPy names such as "bfloat16", which users give as a dtype
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
@@ -51,8 +52,6 @@ def native(dtype: DType) -> DType:
 
 
 def _small_type(name: str) -> DType | None:
-    import ml_dtypes
-
     return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
 

@@ -3,7 +3,6 @@
 A block's name includes its object's size and version, so blocks of two versions cannot be mistaken for each other.
 """
 
-import hashlib
 import struct
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -35,6 +34,8 @@ class Entries:
         self._folder, self._origin = folder, origin
 
     def _name(self, *parts: object) -> bytes:
+        import hashlib  # loads OpenSSL, which would slow every import of the library
+
         return hashlib.blake2b(repr((self._origin, BLOCK_BYTES, parts)).encode(), digest_size=NAME_BYTES).digest()
 
     def head(self, key: str) -> Head | None:
