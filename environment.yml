@@ -8,7 +8,6 @@ dependencies:
   - cramjam
   - fsspec
   - numcodecs
-  - httptools
   - numpy
   - python-isal
   - zstandard
