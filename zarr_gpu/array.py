@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.cache.chunk_cache import ChunkCache
+from zarr_gpu.engine.replacement import check_document
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.hierarchy import resizing
@@ -22,6 +23,7 @@ from zarr_gpu.hierarchy.reports import printable
 from zarr_gpu.hierarchy.separators import with_actual_separator
 from zarr_gpu.hierarchy.stored_arrays import with_documents
 from zarr_gpu.metadata.fields import Document
+from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
@@ -59,6 +61,10 @@ class Array(ArrayDescription, Handle):
 
     def _with_options(self, options: Options) -> Self:
         return type(self)(replace(self._opened, options=options))
+
+    def _check_same(self, node: NodeMetadata) -> None:
+        super()._check_same(node)
+        check_document(self._stored, node.document)
 
     def _remember(self, document: Document, attributes: Document) -> None:
         self._opened = self._stored = with_documents(self._stored, document, attributes)

@@ -8,6 +8,7 @@ import numpy as np
 
 from zarr_gpu.array import Array
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
 from zarr_gpu.hierarchy.catalog import Catalog
@@ -246,11 +247,12 @@ class Group(Handle):
     def __delitem__(self, name: str) -> None:
         """Deletes a member's documents, chunks and members. Other files in its folder stay."""
         self._check_writable()
-        contents = survey(place := self._child(name))
-        if not contents.is_node:
-            raise NodeNotFoundError(f"{self._place.name} has no member {name!r}")
-        with refreshing_copies(place, self.config.durable, members_too=True):
-            contents.delete(self.config.durable)
+        place = self._child(name)
+        with turn(place.store, place.path, to_delete=True):
+            if not (contents := survey(place)).is_node:
+                raise NodeNotFoundError(f"{self._place.name} has no member {name!r}")
+            with refreshing_copies(place, self.config.durable, members_too=True):
+                contents.delete(self.config.durable)
 
     def empty(self, name: str, shape: Any, **keywords: Any) -> Array:
         return self.create_array(name, shape=shape, **{"dtype": "float64"} | keywords)

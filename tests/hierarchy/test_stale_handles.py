@@ -31,6 +31,7 @@ def uses(array):
     yield lambda: array.lazy[4:].__setitem__(..., 7)
     yield lambda: array.append([7])
     yield lambda: array.resize(2)
+    yield lambda: array.attrs.update(scale_factor=2)
     yield lambda: zg.copy(np.ones(8), array)
 
 
@@ -58,6 +59,14 @@ def test_a_deleted_array_leaves_no_chunks_behind():
     assert_refused(stale, objects)
     root.create_group("g/a")
     assert_refused(stale, objects)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_group_that_an_array_has_replaced_leaves_its_attributes_alone(zarr_format):
+    stale = zg.create_group(objects := {}, zarr_format=zarr_format)
+    zg.create_array(objects, overwrite=True, zarr_format=zarr_format, **FIRST)
+    with pytest.raises(zg.MetadataError, match="replaced"):
+        stale.attrs["a"] = 1
 
 
 def test_a_consolidated_copy_in_memory_does_not_outlive_a_member():

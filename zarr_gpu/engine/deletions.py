@@ -4,6 +4,8 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
+from zarr_gpu.tables import Shape
+
 # A handle that has not been read for longer than this asks its store.
 _KEPT = 1024
 
@@ -30,4 +32,4 @@ class LastLook:
     """When an array was last known to be in its place, and the document that showed it."""
 
     deletions: int = field(default_factory=deletion_count)
-    text_hash: int | None = None
+    document: tuple[int | None, Shape] = (None, ())  # the hash of its text, and its shape

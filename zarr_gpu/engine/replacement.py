@@ -1,5 +1,7 @@
 """Notices that an array was deleted, or replaced by one that is stored in another way, since it was opened."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from zarr_gpu.codecs.layout import Layout, bind_layout
 from zarr_gpu.engine.deletions import deletion_count, may_be_deleted
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import MetadataError, NodeNotFoundError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document
@@ -15,35 +18,77 @@ from zarr_gpu.metadata.json_text import load_document
 from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
 from zarr_gpu.metadata.parse import file_of, parse_array
 from zarr_gpu.metadata.v2 import may_have_nested_keys
+from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.tables import Shape
+
+_NO_ATTRIBUTES: Document = {"attributes": None}
 
 
-def check_in_place(stored: StoredArray) -> None:
-    """Takes one small read. Chunks written in the old way would damage whatever is there now."""
+def check_in_place(stored: StoredArray) -> Shape:
+    """Takes one small read, and returns the shape that is stored now."""
     deletions, key = deletion_count(), stored.prefix + file_of(stored.metadata.format, "array")
     (text,) = stored.store.uncached.read([key], MAX_METADATA_BYTES)
-    if text is None or hash(text) != stored.last_look.text_hash:
-        check_document(stored, None if text is None else load_document(text, f"{stored.store.name}/{key}"))
-    stored.last_look.text_hash, stored.last_look.deletions = hash(text), deletions
+    seen_hash, shape = stored.last_look.document
+    if text is None or hash(text) != seen_hash:
+        shape = check_document(stored, None if text is None else load_document(text, f"{stored.store.name}/{key}"))
+    stored.last_look.document, stored.last_look.deletions = (hash(text), shape), deletions
+    return shape
+
+
+@contextmanager
+def writing_in_place(stored: StoredArray, selection: Selection) -> Iterator[None]:
+    """Around a write. Chunks that are written in the old way would damage whatever is there now."""
+    with turn(stored.store, stored.path):
+        _check_within(stored, selection, check_in_place(stored))
+        yield
+        try:
+            check_in_place(stored)  # other libraries and machines do not wait for their turn
+        except (MetadataError, NodeNotFoundError) as error:
+            error.add_note("That happened during this write, whose chunks may now lie there, and be misread.")
+            raise
+
+
+def _check_within(stored: StoredArray, selection: Selection, shape: Shape) -> None:
+    """Nobody would see values outside the array, and its next growth would clear them."""
+    for axis, (length, known) in enumerate(zip(shape, stored.metadata.shape, strict=True)):
+        if length < known and selection.size and _last_position(selection, axis) >= length:
+            raise IndexError(
+                f"{stored.name} has shrunk from {stored.metadata.shape} to {shape} since it was opened, "
+                "and this write reaches outside it; open it again"
+            )
+
+
+def _last_position(selection: Selection, axis: int) -> int:
+    if not isinstance(found := selection.maps[axis], Line):
+        return int(found.max())
+    return found.start + (0 if found.dim is None else max(found.step * (selection.shape[found.dim] - 1), 0))
 
 
 def check_not_deleted_here(stored: StoredArray) -> None:
-    """For reads, which ask the store only after this process has deleted the array or a group above it."""
+    """Before and after a read. It asks the store only if this process has deleted the array or a group above it."""
     if (deletions := deletion_count()) != stored.last_look.deletions:
         if may_be_deleted(stored.name, stored.last_look.deletions):
-            check_in_place(stored)
+            with turn(stored.store, stored.path):
+                check_in_place(stored)
         stored.last_look.deletions = deletions
 
 
-def check_document(stored: StoredArray, document: Document | None) -> None:
-    """It may have another shape and other attributes, and another library may have spelled the rest anew."""
+def check_document(stored: StoredArray, document: Document | None) -> Shape:
+    """Returns its shape. That and the attributes may differ, and another library may have spelled the rest anew."""
     if document is None:
         raise NodeNotFoundError(f"{stored.name} has been deleted since it was opened")
     old = stored.metadata
-    if document == old.document:
-        return
-    is_array = document.get("node_type") != "group"
-    if not (is_array and _is_alike(stored, parse_array(NodeMetadata(old.format, "array", document, {}), stored.name))):
-        raise MetadataError(f"{stored.name} has been replaced by another node since it was opened; open it again")
+    if document | _NO_ATTRIBUTES == old.document | _NO_ATTRIBUTES:
+        return old.shape
+    if document.get("node_type") != "group":
+        new = parse_array(NodeMetadata(old.format, "array", document, {}), stored.name)
+        if _is_alike(stored, new):
+            return new.shape
+    raise replaced(stored.name)
+
+
+def replaced(node_name: str) -> MetadataError:
+    return MetadataError(f"{node_name} has been replaced by another node since it was opened; open it again")
 
 
 def _is_alike(stored: StoredArray, new: ArrayMetadata) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, Contents, survey
@@ -39,14 +40,15 @@ def create_node(place: Place, node: NodeMetadata, overwrite: bool, durable: bool
     _check_names(place)
     for document in (node.document, node.attributes):
         dump_document(document, place.name)
-    parents = _missing_parents(place)
-    old = _room_for(place, node, overwrite)
-    with refreshing_copies(place, durable, members_too=True):
-        for parent in parents:
-            _create_parent(parent, node.zarr_format, durable)
-        if old:
-            old.delete(durable)
-        _claim(place, node, durable)
+    with turn(place.store, place.path, to_delete=overwrite):
+        parents = _missing_parents(place)
+        old = _room_for(place, node, overwrite)
+        with refreshing_copies(place, durable, members_too=True):
+            for parent in parents:
+                _create_parent(parent, node.zarr_format, durable)
+            if old:
+                old.delete(durable)
+            _claim(place, node, durable)
 
 
 def _check_names(place: Place) -> None:

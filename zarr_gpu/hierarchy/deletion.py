@@ -44,6 +44,7 @@ class Contents:
 
     def delete(self, durable: bool) -> None:
         """Documents go last and the outermost at the very end, so what an interruption leaves can be deleted again."""
+        note_deletion(self.place.name)  # for the reads that are under way
         kept = {folder for key in self.foreign for folder in _folders_of(key)}
         with changing(self.place.name):
             self._delete(self.chunks, kept | {folder for key in self.documents for folder in _folders_of(key)}, durable)
@@ -51,7 +52,7 @@ class Contents:
         self._delete(inner, kept | {""}, durable)
         self._delete([key for key in self.documents if key in ZARR_FILES and key not in NODE_FILES], {""}, durable)
         self._delete([key for key in self.documents if key in NODE_FILES], kept, durable)
-        note_deletion(self.place.name)
+        note_deletion(self.place.name)  # for the handles that were opened meanwhile
 
     def _delete(self, keys: list[str], kept_folders: set[str], durable: bool) -> None:
         """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""

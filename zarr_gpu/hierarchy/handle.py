@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+from zarr_gpu.engine.replacement import replaced
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import ReadOnlyError
 from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.place import Place
@@ -116,16 +118,25 @@ class Handle(ABC):
         if self.read_only:
             raise ReadOnlyError(f'{self._place.name} is open for reading; open it with mode "r+" to write')
 
+    def _check_same(self, node: NodeMetadata) -> None:
+        """Refuses another node that has taken this one's place."""
+        if (node.node_type == "array") != isinstance(self.metadata, ArrayMetadata):
+            raise replaced(self._place.name)
+
     def _change_attributes(self, assigned: Mapping[str, Any], removed: Collection[str] | None) -> None:
         self._check_writable()
         with self._changing():
-            attributes = change_attributes(self._place, self.zarr_format, assigned, removed, self.config.durable)
+            attributes = change_attributes(
+                self._place, self.zarr_format, assigned, removed, self.config.durable, self._check_same
+            )
             document = self.metadata.document
             self._remember(document | {"attributes": attributes} if self.zarr_format == 3 else document, attributes)
 
-    def _changing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
         """Threads that share a handle change it in the order in which they change the store."""
-        return key_lock(id(self))
+        with key_lock(id(self)), turn(self.store, self.path):
+            yield
 
 
 class Attributes(MutableMapping[str, Any]):

@@ -1,8 +1,8 @@
 """Finds nodes by their own documents, in few rounds of requests."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 
+from zarr_gpu.engine.turns import with_groups_around
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.hierarchy.place import Place, join, read_documents
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH
@@ -72,10 +72,8 @@ def from_top(place: Place) -> Place:
         while (above := place.store.uncached.parent()) and _is_node(above[0]):
             place = Place(above[0], join(above[1], place.path))
         return place
-    top = root = store.root
-    while top != top.parent and any(os.path.isfile(top.parent / file) for file in (V3_FILE, V2_GROUP_FILE)):
-        top = top.parent
-    return place if top == root else Place(LocalStore(top), join(root.relative_to(top).as_posix(), place.path))
+    top = with_groups_around(store.name)[-1]
+    return place if top == store.name else Place(LocalStore(top), join(store.name[len(top) :].strip("/"), place.path))
 
 
 def _is_node(root: Store) -> bool:
