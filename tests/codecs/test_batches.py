@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 from tests.codecs.support import BIG, LITTLE, codec, decode, sample, shard, v3_chain
-from zarr_gpu.codecs.chain import BatchError, Chain
+from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.errors import CorruptChunkError
 
 SHAPE = (16, 24)
@@ -28,6 +28,10 @@ CHAINS = {
     "delta": [DELTA, TRANSPOSE, BIG, ZSTD],
     "narrowed": [codec("numcodecs.astype", encode_dtype="u1", decode_dtype="<u2"), LITTLE, ZSTD],
     "shuffle": [LITTLE, codec("numcodecs.shuffle", elementsize=2), ZSTD],
+    "shuffle with a tail": [LITTLE, codec("numcodecs.shuffle", elementsize=20), CRC],
+    "scaled": [codec("scale_offset", scale=1), codec("cast_value", data_type="int32"), TRANSPOSE, BIG, CRC],
+    "blosc, crc32c": [LITTLE, codec("blosc", cname="lz4", clevel=5, shuffle="bitshuffle", typesize=2), CRC],
+    "blosc copied": [LITTLE, codec("blosc", cname="lz4", clevel=0, shuffle="shuffle", typesize=2)],
     "shard": [shard([8, 8]), ZSTD],
     "twice": [LITTLE, ZSTD, codec("gzip", level=1)],
     **{
@@ -38,6 +42,7 @@ CHAINS = {
         for name, shuffle, block in [
             ("lz4", "shuffle", 0),
             ("blosclz", "noshuffle", 0),
+            ("zlib", "shuffle", 0),
             ("snappy", "shuffle", 0),
             ("zstd", "bitshuffle", 256),
             ("zstd", "shuffle", 500),
@@ -58,10 +63,14 @@ def decode_many(chain, stored, shape=SHAPE, gaps=0, order=slice(None)):
 
 @chains
 @pytest.mark.parametrize("count", [1, COUNT])
-def test_chunks_may_lie_anywhere_in_the_buffer(name, count):
+@pytest.mark.parametrize("are_alike", [True, False])
+def test_chunks_may_lie_anywhere_in_the_buffer(name, count, are_alike, monkeypatch):
+    if name not in ("shard", "twice"):
+        monkeypatch.delattr(Chain, "decode_into")  # sound chunks need no second try
     chain, rng = v3_chain(CHAINS[name], "uint16", SHAPE), np.random.default_rng(0)
     chunks = sample((count, *SHAPE), "u2")
-    chunks[2:3], chunks[5:6] = 0, rng.integers(0, 256 if name == "narrowed" else 1 << 16, SHAPE)
+    if not are_alike:
+        chunks[2:3], chunks[5:6] = 0, rng.integers(0, 256 if name == "narrowed" else 1 << 16, SHAPE)
     stored = [chain.encode(chunk) for chunk in chunks]
     for gaps in (0, 3, rng.integers(0, 2, count) * 7):
         for order in (np.arange(count), np.arange(count)[::-1], rng.integers(0, count, count)):
@@ -83,11 +92,11 @@ def test_damage_is_found_as_in_single_chunks(name):
         try:
             expected[index] = decode(chain, damaged, SHAPE)
         except CorruptChunkError as error:
-            expected = (index, str(error))
+            expected = str(error)
         try:
             found = decode_many(chain, stored)
-        except BatchError as error:
-            found = (error.index, str(error))
+        except CorruptChunkError as error:
+            found = str(error)
         np.testing.assert_equal(found, expected)
 
 
@@ -95,15 +104,14 @@ def test_damage_is_found_as_in_single_chunks(name):
 def test_a_long_zstd_chunk_does_not_make_up_for_a_short_one(declares_size):
     compress = zstandard.ZstdCompressor(write_content_size=declares_size).compress
     stored = [compress(sample(size, "u1")) for size in [1000] * 3 + [999, 1001] + [1000] * 7]
-    with pytest.raises(BatchError, match="999 bytes") as caught:
+    with pytest.raises(CorruptChunkError, match="999 bytes"):
         decode_many(v3_chain([LITTLE, ZSTD], "uint8", (1000,)), stored, (1000,))
-    assert caught.value.index == 3
 
 
 @pytest.mark.parametrize("size", [1, 255, 256, 65791, 65792, 131072, 131073])
 @pytest.mark.parametrize("declares_size", [True, False])
 def test_zstd_chunks_of_any_framing_need_no_second_try(size, declares_size, monkeypatch):
-    monkeypatch.delattr(Chain, "_decode_each")
+    monkeypatch.delattr(Chain, "decode_into")
     compress = zstandard.ZstdCompressor(write_content_size=declares_size).compress
     chunks = sample((COUNT, size), "u1")
     stored = [compress(chunk) for chunk in chunks]

@@ -16,6 +16,8 @@ from zarr_gpu.tables import Bytes, Values
 
 
 class Arithmetic(ElementCodec):
+    is_itemwise = True
+
     def encoded_fill(self, fill: Values) -> Values:
         try:
             return self.encode(fill).reshape(())

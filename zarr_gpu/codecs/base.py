@@ -110,6 +110,8 @@ class Codec(ABC):
     takes_objects: ClassVar[bool] = False
     # The largest input that its format or its library can hold.
     max_bytes: ClassVar[int | None] = None
+    # Whether each item is coded on its own, so that many chunks can pass as one.
+    is_itemwise: ClassVar[bool] = False
     # A plugin's device form.
     device: Any = None
 
@@ -133,17 +135,20 @@ class Codec(ABC):
         `out`, if given, has `form.size` bytes, and may be filled and returned.
         """
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
-        """As `decode`, for chunks of the form `encoded`. `out`, if given, has a row for each.
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        """As `decode`, for chunks of the form `encoded`. `out` has a row of `form.size` bytes, if any, for each.
 
         None or any error leaves them to `decode`, which then says what is wrong with which.
         """
         if form.size is None:
             return None
-        out = np.empty((len(batch.sizes), form.size), BYTE) if out is None else out
+        if self.is_itemwise:
+            whole = Form.array(form.dtype, (len(out) * form.count,))
+            decoded = self.decode(batch.joined().view(encoded.dtype), whole, out.ravel())
+            return Batch.split(decoded, len(out))
         for chunk, row in zip(batch.chunks(), out, strict=True):
             leave_in(row, form.conform(self.decode(encoded.conform(chunk), form, row)))
-        return Batch.of_rows(out)
+        return Batch.split(out, len(out))
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size | None:
         """None where it depends on the values."""

@@ -1,5 +1,6 @@
 """Many chunks in one buffer, for codecs that handle them together."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,14 @@ class Batch(NamedTuple):
     sizes: Table
 
     @classmethod
-    def of_rows(cls, rows: Values) -> "Batch":
-        buffer = rows.ravel().view(np.uint8)
-        size = len(buffer) // len(rows)
-        return cls(buffer, np.arange(len(rows)) * size, np.full(len(rows), size))
+    def split(cls, values: Values, count: int) -> "Batch":
+        """An array as `count` chunks of one size."""
+        buffer = values.ravel().view(np.uint8)
+        size = len(buffer) // count
+        return cls(buffer, np.arange(count) * size, np.full(count, size))
+
+    def trimmed(self, front: int, back: int = 0) -> "Batch":
+        return Batch(self.buffer, self.offsets + front, self.sizes - (front + back))
 
     def take(self, rows: Values) -> "Batch":
         return Batch(self.buffer, self.offsets[rows], self.sizes[rows])
@@ -34,12 +39,27 @@ class Batch(NamedTuple):
         """`size` bytes from each position in the buffer, along a new last axis. Those outside it are arbitrary."""
         return self.buffer.take(positions[..., None] + np.arange(size), mode="clip")
 
-    def joined(self) -> Bytes:
-        """The chunks back to back, which takes no copy if they lie so."""
+    def words(self, positions: Table) -> Table:
+        """The little-endian uint32 at each position."""
+        return self.peek(positions, 4).view("<u4")[:, 0].astype(np.int64)
+
+    def runs(self) -> list[memoryview]:
+        """As `views`, with neighbours merged."""
         stops = self.offsets + self.sizes
         opens = run_starts(stops - self.sizes.cumsum())
-        runs = _slices(self.buffer.data, self.offsets[opens], stops[np.append(opens[1:], True)])
+        return _slices(self.buffer.data, self.offsets[opens], stops[np.append(opens[1:], True)])
+
+    def joined(self) -> Bytes:
+        """The chunks back to back, which takes no copy if they lie so."""
+        runs = self.runs()
         return np.frombuffer(runs[0] if len(runs) == 1 else b"".join(runs), np.uint8)
+
+    def mapped(self, decode: Callable[[memoryview], bytes], out: Bytes) -> "Batch":
+        """Fills a row of `out` from each chunk. A result of another length raises ValueError."""
+        target, size = out.ravel().data, out.shape[1]
+        for start, data in zip(range(0, out.size, size), self.views(), strict=True):
+            target[start : start + size] = decode(data)
+        return Batch.split(out, len(out))
 
     def rows(self) -> Bytes:
         """Chunks of one size as a matrix, which takes no copy if they are evenly spaced."""

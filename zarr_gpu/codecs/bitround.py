@@ -12,6 +12,8 @@ from zarr_gpu.tables import Bytes, Values
 
 
 class BitRound(ElementCodec):
+    is_itemwise = True
+
     def configure(self, settings: Settings, source: Source) -> None:
         self._keep = settings.integer("keepbits", 0, (1 << 32) - 1)
         self._part = items.component(self.dtype)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.lz4 import decode_block
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.limits import KiB
+from zarr_gpu.tables import Bytes, Values, offsets_of
 
 COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
@@ -20,10 +22,14 @@ LEGACY_SHUFFLES = {-1: -1, 0: 0, 1: 1, 2: 2, "-1": -1, "0": 0, "1": 1, "2": 2, "
 HEADER = struct.Struct("<BBBBiii")
 WORD = struct.Struct("<i")
 COPIED, UNSPLIT = 0x02, 0x10  # flags; the top three bits name the compressor
-LZ4_FORMAT, SNAPPY_FORMAT = 1, 2
+LZ4_FORMAT, SNAPPY_FORMAT, ZLIB_FORMAT = 1, 2, 3
 MAX_TYPESIZE = 255
 # A whole block is split into a stream per byte of the type, within these limits.
 MAX_SPLITS, MIN_SPLIT_BYTES = 16, 128
+# Copying a larger chunk into a common frame takes longer than a call of its own.
+MAX_MERGED_BYTES = 64 * KiB
+# A smaller block is not worth the Python that takes it to another library.
+MIN_RECODED_BYTES = 16 * KiB
 
 
 class Header(NamedTuple):
@@ -92,10 +98,46 @@ class Blosc(Codec):
         if header.flags & COPIED:
             out[:] = frame[HEADER.size :]
             return out
-        if header.flags >> 5 == SNAPPY_FORMAT:
-            frame = _recode(frame, header, LZ4_FORMAT, _snappy_to_raw)
+        if decode_stream := _stream_decoder(header):
+            frame = _recode(frame, header, LZ4_FORMAT, decode_stream)
         self._blosc.decompress(frame, out)
         return out
+
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        """Small chunks of one block each become the blocks of one frame."""
+        first = batch.buffer[batch.offsets[0] :][: batch.sizes[0]]
+        header = _checked_header(first, form)
+        if form.size is not None and form.size <= MAX_MERGED_BYTES and _are_alike(batch):
+            if header.flags & COPIED:
+                return batch.trimmed(HEADER.size)
+            if header.blocks == 1 and not _stream_decoder(header) and _hold_their_block(batch, header.splits):
+                self._blosc.decompress(_merged(batch, header), out)
+                return Batch.split(out, len(out))
+        return super().decode_many(batch, encoded, form, out)
+
+
+def _are_alike(frames: Batch) -> bool:
+    """Whether the headers differ only in the frame's size, which is that of its chunk."""
+    headers = frames.peek(frames.offsets, HEADER.size).view("<i4")
+    return bool((headers[:, :-1] == headers[0, :-1]).all() and (headers[:, -1] == frames.sizes).all())
+
+
+def _hold_their_block(frames: Batch, splits: int) -> bool:
+    """In a common frame the library would let a stream run on into the next chunk."""
+    first = stops = frames.offsets + HEADER.size + WORD.size
+    for _ in range(splits):
+        stops = stops + WORD.size + frames.words(stops)
+    starts = frames.offsets + frames.words(frames.offsets + HEADER.size)
+    return bool(((starts == first) & (stops == frames.offsets + frames.sizes)).all())
+
+
+def _merged(frames: Batch, header: Header) -> bytes:
+    """The frames' own headers stay, as unused bytes between the blocks."""
+    count = len(frames.sizes)
+    first = HEADER.size + WORD.size * count
+    starts = first + offsets_of(frames.sizes) + HEADER.size + WORD.size
+    header = header._replace(decoded_bytes=count * header.decoded_bytes, frame_bytes=first + int(frames.sizes.sum()))
+    return b"".join([HEADER.pack(*header), starts.astype("<i4").data, *frames.runs()])
 
 
 def _checked_header(frame: Bytes, form: Form) -> Header:
@@ -124,11 +166,15 @@ def _checked_header(frame: Bytes, form: Form) -> Header:
     return header
 
 
-def _recode(frame: Bytes, header: Header, format: int, convert: Callable[[Bytes, int], Any]) -> Bytes:
-    """The same frame with each compressed stream converted.
+def _stream_decoder(header: Header) -> Callable[[Bytes, int], Bytes] | None:
+    """numcodecs is built without snappy, and with a slow zlib."""
+    if header.flags >> 5 == ZLIB_FORMAT and header.block_bytes >= MIN_RECODED_BYTES:
+        return _zlib_to_raw
+    return _snappy_to_raw if header.flags >> 5 == SNAPPY_FORMAT else None
 
-    numcodecs is built without snappy. This way it still does the blocking and the shuffles.
-    """
+
+def _recode(frame: Bytes, header: Header, format: int, convert: Callable[[Bytes, int], Any]) -> Bytes:
+    """The same frame with each compressed stream converted, so that numcodecs still does the blocks and shuffles."""
     recoded = bytearray(HEADER.size + WORD.size * header.blocks)
     for block in range(header.blocks):
         (position,) = WORD.unpack_from(frame.data, HEADER.size + WORD.size * block)
@@ -147,6 +193,16 @@ def _recode(frame: Bytes, header: Header, format: int, convert: Callable[[Bytes,
             recoded += stream.data
     HEADER.pack_into(recoded, 0, *header._replace(flags=header.flags & 0x1F | format << 5, frame_bytes=len(recoded)))
     return wrap(recoded)
+
+
+def _zlib_to_raw(stream: Bytes, size: int) -> Bytes:
+    from isal import igzip_lib
+
+    decoder = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    raw = decoder.decompress(stream, size + 1)
+    if len(raw) != size or not decoder.eof:
+        raise CorruptChunkError(f"has a zlib stream that does not hold {size} bytes")
+    return wrap(raw)
 
 
 def _snappy_to_raw(stream: Bytes, size: int) -> Bytes:

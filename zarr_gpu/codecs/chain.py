@@ -23,14 +23,6 @@ from zarr_gpu.tables import Bytes, Shape, Table, Values
 MAX_CODECS = 64
 # A rectilinear grid may have any number of chunk shapes.
 CACHED_SHAPES = 1024
-# Checking a batch as a whole costs about as much as checking this many chunks one by one.
-LEAST_BATCH_CHUNKS = 8
-
-
-class BatchError(CorruptChunkError):
-    """The damage of a batch's chunk number `index`."""
-
-    index: int
 
 
 class Chain:
@@ -77,17 +69,18 @@ class Chain:
         leave_in(target, self._decode(data, shape, target))
 
     def decode_many(self, buffer: Bytes, offsets: Table, sizes: Table, shape: Shape, scratch: Bytes) -> Values:
-        """Chunks of one shape and a type of fixed size, along a new first axis. Raises `BatchError`.
+        """Chunks of one shape and a type of fixed size, along a new first axis.
 
         `scratch` is contiguous, with a row of exactly the decoded size for each. The result may be a view of it or
         of `buffer`.
         """
         batch, forms, rows = Batch(buffer, offsets, sizes), self.forms(shape), None
-        if len(sizes) >= LEAST_BATCH_CHUNKS:
-            with suppress(Exception):  # it comes again below, where its chunk is known
-                rows = self._decode_together(batch, forms, scratch)
+        with suppress(Exception):  # it comes again below, in the words of a single chunk
+            rows = self._decode_together(batch, forms, scratch)
         if rows is None:
-            rows = self._decode_each(batch, shape, scratch)
+            rows = scratch
+            for data, row in zip(batch.chunks(), rows, strict=True):
+                self.decode_into(data, shape, row)
         chunks = rows.view(self.stored_dtype).reshape(len(rows), *forms[0].array_shape)
         return chunks.transpose(0, *(axis + 1 for axis in self._to_array_axes))
 
@@ -97,20 +90,10 @@ class Chain:
             if not position:
                 return batch.rows()
             position -= 1
-            batch = self.stages[position].decode_many(
-                batch, forms[position + 1], forms[position], None if position else out
-            )
+            encoded, form = forms[position + 1], forms[position]
+            rows = np.empty((len(out), form.size or 0), np.uint8) if position else out
+            batch = self.stages[position].decode_many(batch, encoded, form, rows)
         return None
-
-    def _decode_each(self, batch: Batch, shape: Shape, out: Bytes) -> Bytes:
-        for index, (data, row) in enumerate(zip(batch.chunks(), out, strict=True)):
-            try:
-                self.decode_into(data, shape, row)
-            except CorruptChunkError as error:
-                damage = BatchError(str(error))
-                damage.index = index
-                raise damage from error.__cause__
-        return out
 
     def _decode(self, data: Bytes, shape: Shape, out: Bytes | None) -> Values:
         forms = self.forms(shape)

@@ -49,9 +49,8 @@ class Checksum(Codec):
             raise CorruptChunkError(f"is {found:#010x}, expected {expected:#010x}")
         return payload
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
-        sizes = batch.sizes - CHECKSUM_BYTES
-        payloads = Batch(batch.buffer, batch.offsets + (0 if self._at_end else CHECKSUM_BYTES), sizes)
-        stored = batch.peek(batch.offsets + sizes if self._at_end else batch.offsets, CHECKSUM_BYTES).view("<u4")
-        found = np.fromiter(map(self._compute, payloads.views()), np.uint32, len(sizes))
-        return payloads if sizes.min() >= 0 and (found == stored[:, 0]).all() else None
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        payloads = batch.trimmed(0, CHECKSUM_BYTES) if self._at_end else batch.trimmed(CHECKSUM_BYTES)
+        stored = batch.words(batch.offsets + payloads.sizes if self._at_end else batch.offsets)
+        found = np.fromiter(map(self._compute, payloads.views()), np.int64, len(stored))
+        return payloads if payloads.sizes.min() >= 0 and (found == stored).all() else None

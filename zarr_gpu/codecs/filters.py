@@ -6,6 +6,7 @@ import numcodecs
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, ElementCodec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.tables import Bytes, Flags, Values
@@ -17,6 +18,7 @@ TIMES = "mM"
 class Filter(ElementCodec):
     """Reads its input's bytes as `dtype`, whatever the array's type is."""
 
+    is_itemwise = True
     _codec: Any
 
     def _bind(self, codec: Any, source: Source, *arguments: Any) -> None:
@@ -70,10 +72,19 @@ class Filter(ElementCodec):
 
 
 class Delta(Filter):
+    is_itemwise = False
+
     def configure(self, settings: Settings, source: Source) -> None:
         self.dtype = settings.dtype("dtype", NUMBERS + TIMES, self.dtype)
         self.encoded_dtype = settings.dtype("astype", NUMBERS + TIMES, self.dtype)
         self._bind(numcodecs.Delta, source, self.dtype, self.encoded_dtype)
+
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        if form.size is None:
+            return None
+        with np.errstate(all="ignore"):
+            np.cumsum(batch.rows().view(self.encoded_dtype), axis=1, out=out.view(self.dtype))
+        return Batch.split(out, len(out))
 
     def _overflows(self, values: Values, encoded: Values) -> Flags | None:
         if self.dtype.kind in "fc":  # a running sum never recovers from NaN or infinity

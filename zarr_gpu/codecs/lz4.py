@@ -3,6 +3,7 @@
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -35,6 +36,11 @@ class Lz4(Codec):
         out = np.empty(size, BYTE) if out is None else out
         self._lz4.decompress(data, out)
         return out
+
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        if batch.sizes.min() <= HEADER_BYTES or (batch.words(batch.offsets) != form.size).any():
+            return None
+        return batch.mapped(self._lz4.decompress, out)
 
 
 def decode_block(block: Bytes, size: int) -> Bytes:

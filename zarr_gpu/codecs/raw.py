@@ -15,6 +15,7 @@ class Raw(ElementCodec):
     """Where `is_cast`, it is no more than a cast to `encoded_dtype`, which a chain folds into its stored type."""
 
     kind = "serializer"
+    is_itemwise = True
 
     @staticmethod
     def has_unused_bits(dtype: np.dtype[Any]) -> bool:

@@ -22,6 +22,7 @@ def unpermute(items: Shape, order: Shape) -> Shape:
 class Rearrangement(Codec):
     kind = "array"
     takes_objects = True
+    is_itemwise = True
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size:
         return decoded_bytes
@@ -34,6 +35,8 @@ class Rearrangement(Codec):
 
 
 class Transpose(Rearrangement):
+    is_itemwise = False
+
     def configure(self, settings: Settings, source: Source) -> None:
         axes = tuple(range(len(source.form.array_shape)))
         draft = settings.get("order")  # a draft of the specification allowed "C" and "F"

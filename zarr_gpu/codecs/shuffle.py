@@ -3,6 +3,7 @@
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
@@ -36,15 +37,23 @@ class Shuffle(Codec):
         data = as_bytes(values)
         return _transpose(data, self._element_bytes, len(data) // self._element_bytes, out)
 
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        if form.size is None:
+            return None
+        _transpose(batch.rows(), self._element_bytes, form.size // self._element_bytes, out)
+        return Batch.split(out, len(out))
+
 
 def _transpose(data: Bytes, rows: int, columns: int, out: Bytes | None) -> Bytes:
-    out = np.empty(len(data), BYTE) if out is None else out
-    whole = rows * columns
-    source, target = data[:whole].reshape(rows, columns), out[:whole].reshape(columns, rows).T
+    """Along the last axis."""
+    out = np.empty(data.shape, BYTE) if out is None else out
+    chunks, whole = data.shape[:-1], rows * columns
+    source = data[..., :whole].reshape(*chunks, rows, columns)
+    target = out[..., :whole].reshape(*chunks, columns, rows).mT
     if rows <= MAX_COLUMN_COPIES:
         for row in range(rows):
-            target[row] = source[row]
+            target[..., row, :] = source[..., row, :]
     else:
         target[...] = source
-    out[whole:] = data[whole:]
+    out[..., whole:] = data[..., whole:]
     return out

@@ -9,6 +9,7 @@ import numpy as np
 from isal import igzip_lib
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.limits import KiB, MiB
@@ -59,8 +60,20 @@ class Deflate(Codec):
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
-        wrapper = igzip_lib.DECOMP_GZIP if data[0] == GZIP_FIRST_BYTE else igzip_lib.DECOMP_ZLIB
-        return inflate(data, form, partial(igzip_lib.IgzipDecompressor, wrapper))
+        return inflate(data, form, partial(_deflate_decoder, data[0]))
+
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+        def inflate_one_member(data: memoryview) -> bytes:
+            decoder = _deflate_decoder(data[0])
+            decoded = decoder.decompress(data, form.limit + 1)
+            return decoded if decoder.eof and not decoder.unused_data else b""
+
+        return None if form.size is None else batch.mapped(inflate_one_member, out)
+
+
+def _deflate_decoder(first_byte: int) -> Any:
+    is_gzip = first_byte == GZIP_FIRST_BYTE
+    return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB)
 
 
 class Bz2(Codec):

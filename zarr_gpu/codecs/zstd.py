@@ -69,17 +69,16 @@ class Zstd(Codec):
             _contexts.decoder = context
         return out[:size]
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes | None) -> Batch | None:
+    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
         """Small chunks go to the library as one run of frames, where it holds each frame to the size it declares."""
         if form.size is None or form.size > BLOCK_BYTES:
             return super().decode_many(batch, encoded, form, out)
         others = batch.take(~_is_one_block(batch, form.size))
         if any(measure(data) != (form.size, form.size) for data in others.views()):
             return super().decode_many(batch, encoded, form, out)
-        out = np.empty((len(batch.sizes), form.size), BYTE) if out is None else out
         # zstandard takes the GIL back after each frame.
         require("numcodecs.zstd").decompress(batch.joined(), out)
-        return Batch.of_rows(out)
+        return Batch.split(out, len(out))
 
 
 def _is_one_block(batch: Batch, decoded_bytes: int) -> Flags:
