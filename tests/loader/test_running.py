@@ -232,7 +232,7 @@ def test_a_wait_is_shared_among_the_stages_that_caused_it():
     [
         ("plan", "zarr_gpu.loader.columns.runs_of"),
         ("fetch", "zarr_gpu.engine.fetch.Requests"),
-        ("decode", "zarr_gpu.engine.host_read.ResultSink.decode"),
+        ("decode", "zarr_gpu.engine.host_read._decode_each"),
         ("transform", "tests.loader.test_running.unchanged"),
     ],
 )

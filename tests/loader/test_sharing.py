@@ -21,6 +21,7 @@ def decoded(monkeypatch):
 
     watch(Chain, "decode", lambda _, data, shape, *rest: len(shape) == 3)  # a shard's index has one axis more
     watch(Chain, "decode_into", lambda *_: 1)
+    watch(Chain, "decode_many", lambda _, buffer, offsets, *rest: len(offsets))
     watch(DeviceDecoder, "decode", lambda _, work, rows, sizes: rows.count)
     return counts
 

@@ -12,6 +12,12 @@ from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
 
 
+@pytest.fixture(autouse=True)
+def pairs_of_pieces_are_copied_together(monkeypatch):
+    monkeypatch.setattr("zarr_gpu.engine.host_gather._LEAST_ALIKE", 2)
+    monkeypatch.setattr("zarr_gpu.engine.host_gather._MOST_POINTS", 6)
+
+
 def random_case(rng):
     def axis(size):
         if rng.random() < 0.7:
@@ -32,8 +38,20 @@ def chunks_of(plan, values, grid):
 def gathered(plan, values, grid):
     result = np.full(plan.shape, -1)
     copier = PieceCopier(plan, result)
-    for row, chunk in chunks_of(plan, values, grid):
+    chunks = dict(chunks_of(plan, values, grid))
+    for row, chunk in chunks.items():
         copier.gather(row, chunk)
+    if chunks:
+        np.testing.assert_array_equal(gathered_together(plan, chunks, grid), result)
+    return result
+
+
+def gathered_together(plan, chunks, grid):
+    result, stacked = np.full(plan.shape, -1), np.full((len(chunks), *grid.largest_shape), -2)
+    for row, chunk in chunks.items():
+        stacked[(row, *map(slice, chunk.shape))] = chunk
+    for rows in np.arange(len(chunks) // 4), np.arange(len(chunks) // 4, len(chunks)):
+        PieceCopier(plan, result).gather_many(rows, stacked[rows])
     return result
 
 
@@ -110,7 +128,7 @@ def test_boxes_and_their_padding_cover_the_result_once():
         plan = plan_boxes(boxes, grid)
         result, padding = gathered(plan, values, grid), plan_padding(boxes, plan)
         for row in range(len(padding.chunks)):
-            PieceCopier(padding, result).fill(row, np.array(-7))
+            PieceCopier(padding, result).fill(np.array([row]), np.array(-7))
         assert plan.count.prod(axis=1).sum() + padding.count.prod(axis=1).sum() == expected.size
         np.testing.assert_array_equal(result.reshape(boxes.result_shape), expected)
 

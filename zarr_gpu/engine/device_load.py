@@ -1,11 +1,13 @@
 """Brings a wave's chunks onto the device as stored, or as the host decoded them."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import cast
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from zarr_gpu.codecs.device.shard_index import chunk_rows
 from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
@@ -14,6 +16,7 @@ from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.cache.shelf import Shelf
 from zarr_gpu.engine.fetch import Fetched, fetch_part
 from zarr_gpu.engine.host_read import decode_on_host
+from zarr_gpu.engine.host_sinks import Sink
 from zarr_gpu.engine.locate import Entries, Located, Part, Ranges
 from zarr_gpu.stores.base import FOUND, MISSING
 from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
@@ -102,18 +105,23 @@ def _chunks_of_shards(work: Workspace, part: Part, entries: Entries, shards: Row
     return chunk_rows(work, level, shards, entry_counts, shard, entries.entry[part.rows], located.room_bytes[part.rows])
 
 
-class _PinnedSink:
+class _PinnedSink(Sink):
     def __init__(self, part: Part, pinned: Bytes, starts: Table, statuses: Values) -> None:
         self._chain, self._begin = part.located.job.stored.layout.chain, part.begin
         self._pinned, self._starts, self._statuses = pinned, starts, statuses
 
-    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
-        start = self._starts[row - self._begin]
-        self._chain.decode_into(data, shape, self._pinned[start : start + len(scratch)])
+    def place_of(self, row: int, shape: Shape) -> Bytes:
         self._statuses[row - self._begin] = SOUND
+        start = self._starts[row - self._begin]
+        return self._pinned[start : start + math.prod(shape) * self._chain.stored_dtype.itemsize]
 
-    def absent(self, row: int) -> None:
-        self._statuses[row - self._begin] = ABSENT
+    def take_many(self, rows: Table, chunks: Values) -> None:
+        self._statuses[rows - self._begin] = SOUND
+        decoded = chunks.transpose(0, *(axis + 1 for axis in self._chain.axes)).reshape(len(rows), -1).view(np.uint8)
+        sliding_window_view(self._pinned, decoded.shape[1], writeable=True)[self._starts[rows - self._begin]] = decoded
+
+    def absent(self, rows: Table) -> None:
+        self._statuses[rows - self._begin] = ABSENT
 
 
 def load_decoded(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:

@@ -1,9 +1,11 @@
 """NumPy's assignment and indexing, arranged for the small boxes that chunks are."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.tables import Values
 
@@ -30,6 +32,20 @@ def copy_box(target: Values, source: Values) -> None:
             target[..., start : start + _STRIP_ITEMS] = source[..., start : start + _STRIP_ITEMS]
     else:
         target[...] = source
+
+
+def windows(array: Values, first_axis: int, counts: Sequence[int], steps: Sequence[int]) -> Values:
+    """A view that an index of a box's corner turns into the box, which spans the axes from `first_axis` on.
+
+    It has the array's axes up to the last of the box's, then the box's, then the array's others. Only a corner whose
+    box lies within the array may be asked for.
+    """
+    end = first_axis + len(counts)
+    box_strides = [stride * step for stride, step in zip(array.strides[first_axis:], steps, strict=False)]
+    shape = *array.shape[:end], *counts, *array.shape[end:]
+    strides = *array.strides[:end], *box_strides, *array.strides[end:]
+    # NumPy's array interface cannot describe every type.
+    return as_strided(array.view(_opaque(array.itemsize)), shape, strides).view(array.dtype)
 
 
 @cache

@@ -1,22 +1,30 @@
 """Copies a plan's pieces between chunks and NumPy arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from zarr_gpu.engine.host_copy import copy_box, take_outer
+from zarr_gpu.engine.host_copy import copy_box, take_outer, windows
 from zarr_gpu.engine.target import Target, castable
 from zarr_gpu.plan.pieces import Picks, Plan, Run
-from zarr_gpu.tables import Bytes, Shape, Values
+from zarr_gpu.tables import Bytes, Shape, Table, Values, expand, sort_rows
 
 Key = tuple[Any, ...]
+
+# Copying pieces of one shape by one call costs as much as copying this many one by one.
+_LEAST_ALIKE = 8
+# Listing more combinations of a piece's picks than this takes longer than copying the piece on its own.
+_MOST_POINTS = 256
+# Windows have twice the axes of what they show, and NumPy allows 64.
+_MOST_DIMS = 31
 
 
 class PieceCopier:
     """Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those.
 
-    Both sides are transposed to put picks first, where NumPy leaves the dimensions of index arrays.
+    Both sides are arranged to put picks first, where NumPy leaves the dimensions of index arrays.
     """
 
     def __init__(self, plan: Plan, values: Values, scaling: Target | None = None) -> None:
@@ -25,7 +33,9 @@ class PieceCopier:
         dims = [dim for dim, _ in picks + runs]
         further = range(values.ndim - len(dims))
         axes = [axis for _, kind in picks for axis in kind.axes]
-        axes += [kind.axis for _, kind in runs if kind.axis is not None]
+        # A run with no axis gets one of length 1 in the chunk, which then broadcasts.
+        self._new_axes = (*[slice(None)] * len(axes), *(None if run.axis is None else slice(None) for _, run in runs))
+        axes += [run.axis for _, run in runs if run.axis is not None]
         self._plan, self._picks, self._runs = plan, picks, runs
         self._dims = [*dims, *(len(dims) + axis for axis in further)]
         self._axes = [*axes, *(len(axes) + axis for axis in further)]
@@ -41,21 +51,40 @@ class PieceCopier:
         return np.broadcast_to(per_channel.astype(target.working_dtype).reshape(shape), self._values.shape)
 
     def gather(self, row: int, chunk: Values) -> None:
-        source = chunk.transpose(self._axes)
-        for chunk_key, values_key in self._pieces(row):
-            piece = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
-            self._store(values_key, piece)
+        source = chunk.transpose(self._axes)[self._new_axes]
+        for chunk_key, values_key in self._keys(self._pieces_of(row)):
+            self._gather_piece(source, chunk_key, values_key)
 
-    def fill(self, row: int, value: Values) -> None:
-        """As if the chunk held `value` throughout."""
-        for _, values_key in self._pieces(row):
-            self._store(values_key, value)
+    def gather_many(self, rows: Table, chunks: Values) -> None:
+        """`chunks` has the rows' chunks along a first axis."""
+        sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
+        steps = [0 if run.axis is None else run.step for _, run in self._runs]
+        for slots, pieces, counts in self._by_shape(rows):
+            if counts is None:
+                for slot, keys in zip(slots.tolist(), self._keys(pieces), strict=True):
+                    self._gather_piece(sources[slot], *keys)
+                continue
+            piece, corners, places = self._corners(pieces)
+            boxes = windows(sources, 1 + len(corners) - len(counts), counts, steps)
+            key: Key = (slots[piece], *corners)
+            if len(piece) == len(rows) and not np.any(corners) and (key[0] == np.arange(len(rows))).all():
+                key = (slice(None), *[0] * len(corners))  # a view, which saves a copy
+            self._store_boxes(places, counts, boxes[key])
+
+    def fill(self, rows: Table, value: Values) -> None:
+        """As if the rows' chunks held `value` throughout."""
+        for _, pieces, counts in self._by_shape(rows):
+            if counts is None:
+                for _, values_key in self._keys(pieces):
+                    self._store(values_key, value)
+            else:
+                self._store_boxes(self._corners(pieces)[2], counts, value)
 
     def scatter(self, row: int, chunk: Values) -> None:
-        destination = chunk.transpose(self._axes)
+        destination = chunk.transpose(self._axes)[self._new_axes]
         # Where a dimension repeats one item of the chunk, its last value is the one that stays.
         last = [slice(None)] * len(self._picks) + [slice(-1 if run.axis is None else 0, None) for _, run in self._runs]
-        for chunk_key, values_key in self._pieces(row):
+        for chunk_key, values_key in self._keys(self._pieces_of(row)):
             _assign(destination, chunk_key, self._values[values_key][tuple(last)])
 
     def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
@@ -80,22 +109,32 @@ class PieceCopier:
         self._scattered_shape = shape
         return None
 
-    def _store(self, key: Key, piece: Values) -> None:
+    def _pieces_of(self, row: int) -> slice:
+        return slice(*self._plan.first_piece[row : row + 2].tolist())
+
+    def _gather_piece(self, source: Values, chunk_key: Key, values_key: Key) -> None:
+        piece = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
+        self._store(values_key, piece)
+
+    def _store_boxes(self, places: list[Table], counts: list[int], boxes: Values) -> None:
+        self._store(tuple(places), boxes, lambda array: windows(array, len(self._picks), counts, [1] * len(counts)))
+
+    def _store(self, key: Key, piece: Values, view: Callable[[Values], Values] = lambda array: array) -> None:
+        """`key` indexes a `view` of the values."""
         source, target = piece.dtype, self._values.dtype
         if self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4)):
-            _assign(self._values, key, piece)  # nothing can overflow
+            _assign(view(self._values), key, piece)  # nothing can overflow
             return
         with np.errstate(all="ignore"):
             if self._scaling is not None:
-                scale, offset = self._scaling
+                scale, offset = map(view, self._scaling)
                 piece = piece.astype(scale.dtype) * scale[key]
                 piece += offset[key]
-            _assign(self._values, key, castable(piece, target))
+            _assign(view(self._values), key, castable(piece, target))
 
-    def _pieces(self, row: int) -> Iterator[tuple[Key, Key]]:
-        """The key into the chunk and the key into the values, for each of the chunk's pieces."""
+    def _keys(self, pieces: slice | Table) -> Iterator[tuple[Key, Key]]:
+        """The key into the chunk and the key into the values, for each piece."""
         plan = self._plan
-        pieces = slice(*plan.first_piece[row : row + 2].tolist())
         tables = plan.start[pieces].tolist(), plan.count[pieces].tolist(), plan.target[pieces].tolist()
         for starts, counts, targets in zip(*tables, strict=True):
             chunk_key: list[Any] = []
@@ -107,12 +146,47 @@ class PieceCopier:
             if values_key and all(index.item(-1) - index.item(0) < len(index) for index in values_key):
                 values_key = [slice(index.item(0), index.item(-1) + 1) for index in values_key]  # sorted indices
             for dim, run in self._runs:
-                stop = starts[dim] + counts[dim] * run.step
-                chunk_key.append(
-                    None if run.axis is None else slice(starts[dim], stop if stop >= 0 else None, run.step)
-                )
-                values_key.append(slice(targets[dim], targets[dim] + counts[dim]))
+                start, count, target = starts[dim], counts[dim], targets[dim]
+                stop = start + count * run.step
+                chunk_key.append(slice(start, stop if stop >= 0 else None, run.step))
+                values_key.append(slice(target, target + count))
             yield tuple(chunk_key), tuple(values_key)
+
+    def _by_shape(self, rows: Table) -> Iterator[tuple[Table, Table, list[int] | None]]:
+        """The rows' pieces, each with its index into `rows`, in groups that share the counts of their runs.
+
+        The last has no counts, and holds those that are best copied one by one.
+        """
+        slots, pieces = self._plan.pieces_of(rows)
+        rank = max(self._values.ndim, len(self._new_axes) + self._values.ndim - len(self._plan.dims))
+        if len(pieces) >= _LEAST_ALIKE and rank <= _MOST_DIMS and not self._values.dtype.hasobject:
+            counts = self._plan.count.take(pieces, axis=0)
+            points = counts[:, [dim for dim, _ in self._picks]].prod(axis=1)
+            counts = counts[:, [dim for dim, _ in self._runs]]
+            order, opens = sort_rows([points > _MOST_POINTS, *counts.T], len(pieces))
+            left = np.ones(len(pieces), bool)
+            for begin, end in pairwise([*opens.nonzero()[0].tolist(), len(order)]):
+                if end - begin >= _LEAST_ALIKE and points[order[begin]] <= _MOST_POINTS:
+                    alike = order[begin:end]
+                    left[alike] = False
+                    yield slots[alike], pieces[alike], counts[alike[0]].tolist()
+            slots, pieces = slots[left], pieces[left]
+        yield slots, pieces, None
+
+    def _corners(self, pieces: Table) -> tuple[Table, list[Table], list[Table]]:
+        """A box per combination of a piece's picks: its index into `pieces`, and its corner on both sides."""
+        plan, piece = self._plan, np.arange(len(pieces))
+        points: list[Table] = []
+        for dim, _ in self._picks:
+            box, within = expand(plan.count[pieces[piece], dim])
+            piece = piece[box]
+            points = [*(earlier[box] for earlier in points), plan.start[pieces[piece], dim] + within]
+        picked = [(picks, chosen) for (_, picks), chosen in zip(self._picks, points, strict=True)]
+        corners = [column[chosen] for picks, chosen in picked for column in picks.local]
+        places = [picks.position[chosen] for picks, chosen in picked]
+        start, target = plan.start.take(pieces[piece], axis=0), plan.target.take(pieces[piece], axis=0)
+        corners += [start[:, dim] for dim, _ in self._runs]
+        return piece, corners, places + [target[:, dim] for dim, _ in self._runs]
 
 
 def _assign(target: Values, key: Key, source: Values) -> None:

@@ -1,25 +1,25 @@
 """The host route: each thread fetches a few chunks, decodes them and hands them on."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.fetch import fetch_part
-from zarr_gpu.engine.host_gather import PieceCopier
+from zarr_gpu.engine.host_sinks import Sink, sink_for
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.scratch import host_scratch
-from zarr_gpu.engine.sharing import SharedJob
 from zarr_gpu.engine.whole_shards import find_chunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
-from zarr_gpu.tables import Bytes, Shape, Table, Values, cut_by_weight
+from zarr_gpu.tables import Bytes, Table, cut_by_weight
 from zarr_gpu.threads import check_cancelled, core_count, parallel_map
 
 # The most decoded bytes in a thread's turn, which costs some 0.1 ms to start.
@@ -33,78 +33,23 @@ SLOW_BATCH_SHARE = 4
 BATCHES_PER_CORE = 4
 # Waking a thread takes about as long as decoding this much.
 THREAD_BYTES = 128 * KiB
-# Below this a chunk's time is Python's, and a second thread only fights for the interpreter.
-LEAST_PARALLEL_CHUNK_BYTES = 8 * KiB
+# Small chunks are decoded and gathered in groups that fit a core's cache, with no Python for each, if this many fit.
+GROUP_BYTES, LEAST_GROUP_CHUNKS = 1 * MiB, 8
 # Fewer threads work on chunks so large that all of them together would hold more.
 SCRATCH_BYTES = 2 * GiB
 # Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
 UNASKED_BYTES = 64 * MiB
 
 
-class Sink(Protocol):
-    """Where a job's chunks go."""
-
-    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None: ...
-
-    def absent(self, row: int) -> None: ...
-
-
-class ResultSink:
-    """Gathers into a NumPy result, or decodes straight into it where a chunk lies there whole."""
-
-    def __init__(self, job: Job) -> None:
-        self._chain, self._field = job.stored.layout.chain, job.field
-        self._fill = job.stored.metadata.fill if job.field is None else job.stored.metadata.fill[job.field]
-        self._copier = PieceCopier(job.plan, job.target.values, job.target)
-        self._may_be_direct = job.field is None and self._copier.may_hold_chunks(self._chain.stored_dtype)
-
-    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
-        if self._may_be_direct and (place := self._copier.place_of(row, shape, self._chain.axes)) is not None:
-            self._chain.decode_into(data, shape, place)
-        else:
-            self.gather(row, self._chain.decode(data, shape, scratch))
-
-    def gather(self, row: int, chunk: Values) -> None:
-        self._copier.gather(row, chunk if self._field is None else chunk[self._field])
-
-    def absent(self, row: int) -> None:
-        self._copier.fill(row, self._fill)
-
-
-class SharedSink:
-    """Gathers each chunk into all the results that want it."""
-
-    def __init__(self, job: SharedJob) -> None:
-        self._chain = job.stored.layout.chain
-        self._takers: list[list[tuple[ResultSink, int]]] = [[] for _ in job.plan.chunks]
-        for outlet, rows in job.outlets:
-            sink = ResultSink(outlet)
-            for own_row, row in enumerate(rows.tolist()):
-                self._takers[row].append((sink, own_row))
-
-    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
-        chunk = self._chain.decode(data, shape, scratch)
-        for sink, own_row in self._takers[row]:
-            sink.gather(own_row, chunk)
-
-    def absent(self, row: int) -> None:
-        for sink, own_row in self._takers[row]:
-            sink.absent(own_row)
-
-
 def read_into_results(jobs: Sequence[Located]) -> None:
-    decode_on_host([(Part(located, 0, len(located.object)), _sink_for(located.job)) for located in jobs])
-
-
-def _sink_for(job: Job) -> Sink:
-    return SharedSink(job) if isinstance(job, SharedJob) else ResultSink(job)
+    decode_on_host([(Part(located, 0, len(located.object)), sink_for(located.job)) for located in jobs])
 
 
 def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     sizes = [part.located.job.decoded_bytes[part.rows] for part, _ in parts]
     part_bytes, largest_bytes = [int(size.sum()) for size in sizes], max(int(size.max()) for size in sizes)
     left_bytes, in_flight = sum(part_bytes), max(part.located.job.stored.store.concurrency for part, _ in parts)
-    cores = max(1, min(core_count(), left_bytes // THREAD_BYTES)) if largest_bytes >= LEAST_PARALLEL_CHUNK_BYTES else 1
+    cores = max(1, min(core_count(), left_bytes // THREAD_BYTES))
     pace = _pace(left_bytes, largest_bytes, cores, in_flight)
     # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
     turn = threading.Semaphore(cores) if in_flight else nullcontext()
@@ -152,32 +97,74 @@ def _cut(part: Part, sizes: Table, limit: Callable[[float], float]) -> list[tupl
 
 def _decode_batch(part: Part, sink: Sink, turn: AbstractContextManager[object], room_bytes: int | None = None) -> None:
     located, job = part.located, part.located.job
-    decoded_bytes = job.decoded_bytes[part.rows].tolist()
+    largest_bytes = job.largest_bytes(part.rows)
     if room_bytes is None:
-        asks_first = located.within is None and decoded_bytes[0] > UNASKED_BYTES
+        asks_first = located.within is None and largest_bytes > UNASKED_BYTES
         room_bytes = 0 if asks_first else int(located.room_bytes[part.rows].sum())
-    scratch_bytes = max(decoded_bytes) if room_bytes else 0
+    group = min(_group_size(job), part.end - part.begin)
+    scratch_bytes = largest_bytes * group if room_bytes else 0
     with host_scratch(scratch_bytes + room_bytes) as memory:
-        buffer = memory[scratch_bytes:] if room_bytes else memory[:0]
+        buffer, scratch = memory[scratch_bytes:] if room_bytes else memory[:0], memory[:scratch_bytes]
         fetched = fetch_part(part, buffer)
         if isinstance(located.within, Entries):
             fetched = find_chunks(part, located.within, fetched, buffer)
-        answers = np.array(fetched).tolist()
-        rows = zip(range(part.begin, part.end), job.shapes[part.rows].tolist(), decoded_bytes, *answers, strict=True)
-        too_large = []
+        found = (fetched.status == FOUND).nonzero()[0]
+        chunks = _Chunks(found + part.begin, fetched.offset[found], fetched.size[found], buffer)
         with turn, clocked("decode"):
             check_cancelled()
-            for row, shape, chunk_bytes, status, offset, size in rows:
-                if status == FOUND:
-                    try:
-                        sink.decode(row, buffer[offset : offset + size], tuple(shape), memory[:chunk_bytes])
-                    except CorruptChunkError as error:
-                        raise located.damage(row, error) from None
-                elif status == MISSING:
-                    located.check_may_be_absent(row)
-                    sink.absent(row)
-                elif status == NO_ROOM:
-                    located.check_stored_size(row, size)
-                    too_large.append((row, size))
-    for row, size in too_large:
-        _decode_batch(Part(located, row, row + 1), sink, turn, size)
+            decode = _decode_groups if min(group, len(found)) >= LEAST_GROUP_CHUNKS else _decode_each
+            decode(located, chunks, sink, scratch)
+            if len(found) < len(fetched.status) and len(absent := (fetched.status == MISSING).nonzero()[0]):
+                located.check_may_be_absent(part.begin + absent[0])
+                sink.absent(part.begin + absent)
+    if len(found) < len(fetched.status):
+        for row in (part.begin + (fetched.status == NO_ROOM).nonzero()[0]).tolist():
+            located.check_stored_size(row, size := int(fetched.size[row - part.begin]))
+            _decode_batch(Part(located, row, row + 1), sink, turn, size)
+
+
+class _Chunks(NamedTuple):
+    """Rows of a job, and their stored bytes."""
+
+    rows: Table
+    offsets: Table
+    sizes: Table
+    buffer: Bytes
+
+    def part(self, begin: int, end: int) -> "_Chunks":
+        return _Chunks(self.rows[begin:end], self.offsets[begin:end], self.sizes[begin:end], self.buffer)
+
+
+def _group_size(job: Job) -> int:
+    """How many of the job's chunks are decoded together."""
+    if not job.stored.layout.grid.is_regular or job.stored.metadata.dtype.hasobject:
+        return 1
+    count = GROUP_BYTES // job.largest_bytes()
+    return count if count >= LEAST_GROUP_CHUNKS else 1
+
+
+def _decode_groups(located: Located, chunks: _Chunks, sink: Sink, scratch: Bytes) -> None:
+    layout, matrix = located.job.stored.layout, scratch.reshape(-1, located.job.largest_bytes())
+    for begin in range(0, len(chunks.rows), len(matrix)):
+        rows, offsets, sizes, buffer = group = chunks.part(begin, begin + len(matrix))
+        try:
+            decoded = layout.chain.decode_many(buffer, offsets, sizes, layout.grid.largest_shape, matrix[: len(rows)])
+        except CorruptChunkError:
+            _decode_each(located, group, sink, scratch)
+        else:
+            sink.take_many(rows, decoded)
+
+
+def _decode_each(located: Located, chunks: _Chunks, sink: Sink, scratch: Bytes) -> None:
+    chain, item_bytes = located.job.stored.layout.chain, located.job.stored.metadata.dtype.itemsize
+    columns = chunks.rows.tolist(), chunks.offsets.tolist(), chunks.sizes.tolist(), located.job.shapes_at(chunks.rows)
+    for row, offset, size, shape in zip(*columns, strict=False):
+        data = chunks.buffer[offset : offset + size]
+        try:
+            if (place := sink.place_of(row, shape)) is not None:
+                chain.decode_into(data, shape, place)
+            else:
+                sink.take(row, chain.decode(data, shape, scratch[: math.prod(shape) * item_bytes]))
+        except CorruptChunkError as error:
+            if not sink.tolerates(row, error):
+                raise located.damage(row, error) from None

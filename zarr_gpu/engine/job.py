@@ -1,8 +1,10 @@
 """One array's share of a read."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
 from zarr_gpu.plan.pieces import Plan
-from zarr_gpu.tables import Table, Values
+from zarr_gpu.tables import Shape, Table, Values
 
 Field: TypeAlias = str | list[str] | None
 
@@ -41,6 +43,15 @@ class Job:
         if grid.is_regular:
             return np.full(len(self.plan.chunks), math.prod(grid.largest_shape) * item_bytes)
         return self.shapes.prod(axis=1) * item_bytes
+
+    def shapes_at(self, rows: Table) -> Iterable[Shape]:
+        """May go on past the last row."""
+        grid = self.stored.layout.grid
+        return repeat(grid.largest_shape) if grid.is_regular else map(tuple, self.shapes[rows].tolist())
+
+    def largest_bytes(self, rows: slice = slice(None)) -> int:
+        """The most of `decoded_bytes` among these rows."""
+        return self.decoded_bytes.item(0) if self.stored.layout.grid.is_regular else int(self.decoded_bytes[rows].max())
 
     @property
     def likely_stored_bytes(self) -> Table:

@@ -49,7 +49,7 @@ def read_jobs(jobs: Sequence[Job]) -> None:
 def _read_on_host(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if job.padding is not None and len(job.padding.plan.chunks):
-            PieceCopier(job.padding.plan, job.target.values).fill(0, job.padding.value)
+            PieceCopier(job.padding.plan, job.target.values).fill(np.zeros(1, np.int64), job.padding.value)
     read_consistently(jobs, read_into_results)
 
 

@@ -38,9 +38,12 @@ def castable(values: Values, dtype: np.dtype[Any]) -> Values:
 
     NumPy leaves a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
     """
-    if dtype.kind not in "iu" or not (values.dtype.kind == "f" or values.dtype.name == "bfloat16"):
+    if dtype.kind not in "iu" or "float" not in values.dtype.name:  # those of ml_dtypes have other kinds than "f"
         return values
     limits, wide = np.iinfo(dtype), values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    beyond = wide >= float(limits.max + 1)  # a power of two, so exact where the maximum is not
+    end = float(limits.max + 1)  # a power of two, so exact where the maximum is not
+    if wide.min(initial=0) >= limits.min and wide.max(initial=0) < end:
+        return wide
+    beyond = wide >= end
     within = np.where(beyond | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(dtype)
     return np.where(beyond, dtype.type(limits.max), within)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from zarr_gpu.engine.host_read import decode_on_host
+from zarr_gpu.engine.host_sinks import Sink
 from zarr_gpu.engine.inventory import BATCH_CHUNKS, BadIndex, Objects, Spans, stored_chunks, stored_objects
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, Part, Ranges
@@ -17,7 +18,7 @@ from zarr_gpu.errors import CorruptChunkError, StoreError
 from zarr_gpu.limits import MiB
 from zarr_gpu.plan.planner import empty_plan
 from zarr_gpu.stores.base import Reader
-from zarr_gpu.tables import Bytes, Shape, Table, cut_by_weight
+from zarr_gpu.tables import Table, cut_by_weight
 
 # Stored bytes between two reports: often enough for a progress bar, and work enough for all cores.
 _STEP_BYTES = 256 * MiB
@@ -86,21 +87,15 @@ def _check(stored: StoredArray, objects: Objects) -> Iterator[Step]:
         yield Step(findings=[_unreadable(stored, whole, row, "it was replaced while it was being checked")])
 
 
-class _Checker:
-    """A sink that keeps nothing but what is wrong."""
+class _Checker(Sink):
+    """Keeps nothing but what is wrong."""
 
-    def __init__(self, stored: StoredArray) -> None:
-        self._chain = stored.layout.chain
+    def __init__(self) -> None:
         self.damage: dict[int, str] = {}
 
-    def decode(self, row: int, data: Bytes, shape: Shape, scratch: Bytes) -> None:
-        try:
-            self._chain.decode(data, shape, scratch)
-        except CorruptChunkError as error:
-            self.damage[row] = str(error)
-
-    def absent(self, row: int) -> None:
-        """Deleted since the listing."""
+    def tolerates(self, row: int, damage: CorruptChunkError) -> bool:
+        self.damage[row] = str(damage)
+        return True
 
 
 def _decode(stored: StoredArray, reader: Reader, chunks: Spans) -> Step:
@@ -110,7 +105,7 @@ def _decode(stored: StoredArray, reader: Reader, chunks: Spans) -> Step:
         for row in np.flatnonzero(chunks.size > limit_bytes).tolist()
     }
     if len(rows := np.flatnonzero(chunks.size <= limit_bytes)):
-        checker = _Checker(stored)
+        checker = _Checker()
         decode_on_host([(Part(_located(stored, reader, chunks.take(rows)), 0, len(rows)), checker)])
         damage |= {int(rows[row]): cause for row, cause in checker.damage.items()}
     findings = [

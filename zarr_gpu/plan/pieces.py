@@ -54,15 +54,19 @@ class Plan:
             return np.arange(len(self.chunks) + 1)
         return self.row.searchsorted(np.arange(len(self.chunks) + 1))
 
+    def pieces_of(self, rows: Table) -> tuple[Table, Table]:
+        """For each piece of these chunks: its chunk's index into `rows`, and its number."""
+        if len(self.row) == len(self.chunks):
+            return np.arange(len(rows)), rows
+        first = self.first_piece[rows]
+        owner, within = expand(self.first_piece[rows + 1] - first)
+        return owner, first[owner] + within
+
     def take(self, rows: Table) -> "Plan":
         """The plan for these chunks alone, in this order."""
-        row, pieces = np.arange(len(rows)), rows
-        if len(rows) == len(self.chunks) and (rows == row).all():
+        if len(rows) == len(self.chunks) and not np.count_nonzero(rows - np.arange(len(rows))):
             return self
-        if len(self.row) > len(self.chunks):
-            first = self.first_piece[rows]
-            row, within = expand(self.first_piece[rows + 1] - first)
-            pieces = first[row] + within
+        row, pieces = self.pieces_of(rows)
         # `take` moves rows several times quicker than indexing does.
         start, count, target = (table.take(pieces, axis=0) for table in (self.start, self.count, self.target))
         return Plan(self.shape, self.dims, self.chunks.take(rows, axis=0), row, start, count, target)
