@@ -1,4 +1,4 @@
-"""Decoding many chunks at once gives what decoding each gives, errors included."""
+"""Coding many chunks at once gives what coding each gives, errors included."""
 
 import numpy as np
 import pytest
@@ -75,6 +75,22 @@ def test_chunks_may_lie_anywhere_in_the_buffer(name, count, are_alike, monkeypat
     for gaps in (0, 3, rng.integers(0, 2, count) * 7):
         for order in (np.arange(count), np.arange(count)[::-1], rng.integers(0, count, count)):
             np.testing.assert_array_equal(decode_many(chain, stored, gaps=gaps, order=order), chunks[order])
+
+
+@chains
+@pytest.mark.parametrize("count", [1, COUNT])
+def test_chunks_encode_as_they_do_alone(name, count):
+    chain, chunks = v3_chain(CHAINS[name], "uint16", SHAPE), sample((count, *SHAPE), "u2")
+    expected = [bytes(chain.encode(chunk)) for chunk in chunks]
+    data, sizes = chain.encode_many(chunks)
+    assert (bytes(data), sizes.tolist()) == (b"".join(expected), list(map(len, expected)))
+
+
+def test_zstd_encodes_without_the_librarys_batch_call(monkeypatch):
+    monkeypatch.setattr(zstandard, "backend_features", set())
+    chunks = sample((COUNT, *SHAPE), "u2")
+    data, _ = v3_chain([LITTLE, ZSTD], "uint16", SHAPE).encode_many(chunks)
+    assert bytes(data) == b"".join(zstandard.compress(chunk.tobytes(), 3) for chunk in chunks)
 
 
 @chains

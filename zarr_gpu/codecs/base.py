@@ -135,6 +135,12 @@ class Codec(ABC):
         `out`, if given, has `form.size` bytes, and may be filled and returned.
         """
 
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        """As `encode`, for chunks of `form` that lie back to back, as the results do."""
+        if self.is_itemwise and form.size is not None:
+            return Batch.split(self.encode(batch.buffer.view(form.dtype)), len(batch.sizes))
+        return Batch.join(as_bytes(self.encode(form.conform(chunk))) for chunk in batch.chunks())
+
     def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
         """As `decode`, for chunks of the form `encoded`. `out` has a row of `form.size` bytes, if any, for each.
 

@@ -1,11 +1,11 @@
 """Many chunks in one buffer, for codecs that handle them together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zarr_gpu.tables import Bytes, Table, Values, run_starts
+from zarr_gpu.tables import Bytes, Table, Values, offsets_of, run_starts
 
 
 class Batch(NamedTuple):
@@ -21,6 +21,13 @@ class Batch(NamedTuple):
         buffer = values.ravel().view(np.uint8)
         size = len(buffer) // count
         return cls(buffer, np.arange(count) * size, np.full(count, size))
+
+    @classmethod
+    def join(cls, chunks: Iterable[Any]) -> "Batch":
+        """From objects that each hold a chunk's bytes."""
+        chunks = list(chunks)
+        sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
+        return cls(np.frombuffer(b"".join(chunks), np.uint8), offsets_of(sizes), sizes)
 
     def trimmed(self, front: int, back: int = 0) -> "Batch":
         return Batch(self.buffer, self.offsets + front, self.sizes - (front + back))

@@ -78,17 +78,21 @@ class Blosc(Codec):
         return decoded_bytes + HEADER.size
 
     def encode(self, values: Values) -> Values:
-        data = as_bytes(values)
+        return wrap(self._frame_of(as_bytes(values).data))
+
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        return Batch.join(map(self._frame_of, batch.views()))
+
+    def _frame_of(self, data: memoryview) -> Any:
         if self._compressor != "snappy":
             return self._compress(data, self._compressor, self._level)
-        frame = self._compress(data, "lz4", self._level)
+        frame = wrap(self._compress(data, "lz4", self._level))
         if not frame[2] & COPIED:
             frame = _recode(frame, Header(*HEADER.unpack_from(frame.data)), SNAPPY_FORMAT, _lz4_to_snappy)
         return frame if len(frame) <= self.encoded_bound(len(data)) else self._compress(data, "lz4", 0)
 
-    def _compress(self, data: Bytes, compressor: str, level: int) -> Bytes:
-        frame = self._blosc.compress(data, compressor.encode(), level, self._shuffle, self._block_bytes, self._typesize)
-        return wrap(frame)
+    def _compress(self, data: memoryview, compressor: str, level: int) -> bytes:
+        return self._blosc.compress(data, compressor.encode(), level, self._shuffle, self._block_bytes, self._typesize)
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         frame = as_bytes(values)

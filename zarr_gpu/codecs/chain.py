@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -119,14 +120,40 @@ class Chain:
     def encode(self, chunk: Values) -> Bytes:
         """The stored bytes, which may be a view of `chunk`."""
         forms = self.forms(chunk.shape)
-        values = chunk.transpose(self.axes).astype(self.stored_dtype, order="C", copy=False)
+        values = self._as_stored(chunk.transpose(self.axes))
         for stage, form in zip(self.stages, forms[1:], strict=True):
             values = stage.encode(values)
-            if form.shape is not None:
+            if form.shape is None:
+                _check_growth(stage, values.nbytes, form)
+            else:
                 values = form.conform(values)
-            elif values.nbytes > form.limit:
-                raise ValueError(f"{stage.name} makes {values.nbytes} bytes of a chunk, past the limit of {form.limit}")
         return as_bytes(values)
+
+    def encode_many(self, chunks: Values) -> tuple[Bytes, Table]:
+        """For chunks of a type of fixed size along a first axis: their stored bytes back to back, and their sizes.
+
+        The bytes may be a view of `chunks`.
+        """
+        forms = self.forms(chunks.shape[1:])
+        batch = Batch.split(self._as_stored(chunks.transpose(0, *(axis + 1 for axis in self.axes))), len(chunks))
+        for stage, (form, encoded) in zip(self.stages, pairwise(forms), strict=True):
+            batch = stage.encode_many(batch, form)
+            _check_growth(stage, int(batch.sizes.max()), encoded)
+            if encoded.size is not None:
+                encoded.check_size(int(batch.sizes.min()))
+        return batch.buffer, batch.sizes
+
+    def _as_stored(self, values: Values) -> Values:
+        values = values.astype(self.stored_dtype, order="C", copy=False)
+        # NumPy takes any byte but 0 for true, and Pillow's masks hold 255. Zarr allows only 1.
+        if values.dtype.kind == "b" and values.view(np.uint8).max() > 1:
+            return values.view(np.uint8).astype(bool)
+        return values
+
+
+def _check_growth(stage: Codec, size: int, form: Form) -> None:
+    if size > form.limit:
+        raise ValueError(f"{stage.name} makes {size} bytes of a chunk, past the limit of {form.limit}")
 
 
 def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = None) -> Chain:

@@ -36,6 +36,12 @@ class Checksum(Codec):
         checksum = self._compute(data).to_bytes(CHECKSUM_BYTES, "little")
         return join(data, checksum) if self._at_end else join(checksum, data)
 
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        chunks = batch.views()
+        checksums = [self._compute(chunk).to_bytes(CHECKSUM_BYTES, "little") for chunk in chunks]
+        pairs = zip(chunks, checksums, strict=True) if self._at_end else zip(checksums, chunks, strict=True)
+        return Batch.join(map(b"".join, pairs))
+
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
         if len(data) < CHECKSUM_BYTES:

@@ -27,6 +27,9 @@ class Lz4(Codec):
     def encode(self, values: Values) -> Values:
         return wrap(self._lz4.compress(as_bytes(values), self._acceleration))
 
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        return Batch.join(self._lz4.compress(chunk, self._acceleration) for chunk in batch.views())
+
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
         size = int.from_bytes(data[:HEADER_BYTES].data, "little")

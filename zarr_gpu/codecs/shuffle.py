@@ -33,6 +33,12 @@ class Shuffle(Codec):
         data = as_bytes(values)
         return _transpose(data, len(data) // self._element_bytes, self._element_bytes, None)
 
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        if form.size is None:
+            return super().encode_many(batch, form)
+        shuffled = _transpose(batch.rows(), form.size // self._element_bytes, self._element_bytes, None)
+        return Batch.split(shuffled, len(shuffled))
+
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
         return _transpose(data, self._element_bytes, len(data) // self._element_bytes, out)

@@ -2,6 +2,8 @@
 
 import struct
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -44,14 +46,24 @@ class Zstd(Codec):
         return decoded_bytes + decoded_bytes // 128 + 128
 
     def encode(self, values: Values) -> Values:
+        return wrap(self._with_encoder(lambda context: context.compress(as_bytes(values))))
+
+    def encode_many(self, batch: Batch, form: Form) -> Batch:
+        # Builds against the system's libzstd lack the call that keeps off the GIL for a whole batch.
+        if "multi_compress_to_buffer" not in zstandard.backend_features:
+            return super().encode_many(batch, form)
+        chunks = zstandard.BufferWithSegments(batch.buffer, np.stack([batch.offsets, batch.sizes], axis=1))
+        return Batch.join(self._with_encoder(lambda context: context.multi_compress_to_buffer(chunks)))
+
+    def _with_encoder(self, use: Callable[[Any], Any]) -> Any:
         parameters, context = vars(_contexts).pop("encoder", (None, None))
         if parameters != self._parameters:
             level, checksum = self._parameters
             context = zstandard.ZstdCompressor(level, write_checksum=checksum)
-        encoded = context.compress(as_bytes(values))
+        encoded = use(context)
         if context.memory_size() <= KEPT_CONTEXT_BYTES:
             _contexts.encoder = self._parameters, context
-        return wrap(encoded)
+        return encoded
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values).data
