@@ -77,11 +77,15 @@ def test_a_delete_that_loses_a_race_starts_again(seaweed, url, store, filesystem
     assert store.read(["a"], LIMIT) == [b"theirs!"]
 
 
-def test_listings_of_several_pages(store):
-    objects = {f"c/{number}": b"x" for number in range(1100)}
+def test_listings_and_deletions_of_several_pages(store, monkeypatch):
+    objects = {f"c/{number} <+%41": b"x" for number in range(1100)}
     put(store, objects)
     assert dict(store.list_sizes("")) == dict.fromkeys(objects, 1)
     assert len(store.list_dir("c/")[0]) == 1100
+    put(store, {"a\r": b"", "a\n": b""})
+    monkeypatch.delattr(bucket_writer.BucketWriter, "put")
+    store.delete([*objects, "a\r"])
+    assert list(store.list_keys("")) == ["a\n"]
 
 
 def test_a_wrong_secret_or_bucket_is_an_error(seaweed, url):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import contextmanager
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote_plus, urlsplit
 from xml.sax.saxutils import escape
 
 from tests.stores.http_server import Handler, serve
@@ -50,19 +50,23 @@ class BucketHandler(Handler):
 
     def send_listing(self, query):
         prefix, lines = query.get("prefix", ""), set()
+        encoding = query.get("encoding-type", "")
+        text = quote_plus if encoding else escape
         for path in self.file.rglob("*"):
             key = path.relative_to(self.file).as_posix()
             if path.is_file() and key.startswith(prefix):
                 name, slash, _ = key[len(prefix) :].partition("/")
                 if slash and "delimiter" in query:
-                    lines.add(f"<CommonPrefixes><Prefix>{escape(prefix + name)}/</Prefix></CommonPrefixes>")
+                    lines.add(f"<CommonPrefixes><Prefix>{text(prefix + name)}/</Prefix></CommonPrefixes>")
                 else:
-                    lines.add(f"<Contents><Key>{escape(key)}</Key><Size>{path.stat().st_size}</Size></Contents>")
+                    lines.add(f"<Contents><Key>{text(key)}</Key><Size>{path.stat().st_size}</Size></Contents>")
         end = int(query.get("continuation-token", 0)) + PAGE_NAMES
         page = "".join(sorted(lines)[end - PAGE_NAMES : end])
         if end < len(lines):
             page += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{end}</NextContinuationToken>"
-        self.answer(200, {}, f"<ListBucketResult>{page}</ListBucketResult>".encode())
+        self.answer(
+            200, {}, f"<ListBucketResult><EncodingType>{encoding}</EncodingType>{page}</ListBucketResult>".encode()
+        )
 
 
 @contextmanager

@@ -104,7 +104,8 @@ class ReadContract:
         assert store.list_dir("nothing/") == ([], [])
         assert dict(store.list_sizes("")) == {key: len(data) for key, data in OBJECTS.items()}
         assert dict(store.list_sizes("a/c/")) == {"a/c/0": 5000, "a/c/1": 70_000}
-        assert list(store.list_sizes("nothing/")) == []
+        assert sorted(store.list_keys("a/")) == ["a/c/0", "a/c/1", "a/empty"]
+        assert list(store.list_sizes("nothing/")) == list(store.list_keys("nothing/")) == []
 
     def test_reads_after_pickling_after_a_fork_and_in_an_event_loop(self, store):
         rows = [("a/c/0", -9, 9), whole("a/c/1"), *[("top", 0, 1)] * 20]
@@ -219,6 +220,11 @@ class Contract(ReadContract):
         assert {key for key, _ in store.list_sizes("")} == {"ab/0", "top", "é ü/100% a+b&c=d"}
         store.delete_tree("")
         assert list(store.list_sizes("")) == []
+
+    def test_many_keys_are_deleted_together(self, store):
+        put(store, many := {f"a/c/<{number}>&": b"x" for number in range(70)})
+        store.delete([*many, "top", "never/there"])
+        assert set(store.list_keys("")) == OBJECTS.keys() - {"top"}
 
     def test_writes_an_array_that_zarr_python_reads(self, subject, device):
         store = open_store(subject.store, writable=True)

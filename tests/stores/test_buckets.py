@@ -12,7 +12,7 @@ from tests.stores.bucket_server import serve_bucket
 from tests.stores.helpers import LIMIT, everything_said, fetch, increment, put, whole
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.remote import retry
+from zarr_gpu.stores.remote import bucket_writer, retry
 from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.threads import parallel_map
 
@@ -184,3 +184,95 @@ def test_without_conditions_threads_lose_nothing_at_whatever_depth_they_opened(s
     deep = s3(server, conditional_writes=False)
     parallel_map(lambda place: increment(*place, 10), [(deep, "n"), (deep.parent()[0], "root/n")], 2)
     assert deep.read(["n"], LIMIT) == [b"20"]
+
+
+def test_keys_that_xml_cannot_hold_are_listed(server):
+    put(store := s3(server), objects := {"a\x01 +%41/b\r": b"1"})
+    assert list(store.list_keys("")) == list(objects)
+    assert store.list_dir("") == ([], ["a\x01 +%41"])
+    page = "<ListBucketResult><Contents><Key>root/a+%41</Key></Contents></ListBucketResult>"
+    server.faults.append((200, {}, page.encode()))  # a server that ignores the wish
+    assert list(store.list_keys("")) == ["a+%41"]
+
+
+def test_azure_names_that_xml_cannot_hold_are_listed(server):
+    blobs = '<Blob><Name Encoded="true">a%EF%BF%BF</Name></Blob><BlobPrefix><Name>b%41/</Name></BlobPrefix>'
+    server.faults.append((200, {}, f"<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>".encode()))
+    store = open_store("az://bucket", storage_options={"account_name": "test", "endpoint": server.url, "anon": True})
+    assert store.list_dir("") == (["a\uffff"], ["b%41"])
+
+
+def test_azure_urls_may_name_the_account_in_both_of_adlfs_ways(server):
+    for url in "abfs://bucket@test.dfs.core.windows.net/root", "abfs://test.dfs.core.windows.net/bucket/root":
+        open_store(url, storage_options={"endpoint": server.url, "anon": True}).read(["a"], LIMIT)
+    assert [request.path for request in server.requests] == ["/bucket/root/a"] * 2
+
+
+def test_an_azure_principal_comes_from_the_environment(server, monkeypatch):
+    identity = pytest.importorskip("azure.identity")
+    for name in "TENANT_ID", "CLIENT_ID", "CLIENT_SECRET":
+        monkeypatch.setenv(f"AZURE_STORAGE_{name}", name[:8])
+
+    def login(*words):
+        return SimpleNamespace(get_token=lambda scope: SimpleNamespace(token="+".join(words), expires_on=2**40))
+
+    monkeypatch.setattr(identity, "ClientSecretCredential", login)
+    monkeypatch.setattr(identity, "DefaultAzureCredential", login)
+    open_store("az://bucket", storage_options={"account_name": "test", "endpoint": server.url}).read(["a"], LIMIT)
+    assert server.requests[0].headers["Authorization"] == "Bearer TENANT_I+CLIENT_I+CLIENT_S"
+
+
+def test_what_only_the_vendors_libraries_can_do_is_left_to_fsspec(server, monkeypatch):
+    async def get_token(scope): ...
+
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    cases = [
+        ("s3://fast--use1-az4--x-s3/a", server.s3_options),
+        ("s3://arn:aws:s3:r:1:accesspoint/a", server.s3_options),
+    ]
+    for credential in "sig=1", SimpleNamespace(get_token=get_token):
+        cases.append(("az://bucket", {"account_name": "test", "endpoint": server.url, "credential": credential}))
+    assert {type(open_store(url, storage_options=given)).__name__ for url, given in cases} == {"FileSystemStore"}
+
+
+def error(status, code):
+    return status, {}, f"<Error><Code>{code}</Code></Error>".encode()
+
+
+def test_a_conflict_is_tried_again_only_if_it_is_a_race(server):
+    server.faults.extend([None, error(409, "ConditionalRequestConflict")])
+    increment(store := s3(server), "n", 1)
+    server.faults.extend([None, error(409, "BlobImmutableDueToPolicy")])
+    with pytest.raises(StoreError, match="Immutable"):
+        increment(store, "n", 1)
+    assert store.read(["n"], LIMIT) == [b"1"]
+
+
+@pytest.fixture
+def sends_two_parts(server, monkeypatch):
+    monkeypatch.setattr(bucket_writer, "PART_BYTES", 2)
+    started = b"<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
+    server.faults.extend([(200, {}, started), 200, 200])
+
+
+def test_a_multipart_upload_is_complete_only_when_the_answer_says_so(server, sends_two_parts):
+    server.faults.extend([(200, {}, b"  "), error(200, "InternalError"), error(404, "NoSuchUpload")])
+    with pytest.raises(StoreError, match="NoSuchUpload"):
+        put(s3(server), {"a": b"123"})
+
+
+def test_a_multipart_upload_whose_last_answer_was_lost_is_known_by_its_mark(server, sends_two_parts):
+    marks = lambda: {name: value for name, value in server.requests[0].headers.items() if "-meta-" in name}  # noqa: E731
+    server.faults.extend(["reset", error(404, "NoSuchUpload"), lambda: (200, marks())])
+    put(s3(server), {"a": b"123"})
+    assert [request.method for request in server.requests[3:]] == ["POST", "POST", "HEAD"]
+
+
+def test_keys_that_a_bulk_deletion_leaves_go_one_by_one(server):
+    put(store := s3(server, concurrency=1), objects := {"a": b"", "b": b""})
+    server.faults.extend(
+        [(200, {}, b"<DeleteResult><Error><Code>AccessDenied</Code></Error></DeleteResult>"), None, 403]
+    )
+    with pytest.raises(StoreError, match="root/b: HTTP 403"):
+        store.delete(list(objects))
+    assert list(store.list_keys("")) == ["b"]

@@ -9,6 +9,7 @@ import select
 import socket
 import ssl
 import threading
+import time
 import zlib
 from contextlib import suppress
 from types import SimpleNamespace
@@ -180,6 +181,28 @@ def test_abandoned_requests_do_not_hold_up_the_next_read(any_server, fault, monk
     with pytest.raises(Cancelled), cancellable(stop):
         fetch(store, [whole("a"), whole("b")])
     assert fetch(store, [whole("a")])[0] == [DATA]
+
+
+def test_an_upload_that_moves_on_steadily_may_take_longer_than_the_timeout(secure_server):
+    received = []
+
+    class Slow(Handler):
+        def do_PUT(self):
+            for step in range(64):
+                received.append(len(self.rfile.read(1 << 19)))
+                time.sleep(0.05 * (step < 40))  # the rest is for the system's buffers
+            self.start(200, {"Content-Length": 0})
+
+    secure_server.RequestHandlerClass = Slow
+    options = {"endpoint_url": secure_server.url, "anon": True, "timeout": 1.5, "retry_seconds": 0}
+    put(open_store("s3://bucket", storage_options=secure_server.options | options), {"a": bytes(32 << 20)})
+    assert sum(received) == 32 << 20
+
+
+def test_s3_trusts_the_certificates_of_aws_ca_bundle(secure_server, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(secure_server.options["verify"]))
+    store = open_store("s3://bucket", storage_options={"endpoint_url": secure_server.url, "anon": True})
+    assert store.read(["a"], LIMIT) == [None]
 
 
 class Tunnel(Handler):

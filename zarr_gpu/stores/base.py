@@ -183,15 +183,24 @@ class Store(Reader):
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         """The key and size of every object under `prefix`."""
 
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        """Quicker than `list_sizes` where each size takes a call."""
+        return (key for key, _ in self.list_sizes(prefix))
+
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         """With `durable`, every change has reached stable storage when the context ends."""
         raise ReadOnlyError(f"{self.name} cannot be written to")
 
+    def delete(self, keys: Sequence[str], durable: bool = True) -> None:
+        """Deletes those of the objects that exist, in any order."""
+        with self.writing(durable) as writer:
+            parallel_map(lambda key: writer.replace(key, None), keys, self.concurrency or 1)
+
     def delete_tree(self, prefix: str, durable: bool = True) -> None:
         """Deletes every object under `prefix`."""
-        keys = [key for key, _ in self.list_sizes(prefix)]
+        keys = list(self.list_keys(prefix))
         # The node's own documents go last, so that what an interruption leaves can still be overwritten.
         last = {prefix + name for name in DOCUMENT_NAMES}
-        with self.writing(durable) as writer:
-            for group in [key for key in keys if key not in last], last.intersection(keys):
-                parallel_map(lambda key: writer.replace(key, None), list(group), self.concurrency or 1)
+        self.delete([key for key in keys if key not in last], durable)
+        if documents := last.intersection(keys):
+            self.delete(list(documents), durable)

@@ -1,10 +1,11 @@
-"""Parts of a writer that stores share when they can only put whole objects."""
+"""Parts of a writer that stores share."""
 
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Self
 
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer
 from zarr_gpu.stores.keys import check_keys
@@ -26,11 +27,23 @@ class _Locks:
 _locks = PerProcess(_Locks)
 
 
-@contextmanager
-def key_lock(name: Hashable) -> Iterator[None]:
+def key_lock(name: Hashable) -> AbstractContextManager[object]:
     """Orders this process's threads."""
-    with _locks()[name]:
-        yield
+    return _locks()[name]
+
+
+class UploadingWriter(Writer):
+    """For uploads that hold a file or parts on a server. As a context, it aborts those that are left open."""
+
+    def __init__(self) -> None:
+        self.uploads: set[Upload] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for upload in list(self.uploads):
+            upload.abort()
 
 
 class BufferedUpload(Upload):

@@ -118,6 +118,9 @@ class DiskCache(Store):
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         return self.origin.list_sizes(prefix)
 
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        return self.origin.list_keys(prefix)
+
     def _writable_origin(self) -> Store:
         """A write needs nothing of the cache, since it gives its object a new version."""
         if self._immutable:
@@ -126,6 +129,9 @@ class DiskCache(Store):
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         return self._writable_origin().writing(durable)
+
+    def delete(self, keys: Sequence[str], durable: bool = True) -> None:
+        self._writable_origin().delete(keys, durable)
 
     def delete_tree(self, prefix: str, durable: bool = True) -> None:
         self._writable_origin().delete_tree(prefix, durable)

@@ -89,7 +89,17 @@ class LocalStore(Store):
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         folder = self._folder(prefix)
         with reporting(folder):
-            yield from _walk(folder, prefix, frozenset())
+            for key, entry in _walk(folder, prefix, frozenset()):
+                try:
+                    yield key, entry.stat(follow_symlinks=entry.is_file()).st_size
+                except FileNotFoundError:  # deleted since
+                    continue
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        folder = self._folder(prefix)
+        with reporting(folder):
+            for key, _ in _walk(folder, prefix, frozenset()):
+                yield key
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         return LocalWriter(self._root, durable)
@@ -116,7 +126,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str, int]]:
+def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Follows links to folders, as reads do, but none twice on one path."""
     for entry in _entries(folder):
         if entry.is_dir():
@@ -125,8 +135,7 @@ def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str
             elif entry.inode() not in links:
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", links | {entry.inode()})
         elif not entry.name.endswith(HIDDEN_SUFFIX):
-            with suppress(FileNotFoundError):  # deleted since
-                yield prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()).st_size
+            yield prefix + entry.name, entry
 
 
 def _empty(folder: str, threads: int) -> None:

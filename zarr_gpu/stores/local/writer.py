@@ -4,13 +4,13 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Self
 
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer, check_size
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, check_size
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.locks import Held, locked
 from zarr_gpu.stores.local.staging import StagedFile, sync_folder, write_at
+from zarr_gpu.stores.writers import UploadingWriter
 from zarr_gpu.threads import parallel_map
 
 # Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
@@ -35,18 +35,14 @@ def sync_folders(folders: set[str]) -> None:
     parallel_map(sync, list(folders), _SYNC_THREADS if len(folders) > 2 else 1)
 
 
-class LocalWriter(Writer):
+class LocalWriter(UploadingWriter):
     def __init__(self, root: str, durable: bool) -> None:
+        super().__init__()
         self._root, self.durable = root, durable
         self.changed_folders: set[str] = set()
-        self.uploads: set[Upload] = set()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
-        for upload in list(self.uploads):
-            upload.abort()
+        super().__exit__()
         if self.durable:
             sync_folders(self.changed_folders)
 

@@ -5,19 +5,24 @@ https://learn.microsoft.com/rest/api/storageservices/authorize-with-shared-key
 
 import base64
 import hmac
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from email.utils import formatdate
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.etree.ElementTree import Element
 
 from zarr_gpu.stores.remote import credentials
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
+from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.reply import Reply
 
 _VERSION = "2023-11-03"
 _SCOPE = "https://storage.azure.com/.default"
+_PRINCIPAL = ("tenant_id", "client_id", "client_secret")
+_SECRETS = ("connection_string", "account_key", "sas_token", "client_secret")
 _SIGNED_HEADERS = (
     "content-encoding", "content-language", "content-length", "content-md5", "content-type", "date",
     "if-modified-since", "if-match", "if-none-match", "if-unmodified-since", "range",
@@ -35,6 +40,17 @@ def shared_key_header(method: str, url: str, headers: Mapping[str, str], size: i
     return f"SharedKey {account}:{base64.b64encode(signature).decode()}"
 
 
+def _gives_tokens(credential: object) -> bool:
+    """adlfs also takes text, and credentials for its event loop."""
+    return hasattr(credential, "get_token") and not inspect.iscoroutinefunction(credential.get_token)
+
+
+def _name_in(entry: Element) -> str:
+    """Percent-encoded where XML cannot hold it."""
+    name = entry.findtext("Name", "")
+    return name if entry.find("Name[@Encoded='true']") is None else unquote(name)
+
+
 class AzureContainer(Bucket):
     mark_header = "x-ms-meta-zarrgpuwrite"
     put_headers: Mapping[str, str] = {"x-ms-blob-type": "BlockBlob"}
@@ -45,10 +61,12 @@ class AzureContainer(Bucket):
         path, _, query = path.partition("?")
         container, slash, root = path.partition("/")
         container, _, host = container.partition("@")  # container@account.dfs.core.windows.net
+        if container.endswith(".core.windows.net"):  # account.dfs.core.windows.net/container
+            host, (container, slash, root) = container, root.partition("/")
         self._anonymous = bool(options.take("anon", "skip_signature"))
-        self._credential = options.take("credential")
-        self._principal = [options.take(name) for name in ("tenant_id", "client_id", "client_secret")]
-        given = {name: options.take(name) for name in ("connection_string", "account_name", "account_key", "sas_token")}
+        self._credential = options.take_if("credential", _gives_tokens)
+        names = ("connection_string", "account_name", "account_key", "sas_token", *_PRINCIPAL)
+        given = {name: options.take(name) for name in names}
         given["account_name"] = given["account_name"] or host.partition(".")[0]
         given["sas_token"] = given["sas_token"] or options.take("sas_key") or query
         self._read_account(given)
@@ -61,12 +79,11 @@ class AzureContainer(Bucket):
     def _read_account(self, given: dict[str, str]) -> None:
         """The environment's secrets count only where the options have none, and are for the same account."""
         found = {name: os.environ.get(f"AZURE_STORAGE_{name.upper()}", "") for name in given}
-        has_secret = (
-            self._credential or all(self._principal) or any(given[name] for name in given if name != "account_name")
-        )
+        has_secret = self._credential or any(given[name] for name in _SECRETS)
         if not has_secret:
             same = not given["account_name"] or found["account_name"] in ("", given["account_name"])
             given = {name: value or (found[name] if same else "") for name, value in given.items()}
+        self._principal = [given[name] or found[name] for name in _PRINCIPAL]
         fields = dict(part.partition("=")[::2] for part in (given["connection_string"] or "").split(";"))
         if given["account_name"] and fields.get("AccountName", given["account_name"]) != given["account_name"]:
             fields = {}
@@ -93,7 +110,7 @@ class AzureContainer(Bucket):
         return token.token, token.expires_on
 
     def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
     ) -> tuple[str, dict[str, str]]:
         headers = {**headers, "x-ms-version": _VERSION, "x-ms-date": formatdate(usegmt=True)}
         if self._signed_query:
@@ -113,27 +130,25 @@ class AzureContainer(Bucket):
         query = {name: value for name, value in query.items() if value}
         page = self._xml(prefix, self._call("GET", prefix, self.bucket_url(), query)[1], "EnumerationResults")
         objects = [
-            (blob.findtext("Name", ""), int(blob.findtext("Properties/Content-Length") or 0))
+            (_name_in(blob), int(blob.findtext("Properties/Content-Length") or 0))
             for blob in page.iterfind("Blobs/Blob")
             if blob.findtext("Properties/ResourceType") != "directory"
         ]
-        return (
-            objects,
-            [name.text or "" for name in page.iterfind("Blobs/BlobPrefix/Name")],
-            page.findtext("NextMarker", ""),
-        )
+        return objects, list(map(_name_in, page.iterfind("Blobs/BlobPrefix"))), page.findtext("NextMarker", "")
 
-    def start_multipart(self, key: str) -> str:
-        return os.urandom(12).hex()
+    def start_multipart(self, key: str, mark: str) -> str:
+        """There is no such request. The mark also tells this upload's blocks from others."""
+        return mark
 
-    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
-        block = base64.b64encode(f"{upload}{number:06}".encode()).decode()
+    def put_part(self, key: str, upload: str, number: int, data: Body) -> str:
+        block = base64.b64encode(f"{upload[:24]}{number:06}".encode()).decode()
         self._call("PUT", key, self.url(key), {"comp": "block", "blockid": block}, data)
         return block
 
     def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
         blocks = "".join(f"<Latest>{block}</Latest>" for block in receipts)
         body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'.encode()
+        headers = {**headers, self.mark_header: upload}
         return self.send("PUT", key, with_query(self.url(key), {"comp": "blocklist"}), headers, body)
 
     def abort_multipart(self, key: str, upload: str) -> None:

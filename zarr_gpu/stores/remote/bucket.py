@@ -4,8 +4,9 @@ import copy
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Self
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
@@ -13,6 +14,7 @@ from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.keys import check_prefix
 from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PassingError
 from zarr_gpu.stores.remote.secrets import digest, public
@@ -20,6 +22,7 @@ from zarr_gpu.stores.remote.transport import Settings
 
 # A page of a listing has at most 5,000 names of 1 KiB.
 _MAX_PAGE_BYTES = 64 * MiB
+MOST_DELETED = 1000
 # With Azure's $web and $root.
 _BUCKET_NAME = re.compile(r"\$?\w[\w.:-]*", re.ASCII)
 
@@ -73,10 +76,16 @@ class Bucket(Client):
         return {"If-None-Match": "*"} if tag is None else {"If-Match": tag}
 
     def _call(
-        self, method: str, key: str, url: str, query: Mapping[str, str], body: bytes | None = None
+        self,
+        method: str,
+        key: str,
+        url: str,
+        query: Mapping[str, str],
+        body: Body | None = None,
+        headers: Mapping[str, str] = {},
     ) -> tuple[Reply, bytes]:
         def attempt() -> tuple[Reply, bytes]:
-            with self.send(method, key, with_query(url, query), {}, body) as reply:
+            with self.send(method, key, with_query(url, query), headers, body) as reply:
                 if reply.status >= 300:
                     raise self.refusal(key, reply)
                 return reply, self.body(key, reply, _MAX_PAGE_BYTES)
@@ -84,24 +93,27 @@ class Bucket(Client):
         return self.retrying(attempt, key)
 
     def _xml(self, key: str, text: bytes, root: str) -> ElementTree.Element:
-        try:
+        """Without namespaces, in which services differ."""
+        with suppress(ElementTree.ParseError, ValueError, LookupError):
             document = ElementTree.fromstring(text)
-        except (ElementTree.ParseError, ValueError, LookupError):
-            document = None
-        if document is None or document.tag.rpartition("}")[2] != root:
-            raise StoreError(f"{self.name_of(key)}: the server's answer is no {root}")
-        return document
+            for element in document.iter():
+                element.tag = element.tag.rpartition("}")[2]
+            if document.tag == root:
+                return document
+        raise StoreError(f"{self.name_of(key)}: the server's answer is no {root}")
 
     def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[tuple[str, int]], list[str], str]:
         """Objects with their sizes, folders, and the token of the next page."""
-        query = {"list-type": "2", **query, **({"continuation-token": token} if token else {})}
+        # XML cannot hold every character that a key can. A server that does not encode them says so.
+        query = {"list-type": "2", "encoding-type": "url", **query, **({"continuation-token": token} if token else {})}
         page = self._xml(prefix, self._call("GET", prefix, f"{self.bucket_url()}/", query)[1], "ListBucketResult")
+        decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
         objects = [
-            (each.findtext("{*}Key", ""), int(each.findtext("{*}Size") or 0)) for each in page.iterfind("{*}Contents")
+            (decoded(each.findtext("Key", "")), int(each.findtext("Size") or 0)) for each in page.findall("Contents")
         ]
-        folders = [each.text or "" for each in page.iterfind("{*}CommonPrefixes/{*}Prefix")]
-        token = page.findtext("{*}NextContinuationToken", "")
-        if page.findtext("{*}IsTruncated") != "true":
+        folders = [decoded(each.findtext("Prefix", "")) for each in page.findall("CommonPrefixes")]
+        token = page.findtext("NextContinuationToken", "")
+        if page.findtext("IsTruncated") != "true":
             return objects, folders, ""
         if not token:
             raise StoreError(f"{self.name_of(prefix)}: the server cut its listing short")
@@ -130,11 +142,15 @@ class Bucket(Client):
         for objects, _ in self._pages(prefix):
             yield from ((prefix + name, size) for name, size in objects)
 
-    def start_multipart(self, key: str) -> str:
-        text = self._call("POST", key, self.url(key), {"uploads": ""}, b"")[1]
-        return self._xml(key, text, "InitiateMultipartUploadResult").findtext("{*}UploadId", "")
+    def delete_together(self, keys: Sequence[str]) -> bool:
+        """Up to `MOST_DELETED` by one request. False if some may be left, as where the service has no such request."""
+        return False
 
-    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+    def start_multipart(self, key: str, mark: str) -> str:
+        text = self._call("POST", key, self.url(key), {"uploads": ""}, b"", {self.mark_header: mark})[1]
+        return self._xml(key, text, "InitiateMultipartUploadResult").findtext("UploadId", "")
+
+    def put_part(self, key: str, upload: str, number: int, data: Body) -> str:
         """Returns the part's receipt. Parts count from 1."""
         reply, _ = self._call("PUT", key, self.url(key), {"partNumber": str(number), "uploadId": upload}, data)
         return reply.headers.get("etag", "")
@@ -148,8 +164,9 @@ class Bucket(Client):
         body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
         headers = {"Content-Type": "application/xml", **headers}
         with self.send("POST", key, with_query(self.url(key), {"uploadId": upload}), headers, body) as reply:
-            if reply.status < 300 and reply.error_code:  # S3 sends its status before it knows the outcome
-                raise PassingError(reply.summary, refused=True)
+            # S3 sends its status before it knows the outcome.
+            if reply.status < 300 and b"<CompleteMultipartUploadResult" not in reply.short_body:
+                raise PassingError(f"{reply.summary} for an unfinished upload", refused=bool(reply.error_code))
             return reply
 
     def abort_multipart(self, key: str, upload: str) -> None:

@@ -4,16 +4,15 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Self
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys
 from zarr_gpu.stores.remote.bucket import Bucket
 from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PassingError, backoff_seconds, sleep
-from zarr_gpu.stores.writers import key_lock
+from zarr_gpu.stores.writers import UploadingWriter, key_lock
 from zarr_gpu.threads import parallel_map
 
 # Parts are equal, as some services require. S3 takes 10,000 of them: 312 GiB.
@@ -23,19 +22,14 @@ _PARTS_IN_FLIGHT = 8
 _MAX_RACES = 200
 # After this many lost races the pause stops growing, or a loser would starve.
 _MAX_BACKOFF_STEP = 4
+# 409 also stands for what no second try mends, such as a retention policy.
+_RACE_CODES = ("", "ConditionalRequestConflict", "OperationAborted", "BlobAlreadyExists")
 
 
-class BucketWriter(Writer):
+class BucketWriter(UploadingWriter):
     def __init__(self, bucket: Bucket) -> None:
+        super().__init__()
         self.bucket = bucket
-        self.uploads: set[Upload] = set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for upload in list(self.uploads):
-            upload.abort()
 
     def begin(self, key: str, head_bytes: int = 0) -> Upload:
         check_keys([key])
@@ -108,7 +102,7 @@ class BucketWriter(Writer):
             key, lambda: bucket.send(method, key, bucket.url(key), {**headers, **condition}, data), condition, mark
         )
 
-    def write(self, key: str, send: Callable[[], Reply], condition: Mapping[str, str], mark: str | None = None) -> bool:
+    def write(self, key: str, send: Callable[[], Reply], condition: Mapping[str, str], mark: str) -> bool:
         unanswered = False
 
         def attempt() -> Reply:
@@ -121,70 +115,72 @@ class BucketWriter(Writer):
                 raise
 
         reply = self.bucket.retrying(attempt, key)
-        gone = reply.status == 404 and reply.error_code in ("", "NoSuchKey", "BlobNotFound")
         if reply.status < 300:
             return True
-        if condition and (gone or reply.status in (409, 412)) and not reply.error_code.startswith("Lease"):
-            return unanswered and self._was_written(key, mark)
+        if unanswered and reply.method != "DELETE" and self._has_mark(key, mark):
+            return True
+        gone = reply.status == 404 and reply.error_code in ("", "NoSuchKey", "BlobNotFound")
+        lost = (reply.status == 409 and reply.error_code in _RACE_CODES) or reply.status == 412
+        if condition and (gone or lost) and not reply.error_code.startswith("Lease"):
+            if unanswered:
+                self._check_may_repeat(key)
+            return False
         if gone and reply.method == "DELETE":
             return True
         raise self._no_conditions(key) if condition and reply.status == 501 else self.bucket.refusal(key, reply)
 
-    def _was_written(self, key: str, mark: str | None) -> bool:
-        """A put whose answer was lost may be the very change that its repetition ran into."""
+    def _has_mark(self, key: str, mark: str) -> bool:
+        """A write whose answer was lost may be the very change that its repetition ran into."""
         now = self._head(key)
-        if now and mark and now.headers.get(self.bucket.mark_header) == mark:
-            return True
+        return now is not None and now.headers.get(self.bucket.mark_header) == mark
+
+    def _check_may_repeat(self, key: str) -> None:
         # To write the same values twice is harmless, but to append twice is not.
-        if now and key.rpartition("/")[2] in DOCUMENT_NAMES:
+        if key.rpartition("/")[2] in DOCUMENT_NAMES and self._head(key):
             cause = "the answer to a write was lost while another writer changed it"
             raise StoreError(f"{self.bucket.name_of(key)}: {cause}; the change may or may not have been made")
-        return False
 
 
 class _MultipartUpload(Upload):
-    """Sends each part as it fills, but for the first ones, which wait for the head."""
+    """Sends parts as they fill, but for the first ones, which wait for the head."""
 
     def __init__(self, writer: BucketWriter, key: str, head_bytes: int) -> None:
         self._writer, self._bucket, self._key = writer, writer.bucket, key
-        self._held_parts = -(-head_bytes // PART_BYTES)
-        self._first = bytearray(head_bytes)
-        self._pending = bytearray()
-        self._next_number = self._held_parts + 1
-        self._upload: str | None = None
+        self._held_parts, self._size = -(-head_bytes // PART_BYTES), 0
+        self._unsent: dict[int, bytearray] = {}  # by number, from 0
         self._receipts: dict[int, str] = {}
+        self._upload: str | None = None
+        self._mark = os.urandom(16).hex()
         writer.uploads.add(self)
+        self.append([bytes(head_bytes)])
 
     def append(self, parts: Parts) -> None:
-        for part in parts:
-            view = memoryview(part).cast("B") if len(part) else memoryview(b"")
-            room = self._held_parts * PART_BYTES - len(self._first)
-            self._first += view[:room]
-            for at in range(room, len(view), PART_BYTES):
-                self._pending += view[at : at + PART_BYTES]
-                if len(self._pending) >= _PARTS_IN_FLIGHT * PART_BYTES:
-                    self._send_pending(_PARTS_IN_FLIGHT * PART_BYTES)
+        for view in (memoryview(part).cast("B") for part in parts if len(part)):
+            while view:
+                number, within = divmod(self._size, PART_BYTES)
+                if not within and len(self._unsent) >= self._held_parts + _PARTS_IN_FLIGHT:
+                    self._send(list(self._unsent)[self._held_parts :])
+                piece, view = view[: PART_BYTES - within], view[PART_BYTES - within :]
+                self._unsent.setdefault(number, bytearray()).extend(piece)
+                self._size += len(piece)
 
-    def _send_pending(self, count: int) -> None:
-        self._next_number += self._send(self._pending, count, self._next_number)
-        del self._pending[:count]
+    def _send(self, numbers: list[int]) -> None:
+        upload = self._upload = self._upload or self._bucket.start_multipart(self._key, self._mark)
 
-    def _send(self, data: bytearray, count: int, first_number: int) -> int:
-        upload = self._upload = self._upload or self._bucket.start_multipart(self._key)
+        def send(number: int) -> None:
+            self._receipts[number] = self._bucket.put_part(self._key, upload, number + 1, self._unsent.pop(number))
 
-        def send(at: int) -> None:
-            number, part = first_number + at // PART_BYTES, bytes(memoryview(data)[at : min(count, at + PART_BYTES)])
-            self._receipts[number] = self._bucket.put_part(self._key, upload, number, part)
-
-        return len(parallel_map(send, range(0, count, PART_BYTES), _PARTS_IN_FLIGHT))
+        parallel_map(send, numbers, _PARTS_IN_FLIGHT)
 
     def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
-        self._first[: memoryview(head).nbytes] = bytes(head)
-        if self._upload is None and len(self._first) + len(self._pending) <= PART_BYTES:
-            self._writer.replace(self._key, [self._first, self._pending], guard)
+        head = bytes(head)
+        for at in range(0, len(head), PART_BYTES):
+            piece = head[at : at + PART_BYTES]
+            self._unsent[at // PART_BYTES][: len(piece)] = piece
+        if self._size <= PART_BYTES:
+            self._writer.replace(self._key, list(self._unsent.values()), guard)
         else:
-            self._send_pending(len(self._pending))
-            self._send(self._first, len(self._first), 1)
+            self._send(list(self._unsent))
             self._writer.guarded(self._key, self._complete, guard)
             self._upload = None
         self.abort()
@@ -194,11 +190,11 @@ class _MultipartUpload(Upload):
         condition = condition if self._bucket.has_conditional_completion else {}
         receipts = [self._receipts[number] for number in sorted(self._receipts)]
         send = partial(self._bucket.complete_multipart, self._key, self._upload, receipts, condition)
-        return self._writer.write(self._key, send, condition)
+        return self._writer.write(self._key, send, condition, self._mark)
 
     def abort(self) -> None:
         upload, self._upload = self._upload, None
-        self._first, self._pending = bytearray(), bytearray()
+        self._unsent.clear()
         self._writer.uploads.discard(self)
         if upload:
             with suppress(StoreError, PassingError):

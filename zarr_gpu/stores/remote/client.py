@@ -8,6 +8,7 @@ from urllib.parse import urljoin, urlsplit
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores.base import DeniedError, check_size
+from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.reply import Reply
 from zarr_gpu.stores.remote.retry import PASSING_STATUSES, PassingError, retrying, sleep
 from zarr_gpu.stores.remote.transport import Settings, send
@@ -40,7 +41,7 @@ class Client(ABC):
 
     @abstractmethod
     def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
     ) -> tuple[str, dict[str, str]]:
         """The URL and headers to send."""
 
@@ -72,7 +73,7 @@ class Client(ABC):
     def retrying(self, attempt: Callable[[], T], key: str, pause: Callable[[float], None] = sleep) -> T:
         return retrying(attempt, self.name_of(key), self.settings.retry_seconds, pause, self._has_answered)
 
-    def send(self, method: str, key: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> Reply:
+    def send(self, method: str, key: str, url: str, headers: Mapping[str, str], body: Body | None = None) -> Reply:
         """Follows redirects, with credentials for the store's own host only."""
         headers = {"Accept-Encoding": "identity", "User-Agent": "zarr_gpu", **headers}
         for hop in range(_MAX_REDIRECTS):
@@ -89,7 +90,7 @@ class Client(ABC):
             if (moved := self._moved(url, reply)) is None:
                 return reply
             url = moved
-        raise StoreError(f"{self.name_of(key)}: more than {_MAX_REDIRECTS} redirects")
+        raise StoreError(f"{self.name_of(key)}: more than {_MAX_REDIRECTS} redirects, the last with {cause}")
 
     def refusal(self, key: str, reply: Reply, hint: str = "") -> StoreError:
         if reply.status in (401, 403):

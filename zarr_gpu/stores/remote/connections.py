@@ -10,17 +10,22 @@ import threading
 import time
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from zarr_gpu.limits import KiB
 from zarr_gpu.stores.remote.flight import MAX_IN_FLIGHT
 from zarr_gpu.threads import PerProcess
+
+Body: TypeAlias = bytes | bytearray
 
 # Gateways forget a quiet connection after a few minutes without a word, and a request on it then waits in vain.
 _IDLE_SECONDS = 60
 # Enough for a read from one server beside a write to another.
 _MOST_IDLE = 2 * MAX_IN_FLIGHT
+# Over TLS the timeout is for a whole call, however steadily its bytes leave.
+_SEND_BYTES = 128 * KiB
 
 
 class SettingError(Exception):
@@ -88,8 +93,10 @@ class Connection:
 
     __del__ = close
 
-    def send(self, data: bytes) -> None:
-        self._socket.sendall(data)
+    def send(self, data: Body) -> None:
+        view = memoryview(data)
+        for at in range(0, len(view), _SEND_BYTES):
+            self._socket.sendall(view[at : at + _SEND_BYTES])
 
     def receive(self, most_bytes: int) -> bytes:
         """What has arrived; nothing at the connection's end."""

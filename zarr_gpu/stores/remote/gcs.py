@@ -11,6 +11,7 @@ from typing import Any
 
 from zarr_gpu.stores.remote import credentials
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint
+from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
 
@@ -66,7 +67,7 @@ class GoogleBucket(Bucket):
         return login.token, login.expiry.replace(tzinfo=UTC).timestamp() if login.expiry else math.inf
 
     def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
     ) -> tuple[str, dict[str, str]]:
         headers = {**headers, **self._headers}
         if not self._anonymous:

@@ -1,6 +1,6 @@
 """Takes `storage_options` apart."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -27,8 +27,12 @@ class StorageOptions:
         values = [self._left.pop(name, None) for name in spellings]
         return next((value for value in values if value is not None), None)
 
-    def take_settings(self) -> Settings:
-        if self.take("verify_ssl") is False or (self._left.get("ssl") is False and self.take("ssl") is False):
+    def take_if(self, name: str, is_ours: Callable[[Any], bool]) -> Any:
+        return self.take(name) if name in self._left and is_ours(self._left[name]) else None
+
+    def take_settings(self, **defaults: Any) -> Settings:
+        self._left = {name: value for name, value in defaults.items() if value is not None} | self._left
+        if False in (self.take("verify_ssl"), self.take_if("ssl", lambda value: value is False)):
             self._left["verify"] = False
         if (timeout := self.take("read_timeout", "connect_timeout")) is not None:
             self._left.setdefault("timeout", timeout)

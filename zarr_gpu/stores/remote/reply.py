@@ -82,7 +82,7 @@ class Reply:
         self.status, self.headers = message.status, message.headers
         self.length = self._stated_length()
         self._unreceived_bytes = (self.length or 0) - len(message.body)
-        self._error_code: str | None = None
+        self._short_body: bytes | None = None
 
     def _stated_length(self) -> int | None:
         if self.method == "HEAD" or self.status in (204, 304):
@@ -187,12 +187,17 @@ class Reply:
             raise broken(EOFError())
 
     @property
+    def short_body(self) -> bytes:
+        """The start of the body, which stays at hand after closing if it was asked for before."""
+        if self._short_body is None:
+            self._short_body = b"".join(self.blocks(_DRAIN_BYTES * self._is_open))
+        return self._short_body
+
+    @property
     def error_code(self) -> str:
         """The one word by which object stores name a failure. The rest of such a body may quote credentials."""
-        if self._error_code is None:
-            found = re.search(rb"<Code>(\w{1,64})</Code>", b"".join(self.blocks(_DRAIN_BYTES * self._is_open)))
-            self._error_code = found[1].decode() if found else ""
-        return self._error_code
+        found = re.search(rb"<Code>(\w{1,64})</Code>", self.short_body)
+        return found[1].decode() if found else ""
 
     @property
     def summary(self) -> str:

@@ -3,24 +3,31 @@
 https://docs.aws.amazon.com/AmazonS3/latest/API/sig-v4-header-based-auth.html
 """
 
+import base64
 import hashlib
 import hmac
 import importlib.util
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+from xml.sax.saxutils import escape
 
 from zarr_gpu.stores.remote import credentials
-from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint
+from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
+from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.reply import Reply
 
 _REGION = re.compile(r"[a-z0-9-]+")
+# An XML parser would change these, and so name another key.
+_LINE_ENDS = {end: f"&#{ord(end)};" for end in "\r\n\x85\u2028"}
+#: Access points and directory buckets have their own hosts and logins, which botocore knows.
+BUCKETS_OF_S3FS = re.compile(r"arn:|[^/]*--x-s3(/|$)")
 
 
 class Keys(NamedTuple):
@@ -90,7 +97,8 @@ class S3Bucket(Bucket):
         self._style = (options.take("s3") or {}).get("addressing_style")
         self._headers = {"x-amz-request-payer": "requester"} if options.take("requester_pays", "request_payer") else {}
         self._accounts = LocalToProcess[_Account]()
-        super().__init__("s3", path, (self._endpoint, self._profile), options.take_settings())
+        settings = options.take_settings(verify=_environment("AWS_CA_BUNDLE"))
+        super().__init__("s3", path, (self._endpoint, self._profile), settings)
 
     def _find_account(self) -> _Account:
         keys = self._keys
@@ -138,13 +146,25 @@ class S3Bucket(Bucket):
         return endpoint.replace("://", f"://{self.bucket}.", 1) if in_host else f"{endpoint}/{self.bucket}"
 
     def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
     ) -> tuple[str, dict[str, str]]:
         headers = {**headers, **self._headers}
         if self._account.keys is None:
             return url, headers
         moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         return url, signed_headers(method, url, headers, self._account.keys(), self.region, moment)
+
+    def delete_together(self, keys: Sequence[str]) -> bool:
+        names = (escape(self._prefix + key, _LINE_ENDS) for key in keys)
+        objects = "".join(f"<Object><Key>{name}</Key></Object>" for name in names)
+        body = f"<Delete><Quiet>true</Quiet>{objects}</Delete>".encode()
+        headers = {"Content-MD5": base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()}
+
+        def attempt() -> bool:
+            with self.send("POST", "", with_query(f"{self.bucket_url()}/", {"delete": ""}), headers, body) as reply:
+                return reply.status == 200 and b"<DeleteResult" in reply.short_body and not reply.error_code
+
+        return self.retrying(attempt, "")
 
     def _moved(self, url: str, reply: Reply) -> str | None:
         """A bucket in another region says which."""

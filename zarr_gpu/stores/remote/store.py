@@ -7,7 +7,7 @@ from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Answers, Requests, Store, Writer
 from zarr_gpu.stores.keys import check_keys, check_prefix
-from zarr_gpu.stores.remote.bucket import Bucket
+from zarr_gpu.stores.remote.bucket import MOST_DELETED, Bucket
 from zarr_gpu.stores.remote.bucket_writer import BucketWriter
 from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.download import Download
@@ -15,6 +15,8 @@ from zarr_gpu.stores.remote.flight import Flight
 from zarr_gpu.tables import Bytes
 
 _ATTEMPTS = 5
+# S3 counts each key of such a request against its 3,500 changes a second.
+_DELETIONS_IN_FLIGHT = 4
 
 
 class RemoteStore(Store):
@@ -66,3 +68,12 @@ class RemoteStore(Store):
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         return BucketWriter(self._client) if isinstance(self._client, Bucket) else super().writing(durable)
+
+    def delete(self, keys: Sequence[str], durable: bool = True) -> None:
+        """What is left goes key by key, which also names the key that fails."""
+        check_keys(keys)
+        if isinstance(self._client, Bucket) and len(keys) > self.concurrency:
+            groups = [keys[at : at + MOST_DELETED] for at in range(0, len(keys), MOST_DELETED)]
+            done = Flight(_DELETIONS_IN_FLIGHT).map(self._client.delete_together, groups)
+            keys = [key for group, is_gone in zip(groups, done, strict=True) if not is_gone for key in group]
+        super().delete(keys, durable)

@@ -15,7 +15,7 @@ from numbers import Real
 from urllib.parse import quote, urlsplit
 
 from zarr_gpu.errors import StoreError
-from zarr_gpu.stores.remote.connections import Connection, Route, SettingError, pool
+from zarr_gpu.stores.remote.connections import Body, Connection, Route, SettingError, pool
 from zarr_gpu.stores.remote.flight import MAX_IN_FLIGHT, unwatch, watch
 from zarr_gpu.stores.remote.reply import Reply, broken, words_for
 from zarr_gpu.stores.remote.retry import RETRY_SECONDS, PassingError
@@ -59,7 +59,7 @@ def _route(url: str, settings: Settings) -> tuple[Route, str]:
     return route, quote(f"{path or '/'}{'?' * bool(query)}{query}", string.punctuation)
 
 
-def _head(method: str, target: str, headers: Mapping[str, str], body: bytes | None, connection: Connection) -> bytes:
+def _head(method: str, target: str, headers: Mapping[str, str], body: Body | None, connection: Connection) -> bytes:
     scheme, host, *_ = connection.route
     if connection.proxy_headers is not None:
         target, headers = f"{scheme}://{host}{target}", {**headers, **connection.proxy_headers}
@@ -85,7 +85,7 @@ def _failure(name: str, error: Exception, connected: bool) -> Exception:
     return broken(error) if connected else PassingError(f"cannot connect ({words_for(error)})", connected=False)
 
 
-def _exchange(name: str, method: str, head: bytes, body: bytes | None, connection: Connection) -> Reply:
+def _exchange(name: str, method: str, head: bytes, body: Body | None, connection: Connection) -> Reply:
     connection.send(head)
     if body:
         with suppress(ConnectionError, ssl.SSLEOFError):  # a server that refuses a body may say why and hang up
@@ -93,7 +93,7 @@ def _exchange(name: str, method: str, head: bytes, body: bytes | None, connectio
     return Reply(name, method, connection)
 
 
-def send(name: str, method: str, url: str, headers: Mapping[str, str], body: bytes | None, settings: Settings) -> Reply:
+def send(name: str, method: str, url: str, headers: Mapping[str, str], body: Body | None, settings: Settings) -> Reply:
     connection = None
     try:
         route, target = _route(url, settings)

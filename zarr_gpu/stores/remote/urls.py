@@ -11,7 +11,7 @@ from zarr_gpu.stores.remote.azure import AzureContainer
 from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.gcs import LOGINS_OF_GCSFS, GoogleBucket
 from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.s3 import S3Bucket
+from zarr_gpu.stores.remote.s3 import BUCKETS_OF_S3FS, S3Bucket
 from zarr_gpu.stores.remote.store import RemoteStore
 from zarr_gpu.stores.remote.web import WebClient
 
@@ -42,9 +42,9 @@ def _configured(package: str) -> dict[str, Any]:
 
 
 def own_store(url: str, given: Mapping[str, Any]) -> Store | None:
-    """None if the scheme, or one of the options, is known only to fsspec."""
+    """None if the scheme, the kind of bucket or one of the options, is known only to fsspec."""
     scheme, _, path = url.partition("://")
-    if (package := _PACKAGES.get(scheme.lower())) is None:
+    if (package := _PACKAGES.get(scheme.lower())) is None or (package == "s3fs" and BUCKETS_OF_S3FS.match(path)):
         return None
     given = {**_configured(package), **given}
     options = StorageOptions(given)

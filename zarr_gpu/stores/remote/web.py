@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.stores.remote.client import Client
-from zarr_gpu.stores.remote.connections import basic_login, login_in
+from zarr_gpu.stores.remote.connections import Body, basic_login, login_in
 from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.secrets import digest, unsigned
 
@@ -46,7 +46,7 @@ class WebClient(Client):
         return self._root, digest(unsigned(self._query.removeprefix("?")), sorted(self._headers.items()))
 
     def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
     ) -> tuple[str, dict[str, str]]:
         own = {name.lower() for name in self._headers}
         return url, {**{name: value for name, value in headers.items() if name.lower() not in own}, **self._headers}
