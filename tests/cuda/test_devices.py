@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import zarr_gpu as zg
 from tests import emulator
 from tests.cuda.probes import add
 from zarr_gpu.cuda import budget
@@ -133,6 +135,50 @@ def test_work_on_another_device_leaves_the_current_one_alone(gpu, second):
 
     with ThreadPoolExecutor(1) as pool:
         assert use() == pool.submit(use).result() == (second, [15, 13, 11], gpu)
+
+
+def test_using_another_device_makes_no_context_on_device_0(machine):
+    script = """
+        import asyncio, gc, zarr_gpu as zg
+        async def read(array):
+            await array.read_async()
+        stored = zg.create_array(None, shape=(8, 64), chunks=(2, 64), dtype="u2", device="cpu")
+        stored[...] = 7
+        for side in "device", "host":
+            array = zg.open_array(stored.store, mode="r+", device="cuda:1", decode=side, encode=side)
+            array[...] = array[::-1]
+            array.read_boxes([[-1, 0]], (3, 5), pad=0)
+            array.cached(1 << 20)[...]
+            asyncio.run(read(array))
+            list(zg.Loader(zg.Rows({"x": array}), batch_size=4))
+        zg.release_memory()
+        gc.collect()
+        print(sys.modules["cupy"].cuda.runtime.getDevice(), emulator.machine.contexts)
+    """
+    assert run(script) == ["0 {1}"]
+
+
+def test_the_current_device_comes_back_though_cupy_chose_another_meanwhile(gpu, second):
+    def use():
+        with second.activate():
+            gpu.xp.cuda.runtime.setDevice(1)  # as many of CuPy's functions do
+        return resolve("cuda")
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(use).result() is gpu
+
+
+def test_read_async_follows_the_callers_per_thread_default_stream(gpu):
+    array = zg.create_array(None, shape=(64,), dtype="u2", device="cuda")
+    array[...] = 7
+
+    async def main():
+        with gpu.xp.cuda.Stream.ptds:
+            out = gpu.empty(64, "u2")
+            out.fill(1)
+            return (await array.read_async(out=out)).tolist()
+
+    assert asyncio.run(main()) == [7] * 64
 
 
 def test_our_own_threads_make_no_context_on_device_0(machine, second, monkeypatch):

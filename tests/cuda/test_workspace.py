@@ -39,7 +39,7 @@ def test_zeros_are_zero_in_reused_memory(work):
 
 def test_warps_and_barriers_work_together(work):
     address = work.upload(np.arange(64, dtype="u4"))
-    work.launch(RUNNING_SUM, 1, 64, shared_bytes=work.gpu.shared_bytes, values=address)
+    work.launch(RUNNING_SUM, 1, 64, shared_bytes=64 << 10, values=address)
     assert fetch(work, address, 64) == np.arange(64).cumsum().tolist()
 
 

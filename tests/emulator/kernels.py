@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.emulator.memory import block_at, device_block
 from tests.emulator.state import SHARED_BYTES, CUDARuntimeError, driver_call, machine
-from tests.emulator.streams import get_device, queue_at
+from tests.emulator.streams import Device, get_device, queue_at
 
 _FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-sanitize-recover=all"]
 _FLAGS += ["-fno-semantic-interposition", "-fno-gnu-unique", "-fno-exceptions", "-w"]
@@ -93,6 +93,7 @@ class RawModule:
 
     @driver_call
     def get_function(self, name):
+        assert Device().compute_capability  # CuPy asks, to compile for it
         return Function(_library(self.code), name, _argument_sizes(self.code)[name])
 
 

@@ -252,8 +252,9 @@ class PinnedMemory:
         machine.pinned_bytes += size
         machine.peak_pinned_bytes = max(machine.peak_pinned_bytes, machine.pinned_bytes)
 
-    def __del__(self, dropped=machine.dropped):
+    def __del__(self, dropped=machine.dropped, need_context=machine.need_context):
         if self.block:
+            need_context()
             dropped.append(lambda block=self.block: _free_pinned(block))
 
 
@@ -277,7 +278,7 @@ class _PinnedBytes(np.ndarray):
 
 @driver_call
 def mem_get_info():
-    machine.use_device(get_device())
+    machine.set_context(get_device() + 1)
     return max(0, machine.memory_bytes - machine.device_bytes[get_device()]), machine.memory_bytes
 
 

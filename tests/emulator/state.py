@@ -31,8 +31,9 @@ class CUDARuntimeError(RuntimeError):
 
 class ThreadState(threading.local):
     def __init__(self):
-        self.device = 0
+        self.device = self.selected = 0  # the current one, and the runtime's choice for when no context is current
         self.has_context = False
+        self.own_queues = {}  # the per-thread default stream of each device
         self.earlier_devices = []
         self.allocators = []
         self.streams = {}  # the current one of each device
@@ -48,7 +49,7 @@ class Machine:
         self.faults = []  # kept, so that one that the library swallows still fails the test
         self.device_bytes = [0] * DEVICES
         self.pinned_bytes = 0
-        self.contexts = set()  # the devices that have been used
+        self.contexts = set()  # the devices that have one
         self.thread = ThreadState()
         self.lock = threading.RLock()
         # Destructors run at any moment, so they only leave their work here for the next call.
@@ -109,19 +110,33 @@ class Machine:
         self.check_started()
         if not 0 <= number < DEVICES:
             raise CUDARuntimeError(101)
-        self.thread.device, self.thread.has_context = number, True
+        self.thread.selected = number
+        self.set_context(number + 1)
         self.contexts.add(number)
+
+    def get_context(self):
+        """A context is its device's number plus one."""
+        return self.thread.device + 1 if self.thread.has_context else 0
+
+    def set_context(self, context):
+        self.thread.device, self.thread.has_context = context - 1 if context else self.thread.selected, bool(context)
+
+    def need_context(self):
+        """Most of the runtime's calls make one on the current device."""
+        self.contexts.add(self.thread.device)
 
 
 machine = Machine()
 
 
-def driver_call(function):
+def driver_call(function, needs_context=True):
     """Starts CUDA, fails in a child forked after that, and runs one at a time."""
 
     @functools.wraps(function)
     def call(*args, **kwargs):
         with machine:
+            if needs_context:
+                machine.need_context()
             return function(*args, **kwargs)
 
     return call

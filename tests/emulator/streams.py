@@ -4,7 +4,9 @@ import itertools
 import weakref
 from collections import deque
 
-from tests.emulator.state import DEVICES, SHARED_BYTES, driver_call, machine
+from tests.emulator.state import DEVICES, driver_call, machine
+
+LEGACY, PER_THREAD = 1, 2  # the default streams' pointers
 
 
 def get_device():
@@ -44,7 +46,15 @@ class Device:
 
     @property
     def attributes(self):
-        return {"MultiProcessorCount": machine.processors, "MaxSharedMemoryPerBlockOptin": SHARED_BYTES}
+        return {"MultiProcessorCount": machine.processors}
+
+    @property
+    def compute_capability(self):
+        if self.id not in _asked_for_capability:
+            _asked_for_capability.add(self.id)
+            with self:
+                pass
+        return "75"
 
     @driver_call
     def synchronize(self):
@@ -94,6 +104,7 @@ class Queue:
             self._append(lambda other=other, until=other.given: other.run(until))
 
 
+_asked_for_capability = set()  # CuPy remembers the answer
 _busy = {}  # the queues with work waiting, in order
 _default_queues = [Queue(device) for device in range(DEVICES)]
 _queues = weakref.WeakValueDictionary()  # by stream pointer
@@ -102,8 +113,10 @@ _pointers = itertools.count(0x1000, 0x10)
 
 def queue_at(pointer, device=None):
     """The queue of a stream pointer, which must belong to the current device unless `device` is "any"."""
-    if pointer in (None, 0, 1, 2):
+    if pointer in (None, 0, LEGACY):
         return _default_queues[get_device()]
+    if pointer == PER_THREAD:
+        return machine.thread.own_queues.setdefault(get_device(), Queue(get_device(), blocking=True))
     if pointer not in _queues:
         machine.fault(f"{pointer:#x} is not a stream")
     queue = _queues[pointer]
@@ -119,6 +132,10 @@ def current_queue():
 class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self._device, self._position = get_device(), None
+        machine.need_context()
+
+    def __del__(self, need_context=machine.need_context):
+        need_context()
 
     @driver_call
     def record(self, stream=None):
@@ -142,7 +159,7 @@ class Event:
 
 class Stream:
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
-        self.ptr, self.device_id = 2 if ptds else 0, -1
+        self.ptr, self.device_id = PER_THREAD if ptds else 0, -1
         if not (null or ptds):
             with machine:
                 self.ptr, self.device_id = next(_pointers), get_device()

@@ -80,19 +80,8 @@ def consumer_stream(gpu: Gpu | None, framework: str | None) -> Iterator[None]:
     if gpu is None or framework != "torch":
         yield
         return
-    stream = _ForeignStream(import_framework("torch").cuda.current_stream(gpu.number))
-    with gpu.using(gpu.xp.cuda.Stream.from_external(stream)):
+    with gpu.using(gpu.wrap_stream(import_framework("torch").cuda.current_stream(gpu.number).cuda_stream)):
         yield
-
-
-class _ForeignStream:
-    """Only recent versions of PyTorch have the stream protocol themselves."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._stream.cuda_stream
 
 
 def import_framework(name: str) -> Any:

@@ -80,10 +80,12 @@ class _Lender:
             self._changed.notify_all()
 
     def trim(self, everything: bool = False) -> None:
-        """Frees idle workspaces, the longest idle first, until the rest are within the budget."""
+        """Empties idle workspaces, the longest idle first, until the rest are within the budget."""
         with self._changed:
-            while self._idle and (everything or not _fits(self.held(), _limit)):
-                self._idle.pop(0).resize(0, 0)
+            for work in self._idle:
+                if not everything and _fits(self.held(), _limit):
+                    return
+                work.resize(0, 0)
 
     def _room(self) -> Sizes:
         device, pinned = _total(self._lent)

@@ -6,7 +6,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,7 +26,20 @@ class _Thread(threading.local):
     has_context = False  # which a launch needs: unlike the runtime's calls, it does not bind one
 
 
-_thread, _ALREADY_ACTIVE = _Thread(), nullcontext()
+_thread, _UNCHANGED = _Thread(), nullcontext()
+
+
+class Mark:
+    """A point in a stream. It may be dropped on any thread, so its event is used again rather than destroyed."""
+
+    def __init__(self, event: Any, idle: list[Any]) -> None:
+        self.event, self._idle = event, idle
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+    def __del__(self) -> None:
+        self._idle.append(self.event)
 
 
 class Gpu:
@@ -31,30 +47,62 @@ class Gpu:
 
     def __init__(self, cupy: Any, number: int) -> None:
         self.xp, self.number = cupy, number
+        self._idle_events: list[Any] = []
         self._device, self._current_number = cupy.cuda.Device(number), cupy.cuda.runtime.getDevice
         with self.activate():
             cupy.cuda.runtime.memGetInfo()  # needs a context, so a device that cannot be used fails here
-        attributes = self._device.attributes
-        self.processors: int = attributes["MultiProcessorCount"]
-        self.shared_bytes: int = attributes["MaxSharedMemoryPerBlockOptin"]  # the most for one thread block
+            self.processors: int = self._device.attributes["MultiProcessorCount"]
 
     def __repr__(self) -> str:
         return f"cuda:{self.number}"
 
     def activate(self) -> AbstractContextManager[Any]:
-        """Makes this the thread's current device, and restores the earlier one afterwards."""
+        """Makes this the thread's current device, and restores the earlier one afterwards.
+
+        Most of CUDA's calls, an event's destructor included, otherwise make a context on the current device.
+        """
         if self._current_number() != self.number:
-            if not threading.current_thread().name.startswith("zarr_gpu") or self.xp.cuda.driver.ctxGetCurrent():
+            if self.xp.cuda.driver.ctxGetCurrent():
                 return self._device
-            self._device.use()  # going back to device 0 would make a context there for a thread of ours
+            if not threading.current_thread().name.startswith("zarr_gpu"):
+                return self._visit()
+            self._device.use()  # a thread of ours has nothing to go back to
         elif not _thread.has_context:
             self._device.use()
         _thread.has_context = True
-        return _ALREADY_ACTIVE
+        return _UNCHANGED
 
     @contextmanager
-    def using(self, stream: Any) -> Iterator[None]:
-        """Makes the device and this stream current. `with stream:` alone would undo the caller's `Stream.use()`."""
+    def _visit(self) -> Iterator[None]:
+        """For a thread without a context. Selecting its earlier device again would make one, and take memory there."""
+        cuda, earlier = self.xp.cuda, self._current_number()
+        try:
+            cuda.driver.ctxSetCurrent(self._context)
+            _thread.has_context = True
+            yield
+        finally:
+            _thread.has_context = False
+            cuda.driver.ctxSetCurrent(0)
+            if self._current_number() != earlier:  # other code has selected a device meanwhile
+                cuda.runtime.setDevice(earlier)
+
+    @cached_property
+    def _context(self) -> int:
+        """The primary one. CuPy gives it only to a thread that selects the device."""
+        with ThreadPoolExecutor(1) as other:
+            other.submit(self._device.use).result()
+            other.submit(lambda: self._device.compute_capability).result()  # the first to ask selects the device too
+            return other.submit(self.xp.cuda.driver.ctxGetCurrent).result()
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        """Makes the device and this stream current."""
+        if self.activate() is _UNCHANGED and self.xp.cuda.get_current_stream() is stream:
+            return _UNCHANGED
+        return self._switch_to(stream)
+
+    @contextmanager
+    def _switch_to(self, stream: Any) -> Iterator[None]:
+        """`with stream:` alone would undo the caller's `Stream.use()`."""
         with self.activate():
             earlier = self.xp.cuda.get_current_stream()
             try:
@@ -99,13 +147,23 @@ class Gpu:
         return values
 
     def current_stream(self) -> Any:
-        with self.activate():
-            return self.xp.cuda.get_current_stream()
+        """For any thread. The legacy default stream stands in for a per-thread one, since each waits for the other."""
+        cuda = self.xp.cuda
+        stream = cuda.get_current_stream(self.number)
+        return self.wrap_stream(cuda.runtime.streamLegacy) if stream.ptr == cuda.runtime.streamPerThread else stream
 
-    def mark(self) -> Any:
-        """An event after all that the current stream has been given."""
+    def wrap_stream(self, pointer: int) -> Any:
+        """Another library's stream as CuPy's."""
+        return self.xp.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
+
+    def mark(self) -> Mark:
+        """After all that the current stream has been given."""
         with self.activate():
-            return self.xp.cuda.get_current_stream().record(self.xp.cuda.Event(disable_timing=True))
+            try:
+                event = self._idle_events.pop()
+            except IndexError:
+                event = self.xp.cuda.Event(disable_timing=True)
+            return Mark(self.xp.cuda.get_current_stream().record(event), self._idle_events)
 
     def synchronize(self) -> None:
         """Waits for the current stream, for a consumer whose own stream is unknown."""

@@ -13,7 +13,7 @@ from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Bytes, Values
 
 if TYPE_CHECKING:
-    from zarr_gpu.cuda.devices import Gpu
+    from zarr_gpu.cuda.devices import Gpu, Mark
 
 # Decoders load whole words, and so may read a little past their input.
 PADDING_BYTES = 64
@@ -92,10 +92,10 @@ class Workspace:
             self.stream = outer
             self._order(self._side, outer)
 
-    def wait_for(self, event: Any) -> None:
-        """Later work waits for the event; the host does not."""
+    def wait_for(self, mark: "Mark") -> None:
+        """Later work waits for the mark; the host does not."""
         with self.gpu.activate():
-            self.stream.wait_event(event)
+            self.stream.wait_event(mark.event)
 
     def wait(self) -> None:
         try:

@@ -185,7 +185,7 @@ def _side_stream(gpu: Gpu, after: Any) -> Iterator[None]:
         except IndexError:
             stream = gpu.xp.cuda.Stream(non_blocking=True)
     with gpu.using(stream):
-        stream.wait_event(after)
+        stream.wait_event(after.event)
         try:
             yield
         finally:
