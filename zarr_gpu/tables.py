@@ -29,6 +29,11 @@ def run_starts(*columns: Values) -> Flags:
     return starts
 
 
+def rows_where(flags: Values) -> Table:
+    """`np.flatnonzero` of a column, in a fifth of the time if it is short."""
+    return flags.nonzero()[0]
+
+
 def expand(counts: Table) -> tuple[Table, Table]:
     """For `counts[i]` items of each owner `i`: every item's owner, and its number within the owner."""
     owner = np.arange(len(counts)).repeat(counts)
@@ -37,9 +42,9 @@ def expand(counts: Table) -> tuple[Table, Table]:
 
 def sort_rows(columns: Sequence[Table], count: int) -> tuple[Table, Flags]:
     """The stable order that sorts `count` rows of non-negative columns, and which sorted rows start a new value."""
-    if not count or not len(columns):
-        return np.arange(count), np.arange(count) == 0
-    spans = [int(column.max()) + 1 for column in columns]
+    if count <= 1 or not len(columns):
+        return (order := np.arange(count)), order == 0
+    spans = [column.item(column.argmax()) + 1 for column in columns]  # quicker than `max` of a few
     if math.prod(spans) >= 1 << 63:
         order = np.lexsort(columns[::-1])
         return order, run_starts(*(column[order] for column in columns))

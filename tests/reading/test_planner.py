@@ -13,9 +13,10 @@ from zarr_gpu.plan.selection import Selection
 
 
 @pytest.fixture(autouse=True)
-def pairs_of_pieces_are_copied_together(monkeypatch):
+def small_cases_take_every_path(monkeypatch):
     monkeypatch.setattr("zarr_gpu.engine.host_gather._LEAST_ALIKE", 2)
     monkeypatch.setattr("zarr_gpu.engine.host_gather._MOST_POINTS", 6)
+    monkeypatch.setattr("zarr_gpu.plan.planner.FEW_CHUNKS", 4)
 
 
 def random_case(rng):

@@ -28,8 +28,8 @@ def read_consistently(
         with ExitStack() as stack:
             found = _locate_all(stack, jobs, decoding_gpu, is_first_try=attempt == 0)
             read(found)
-        refused += [each.job_for(each.refused & ~each.changed) for each in found if (each.refused > each.changed).any()]
-        jobs = [each.job_for(each.changed) for each in found if each.changed.any()]
+        refused += [job for each in found if (job := each.job_for(each.refused > each.changed))]
+        jobs = [job for each in found if (job := each.job_for(each.changed))]
     if jobs:
         changing = next(each for each in found if each.changed.any())
         store, key = changing.job.stored.store, changing.keys[changing.changed.argmax()]

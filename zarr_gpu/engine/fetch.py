@@ -6,9 +6,9 @@ import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.clock import clocked
-from zarr_gpu.engine.locate import Part, Ranges
+from zarr_gpu.engine.locate import Located, Part, Ranges
 from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, WHOLE, Requests
-from zarr_gpu.tables import Bytes, Table, run_starts
+from zarr_gpu.tables import Bytes, Table, rows_where, run_starts
 
 
 class Fetched(NamedTuple):
@@ -28,29 +28,37 @@ def fetch_part(part: Part, buffer: Bytes, threads: int = 1) -> Fetched:
     keys = located.keys[located.object[part.begin] : located.object[part.end - 1] + 1]
     limit_bytes = located.limit_bytes if located.within is None else None
     whole = np.full(len(keys), WHOLE)
-    requests = Requests(keys, np.arange(len(keys)), np.zeros_like(whole), whole, limit_bytes=limit_bytes)
+    requests = Requests(keys, np.arange(len(keys)), np.zeros(len(keys), np.int64), whole, limit_bytes=limit_bytes)
     answers = located.reader.fetch(requests, buffer, threads)
     return Fetched(answers.status, answers.offset, answers.size)
 
 
 def _fetch_ranges(part: Part, ranges: Ranges, buffer: Bytes, threads: int) -> Fetched:
-    located, object_of = part.located, part.located.object[part.rows]
-    start, size = ranges.start[part.rows], ranges.size[part.rows]
-    status, offset = np.where(located.changed[object_of], CHANGED, MISSING), np.zeros_like(start)
-    present = np.flatnonzero(start != ABSENT)
+    located, rows, size = part.located, part.rows, ranges.size[part.rows]
+    present = rows_where(ranges.start[rows] != ABSENT)
+    if len(present) == len(size):
+        return Fetched(*_fetch_present(located, ranges, rows, buffer, threads), size)
+    status, offset = np.where(located.changed[located.object[rows]], CHANGED, MISSING), np.zeros_like(size)
     if len(present):
-        opens = located.opens_request[part.rows][present]
-        opens[0] = True
-        start, object_of, first = start[present], object_of[present], np.flatnonzero(opens)
-        lengths = np.maximum.reduceat(start + size[present], first) - start[first]
-        opens_key = run_starts(object_of[first])
-        objects = object_of[first[opens_key]]
-        keys = [located.keys[number] for number in objects.tolist()]
-        requests = Requests(keys, opens_key.cumsum() - 1, start[first], lengths, ranges.version[objects])
-        answers = located.reader.fetch(requests, buffer, threads)
-        # The index promised these bytes, so anything less means another object, even where no version says so.
-        kept, request = (answers.status == FOUND) & (answers.size == lengths), opens.cumsum() - 1
-        located.changed[object_of[first[~kept]]] = True
-        status[present] = np.where(kept, FOUND, CHANGED)[request]
-        offset[present] = start + (answers.offset - requests.start)[request]
+        status[present], offset[present] = _fetch_present(located, ranges, part.begin + present, buffer, threads)
     return Fetched(status, offset, size)
+
+
+def _fetch_present(
+    located: Located, ranges: Ranges, rows: slice | Table, buffer: Bytes, threads: int
+) -> tuple[Table, Table]:
+    """The status and the offset of each row."""
+    start, opens = ranges.start[rows], located.opens_request[rows].copy()
+    opens[0] = True
+    first, request = rows_where(opens), opens.cumsum() - 1
+    object_of, request_start = located.object[rows][first], start[first]
+    lengths = np.maximum.reduceat(start + ranges.size[rows], first) - request_start
+    opens_key = run_starts(object_of)
+    objects = object_of[opens_key]
+    keys = [located.keys[number] for number in objects.tolist()]
+    requests = Requests(keys, opens_key.cumsum() - 1, request_start, lengths, ranges.version[objects])
+    answers = located.reader.fetch(requests, buffer, threads)
+    # The index promised these bytes, so anything less means another object, even where no version says so.
+    lost = (answers.status != FOUND) | (answers.size != lengths)
+    located.changed[object_of[lost]] = True
+    return np.where(lost, CHANGED, FOUND)[request], start + (answers.offset - request_start)[request]

@@ -9,7 +9,7 @@ import numpy as np
 from zarr_gpu.engine.host_copy import copy_box, take_outer, windows
 from zarr_gpu.engine.target import Target, castable
 from zarr_gpu.plan.pieces import Picks, Plan, Run
-from zarr_gpu.tables import Bytes, Shape, Table, Values, expand, sort_rows
+from zarr_gpu.tables import Bytes, Shape, Table, Values, expand, rows_where, sort_rows
 
 Key = tuple[Any, ...]
 
@@ -165,7 +165,7 @@ class PieceCopier:
             counts = counts[:, [dim for dim, _ in self._runs]]
             order, opens = sort_rows([points > _MOST_POINTS, *counts.T], len(pieces))
             left = np.ones(len(pieces), bool)
-            for begin, end in pairwise([*opens.nonzero()[0].tolist(), len(order)]):
+            for begin, end in pairwise([*rows_where(opens).tolist(), len(order)]):
                 if end - begin >= _LEAST_ALIKE and points[order[begin]] <= _MOST_POINTS:
                     alike = order[begin:end]
                     left[alike] = False

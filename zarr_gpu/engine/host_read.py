@@ -19,7 +19,7 @@ from zarr_gpu.engine.whole_shards import find_chunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
-from zarr_gpu.tables import Bytes, Table, cut_by_weight
+from zarr_gpu.tables import Bytes, Table, cut_by_weight, rows_where
 from zarr_gpu.threads import check_cancelled, core_count, parallel_map
 
 # The most decoded bytes in a thread's turn, which costs some 0.1 ms to start.
@@ -47,7 +47,10 @@ def read_into_results(jobs: Sequence[Located]) -> None:
 
 def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     sizes = [part.located.job.decoded_bytes[part.rows] for part, _ in parts]
-    part_bytes, largest_bytes = [int(size.sum()) for size in sizes], max(int(size.max()) for size in sizes)
+    part_bytes, largest_bytes = (
+        [int(size.sum()) for size in sizes],
+        max(p.located.job.largest_bytes(p.rows) for p, _ in parts),
+    )
     left_bytes, in_flight = sum(part_bytes), max(part.located.job.stored.store.concurrency for part, _ in parts)
     cores = max(1, min(core_count(), left_bytes // THREAD_BYTES))
     pace = _pace(left_bytes, largest_bytes, cores, in_flight)
@@ -108,17 +111,17 @@ def _decode_batch(part: Part, sink: Sink, turn: AbstractContextManager[object], 
         fetched = fetch_part(part, buffer)
         if isinstance(located.within, Entries):
             fetched = find_chunks(part, located.within, fetched, buffer)
-        found = (fetched.status == FOUND).nonzero()[0]
+        found = rows_where(fetched.status == FOUND)
         chunks = _Chunks(found + part.begin, fetched.offset[found], fetched.size[found], buffer)
         with turn, clocked("decode"):
             check_cancelled()
             decode = _decode_groups if min(group, len(found)) >= LEAST_GROUP_CHUNKS else _decode_each
             decode(located, chunks, sink, scratch)
-            if len(found) < len(fetched.status) and len(absent := (fetched.status == MISSING).nonzero()[0]):
+            if len(found) < len(fetched.status) and len(absent := rows_where(fetched.status == MISSING)):
                 located.check_may_be_absent(part.begin + absent[0])
                 sink.absent(part.begin + absent)
     if len(found) < len(fetched.status):
-        for row in (part.begin + (fetched.status == NO_ROOM).nonzero()[0]).tolist():
+        for row in (part.begin + rows_where(fetched.status == NO_ROOM)).tolist():
             located.check_stored_size(row, size := int(fetched.size[row - part.begin]))
             _decode_batch(Part(located, row, row + 1), sink, turn, size)
 

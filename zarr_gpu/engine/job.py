@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from zarr_gpu.engine.placement import Placement, place_chunks
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
 from zarr_gpu.plan.pieces import Plan
@@ -30,6 +31,10 @@ class Job:
     target: Target
     field: Field = None
     padding: Padding | None = None
+
+    @cached_property
+    def placement(self) -> Placement:
+        return place_chunks(self.stored.layout, self.plan.chunks)
 
     @cached_property
     def shapes(self) -> Table:
@@ -60,7 +65,8 @@ class Job:
 
     def take(self, rows: Table) -> "Job":
         """The job for these chunks alone, in this order."""
-        return replace(self, plan=self.plan.take(rows), padding=None)
+        plan = self.plan.take(rows)
+        return self if plan is self.plan and self.padding is None else Job(self.stored, plan, self.target, self.field)
 
 
 def field_dtype(dtype: np.dtype[Any], field: Field) -> np.dtype[Any]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.placement import Placement, describe_chunk, place_chunks
+from zarr_gpu.engine.placement import describe_chunk
 from zarr_gpu.engine.shard_indexes import IndexWalk
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
 from zarr_gpu.stores.base import Reader
-from zarr_gpu.tables import Flags, Table, run_starts, sort_rows
+from zarr_gpu.tables import Flags, Table, rows_where, run_starts, sort_rows
 
 
 class Ranges(NamedTuple):
@@ -44,13 +44,13 @@ class Located:
     refused: Flags = field(init=False)  # per key: the device left a chunk of it to the host
 
     def __post_init__(self) -> None:
-        self.refused = np.zeros_like(self.changed)
+        self.refused = np.zeros(len(self.keys), bool)
 
     @cached_property
     def opens_request(self) -> Flags:
         """False where a chunk can share the request of the one before it."""
         opens = run_starts(self.object)
-        if isinstance(self.within, Ranges):
+        if isinstance(self.within, Ranges) and len(opens) > 1:
             opens |= (self._gaps < 0) | (self._gaps > self.within.gap_bytes)
             opens[1:] |= self.within.start[:-1] == ABSENT
         return opens
@@ -67,7 +67,8 @@ class Located:
     def room_bytes(self) -> Table:
         """What each chunk takes of a buffer. For whole objects it is a guess."""
         if isinstance(self.within, Ranges):
-            return self.within.size + np.where(self.opens_request, 0, self._gaps)
+            size = self.within.size
+            return size + np.where(self.opens_request, 0, self._gaps) if len(size) > 1 else size
         room = self.job.likely_stored_bytes
         if self.within is not None:
             room += np.where(
@@ -81,9 +82,9 @@ class Located:
         layout = self.job.stored.layout
         return layout.chain.stored_limit(layout.grid.largest_shape)
 
-    def job_for(self, objects: Flags) -> Job:
+    def job_for(self, objects: Flags) -> Job | None:
         """What is left to do for the flagged keys."""
-        return self.job.take(np.flatnonzero(objects[self.object]))
+        return self.job.take(rows_where(objects[self.object])) if np.count_nonzero(objects) else None
 
     def damage(self, row: int, cause: str | Exception) -> CorruptChunkError:
         return CorruptChunkError(f"{describe_chunk(self.job.stored, self.job.plan.chunks[row])}: {cause}")
@@ -114,14 +115,14 @@ def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool 
     stored, count = job.stored, len(job.plan.chunks)
     if not stored.layout.levels:
         return Located(job, reader, stored.keys(job.plan.chunks), np.arange(count), np.zeros(count, bool))
-    placement = place_chunks(stored.layout, job.plan.chunks)
-    order, opens = sort_rows(list(placement.objects.T), count)
+    placement = job.placement
+    order, opens = placement.by_object
     keys, object_of = stored.keys(placement.objects[order[opens]]), opens.cumsum() - 1
     if whole_shards:
         entries = Entries(placement.entries[0][order], placement.entry_counts[0][order])
         return Located(job.take(order), reader, keys, object_of, np.zeros(len(keys), bool), entries)
     walk = IndexWalk(stored, reader, keys, object_of, use_cache)
-    order = _walk_levels(walk, job, placement, order, opens)
+    order = _walk_levels(walk, job)
     by_start = np.lexsort((walk.start, object_of))
     start = walk.start[by_start]
     ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version, stored.store.gap_bytes)
@@ -131,13 +132,14 @@ def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool 
     return located
 
 
-def _walk_levels(walk: IndexWalk, job: Job, placement: Placement, order: Table, opens: Flags) -> Table:
+def _walk_levels(walk: IndexWalk, job: Job) -> Table:
     """Returns the order of the chunks in the walk's tables."""
-    levels = job.stored.layout.levels
+    levels, placement = job.stored.layout.levels, job.placement
+    order, opens = placement.by_object
     if len(levels) > 1:
         order, _ = sort_rows([*placement.objects.T, *placement.entries[:-1]], len(order))
     for level, entries, shapes in zip(levels, placement.entries, placement.index_shapes, strict=True):
-        walk.descend(level, opens, entries[order], shapes.take(order, axis=0))
+        walk.descend(level, opens, entries[order], shapes[order[opens]])
         if level is not levels[-1]:
             opens = opens | run_starts(entries[order])
     return order

@@ -44,6 +44,9 @@ def read_jobs(jobs: Sequence[Job]) -> None:
             if job.stored.cache is not None:
                 job.stored.cache.forget(job.plan.chunks)  # or a repair would go unseen
         raise
+    finally:
+        for job in jobs:
+            check_not_deleted_here(job.stored)
 
 
 def _read_on_host(jobs: Sequence[Job]) -> None:

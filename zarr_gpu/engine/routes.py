@@ -12,18 +12,17 @@ from zarr_gpu.engine import waves
 from zarr_gpu.engine.device_gather import can_convert
 from zarr_gpu.engine.device_read import chunk_costs
 from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.placement import place_chunks
+from zarr_gpu.engine.rates import COPY_RATE, WAVE_SECONDS
+from zarr_gpu.engine.whole_shards import covers_its_shard
 from zarr_gpu.limits import KiB, MiB
-from zarr_gpu.tables import Table, sort_rows
+from zarr_gpu.tables import Table
 from zarr_gpu.threads import core_count
 
-# Decoded bytes a second: one host core by compressor, one core's copy from the page cache, files to the device.
+# Decoded bytes a second: one host core by compressor, and from files to the device.
 _CORE_RATES = {"zstd": 0.44e9, "lz4": 0.75e9}
-_COPY_RATE, _DEVICE_RATE = 5e9, 45e9
+_DEVICE_RATE = 45e9
 # Opening and reading one small file, which no second thread speeds up.
 _HOST_CHUNK_SECONDS = 8e-6
-# A small read on the device takes 2 ms, of which zstd's serial stage is 1.2.
-_WAVE_SECONDS = 0.8e-3
 # A wave waits for its slowest stream: (bytes, seconds) for one zstd chunk, and for checking and decoding LZ4.
 _SERIAL_SECONDS = {
     "zstd": ((0, 64 * KiB, 256 * KiB), (0.0, 1.2e-3, 2.3e-3)),
@@ -52,18 +51,18 @@ class Route:
 def prefers_device(chain: Chain, decoded_bytes: Table) -> bool:
     """The cost model: whether the device would be done with these chunks before the host."""
     total_bytes, stream_bytes = int(decoded_bytes.sum()), int(decoded_bytes.max())
-    core_seconds, serial_seconds = total_bytes / _COPY_RATE, 0.0
+    core_seconds, serial_seconds = total_bytes / COPY_RATE, 0.0
     for stage in chain.stages:
         compressor = stage.name
         if stage.name == "blosc":
             compressor = stage.configuration["cname"].removesuffix("hc")
             stream_bytes = min(stream_bytes, _BLOSC_STREAM_BYTES)
-        core_seconds += total_bytes / _CORE_RATES.get(compressor, _COPY_RATE)
+        core_seconds += total_bytes / _CORE_RATES.get(compressor, COPY_RATE)
         if compressor in _SERIAL_SECONDS:
             serial_seconds += float(np.interp(stream_bytes, *_SERIAL_SECONDS[compressor]))
     host_seconds = core_seconds / min(core_count(), len(decoded_bytes)) + _HOST_CHUNK_SECONDS * len(decoded_bytes)
     rounds = 1 + total_bytes // (waves.WAVE_BYTES * waves.LANES)
-    return rounds * (_WAVE_SECONDS + serial_seconds) + total_bytes / _DEVICE_RATE < host_seconds
+    return rounds * (WAVE_SECONDS + serial_seconds) + total_bytes / _DEVICE_RATE < host_seconds
 
 
 def choose_route(gpu: Gpu | None, jobs: Sequence[Job]) -> Route:
@@ -117,10 +116,8 @@ def wants_whole_shards(gpu: Gpu, job: Job) -> bool:
     per_wave = 1 if job.stored.store.takes_device_bytes else _SHARDS_PER_WAVE
     if np.prod(shard_shape, dtype=float) * job.stored.metadata.dtype.itemsize * per_wave > waves.WAVE_BYTES:
         return False
-    placement = place_chunks(layout, job.plan.chunks)
-    order, opens = sort_rows(list(placement.objects.T), len(placement.objects))
-    if int(placement.entry_counts[0][order[opens]].sum()) != len(order):
+    if not covers_its_shard(job).all():
         return False
     decoder = device_decoder(layout.chain, trusted=job.stored.options.decode == "nvcomp")
-    costs, chunks = chunk_costs(job, decoder, job.likely_stored_bytes), int(placement.entry_counts[0].max())
+    costs, chunks = chunk_costs(job, decoder, job.likely_stored_bytes), int(job.placement.entry_counts[0].max())
     return waves.fits(gpu, chunks * int(costs.device_bytes.max()), chunks * int(costs.pinned_bytes.max()))

@@ -14,7 +14,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, WHOLE, Reader, Requests
-from zarr_gpu.tables import Bytes, Flags, Shape, Table, cut_by_weight, run_starts
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, cut_by_weight, rows_where, run_starts
 from zarr_gpu.threads import PerProcess
 
 # At 16 bytes an entry, the indexes of 2 TiB in chunks of 256 KiB.
@@ -78,23 +78,18 @@ class IndexWalk:
     """
 
     def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table, use_cache: bool) -> None:
-        self._stored, self._reader, self._keys, self._object, self._use_cache = (
-            stored,
-            reader,
-            keys,
-            object_of,
-            use_cache,
-        )
-        self.start, self.size = np.zeros_like(object_of), np.full_like(object_of, WHOLE)
+        self._stored, self._reader, self._use_cache = stored, reader, use_cache
+        self._keys, self._object = keys, object_of
+        self.start, self.size = np.zeros(len(object_of), np.int64), np.full(len(object_of), WHOLE)
         self.version = np.full(len(keys), ANY_VERSION)
         self.changed = np.zeros(len(keys), bool)
 
     def descend(self, level: ShardLevel, opens_shard: Flags, entries: Table, index_shapes: Table) -> None:
-        """Chunks of one shard are neighbours, and `opens_shard` marks the first of each."""
-        first = np.flatnonzero(opens_shard)
+        """Chunks of one shard are neighbours, and `opens_shard` marks the first of each. Shapes are per shard."""
+        first = rows_where(opens_shard)
         bounds = [*first.tolist(), len(entries)]
         columns = self._object[first].tolist(), self.start[first].tolist(), self.size[first].tolist()
-        shards = map(_Shard, *columns, map(slice, bounds, bounds[1:]), map(tuple, index_shapes[first].tolist()))
+        shards = map(_Shard, *columns, map(slice, bounds, bounds[1:]), map(tuple, index_shapes.tolist()))
         unknown = [shard for shard in shards if shard.start != ABSENT and not self._from_cache(shard, entries)]
         if not unknown:
             return
@@ -109,7 +104,7 @@ class IndexWalk:
         index = _cache().get(self._name(shard)) if self._use_cache else None
         if index is None or (shard.size != WHOLE and index.version != self.version[shard.object]):
             return False
-        found = index.entries[entries[shard.rows]]
+        found = index.entries.take(entries[shard.rows], axis=0)
         present = np.count_nonzero(found[:, 0] != ABSENT)
         if present < (len(found) if self._stored.options.missing == "raise" else 1):
             return False
@@ -153,8 +148,8 @@ class IndexWalk:
 
     def _narrow(self, shard: _Shard, version: int, found: Table) -> None:
         self.version[shard.object] = version
-        self.start[shard.rows] = np.where(found[:, 0] == ABSENT, ABSENT, found[:, 0] + shard.start)
-        self.size[shard.rows] = found[:, 1]
+        start, self.size[shard.rows] = found[:, 0], found[:, 1]
+        self.start[shard.rows] = np.where(start == ABSENT, ABSENT, start + shard.start) if shard.start else start
 
 
 class WholeIndexWalk(IndexWalk):

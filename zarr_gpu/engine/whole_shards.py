@@ -1,4 +1,4 @@
-"""Small shards that the host wants all of come from a slow store by one request, index and all."""
+"""Small shards of which a read wants every chunk come by one request, index and all."""
 
 import math
 
@@ -8,31 +8,36 @@ from zarr_gpu.codecs.shard_index import ABSENT, check_entries
 from zarr_gpu.engine.fetch import Fetched
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Part
-from zarr_gpu.engine.placement import place_chunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import CHANGED, FOUND, MISSING
-from zarr_gpu.tables import Bytes, Table, sort_rows
+from zarr_gpu.tables import Bytes, Flags, Table, rows_where
 
 # Decoded. Past this, one connection and one core take longer than the round trip for the index that is saved.
 WHOLE_SHARD_BYTES = 8 * MiB
 
 
+def covers_its_shard(job: Job) -> Flags:
+    """For each chunk, with one level of shards: whether the job wants all that its shard has within the array."""
+    (shards, grid), (order, opens) = job.stored.layout.grids, job.placement.by_object
+    shard_of, leaders = opens.cumsum() - 1, order[opens]
+    first_chunks = grid.chunks_at(shards.starts_of(job.placement.objects[leaders]))
+    to_the_edge = np.array(grid.counts(job.stored.metadata.shape), np.int64) - first_chunks
+    counts = np.minimum(to_the_edge, job.placement.index_shapes[0][leaders]).prod(axis=1)
+    covers = np.empty(len(order), bool)
+    covers[order] = (counts == np.bincount(shard_of))[shard_of]
+    return covers
+
+
 def split_whole_shards(job: Job) -> tuple[Job | None, Job | None]:
-    """The chunks of shards that are best fetched whole, and the others."""
-    stored, layout = job.stored, job.stored.layout
-    shard_bytes = math.prod(layout.grids[0].largest_shape) * stored.metadata.dtype.itemsize
-    is_plain = len(layout.levels) == 1 and layout.grids[0].is_regular and stored.metadata.dtype.kind not in "OT"
-    if not (stored.store.concurrency and is_plain and shard_bytes <= WHOLE_SHARD_BYTES):
+    """For the host route: the chunks of shards that are best fetched whole, and the others."""
+    layout, dtype = job.stored.layout, job.stored.metadata.dtype
+    if not (job.stored.store.concurrency and len(layout.levels) == 1 and layout.grids[0].is_regular):
         return None, job
-    placement = place_chunks(layout, job.plan.chunks)
-    order, opens = sort_rows(list(placement.objects.T), len(placement.objects))
-    shard_of, per_shard = opens.cumsum() - 1, placement.index_shapes[0][0]
-    to_the_edge = (
-        np.array(layout.grid.counts(stored.metadata.shape), np.int64) - placement.objects[order[opens]] * per_shard
-    )
-    is_whole = (np.minimum(to_the_edge, per_shard).prod(axis=1) == np.bincount(shard_of))[shard_of]
-    whole, others = (job.take(rows) if len(rows) else None for rows in (order[is_whole], order[~is_whole]))
+    if dtype.hasobject or math.prod(layout.grids[0].largest_shape) * dtype.itemsize > WHOLE_SHARD_BYTES:
+        return None, job
+    covers = covers_its_shard(job)
+    whole, others = (job.take(rows) if len(rows) else None for rows in map(rows_where, (covers, ~covers)))
     return whole, others
 
 

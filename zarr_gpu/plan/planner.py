@@ -1,6 +1,7 @@
 """Plans a selection."""
 
 import math
+from itertools import product
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from zarr_gpu.plan.stretches import (
 )
 from zarr_gpu.tables import Shape
 
+# A box that touches no more is planned with Python's integers, in less time than NumPy's calls take to start.
+FEW_CHUNKS = 32
+
 
 def plan_selection(selection: Selection, grid: ChunkGrid) -> Plan:
     """Each chunk has one piece. The cost follows the chunks touched and the index arrays, never the grid."""
@@ -26,6 +30,8 @@ def plan_selection(selection: Selection, grid: ChunkGrid) -> Plan:
     # A plan has at least one dimension, so that indexing its result always gives a view.
     strands = strands_of(selection) or [Strand(range(0), (), None)]
     shape = tuple(math.prod(selection.shape[strand.dims.start : strand.dims.stop]) for strand in strands)
+    if (plan := _plan_small_box(strands, shape, grid)) is not None:
+        return plan
     columns = [_stretches(selection, strand, length, grid) for strand, length in zip(strands, shape, strict=True)]
     total = math.prod(len(column.start) for column in columns)
     chunks, pieces = np.empty((total, len(grid.axes)), np.int64), np.empty((3, total, len(columns)), np.int64)
@@ -37,6 +43,25 @@ def plan_selection(selection: Selection, grid: ChunkGrid) -> Plan:
             chunks.reshape(split)[..., axis] = coordinates[:, None]
         before *= len(column.start)
     return Plan(shape, tuple(column.dim for column in columns), chunks, np.arange(total), *pieces)
+
+
+def _plan_small_box(strands: list[Strand], shape: Shape, grid: ChunkGrid) -> Plan | None:
+    if not grid.is_regular:
+        return None
+    cuts, total = [], 1
+    for (_, axes, line), size in zip(strands, shape, strict=True):
+        if line is None or line.step != 1:
+            return None
+        first, length = line.start, grid.largest_shape[axes[0]]
+        origins = range(first - first % length, first + size, length)
+        if (total := total * len(origins)) > FEW_CHUNKS:
+            return None
+        spans = [(origin, max(origin, first), min(origin + length, first + size)) for origin in origins]
+        cuts.append([(origin // length, low - origin, high - low, low - first) for origin, low, high in spans])
+    cells, *pieces = np.array([*product(*cuts)], np.int64).transpose(2, 0, 1).copy()
+    axes_by_dim = [strand.axes[0] for strand in strands]
+    chunks = cells.take(sorted(range(len(shape)), key=axes_by_dim.__getitem__), axis=1)
+    return Plan(shape, tuple(map(Run, axes_by_dim)), chunks, np.arange(total), *pieces)
 
 
 def empty_plan(shape: Shape, rank: int) -> Plan:

@@ -9,6 +9,7 @@ from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu, resolve
 from zarr_gpu.engine import waves
 from zarr_gpu.engine.device_gather import can_convert
+from zarr_gpu.engine.rates import COPY_RATE, WAVE_SECONDS
 from zarr_gpu.engine.write.device import WaveWriter
 from zarr_gpu.engine.write.host import write_on_host
 from zarr_gpu.engine.write.job import Job
@@ -23,10 +24,7 @@ from zarr_gpu.threads import core_count
 _CORE_RATES = {"Zstd": 1.8e9 / 16, "LZ4": 13.3e9 / 16}
 _DEVICE_RATES = {"Zstd": 9.4e9, "LZ4": 13.1e9}
 _STREAM_RATES = {"Zstd": 4.6e9 / 512, "LZ4": 2.7e9 / 512}
-# One core's copy into or out of pinned memory, and the bus.
-_COPY_RATE, _BUS_RATE = 5e9, 54e9
-# The floor of a wave, as measured for reads.
-_WAVE_SECONDS = 0.8e-3
+_BUS_RATE = 54e9
 # nvCOMP has no levels. Its files are a little larger than those of zstd's level 3.
 _HIGHEST_ZSTD_LEVEL = 5
 # Values this much smaller than a wave cross the bus in one copy.
@@ -39,8 +37,8 @@ def prefers_device(chain: Chain, encoder: DeviceEncoder, decoded_bytes: Table, v
         return False
     total_bytes, cores = int(decoded_bytes.sum()), min(core_count(), len(decoded_bytes))
     rounds = 1 + total_bytes // (waves.WAVE_BYTES * waves.LANES)
-    copy_seconds = total_bytes / _COPY_RATE / cores
-    host_seconds, device_seconds = copy_seconds, _WAVE_SECONDS
+    copy_seconds = total_bytes / COPY_RATE / cores
+    host_seconds, device_seconds = copy_seconds, WAVE_SECONDS
     for streams in encoder.streams:
         host_seconds += total_bytes / _CORE_RATES[streams.codec] / cores
         serial_seconds = rounds * streams.largest / _STREAM_RATES[streams.codec]
