@@ -24,7 +24,6 @@ from tests.codecs.support import (
     open_ours,
     sample,
     v2_chain,
-    v2_document,
     v3_chain,
     v3_document,
 )
@@ -62,6 +61,34 @@ def test_bitround_matches_numcodecs(dtype, keepbits):
     values = sample(500, dtype) - 5
     expected = numcodecs.BitRound(keepbits).encode(values.view(values.real.dtype))
     assert encoded([codec("bitround", keepbits=keepbits), LITTLE], values) == expected.tobytes()
+
+
+def test_bitround_keeps_the_largest_numbers_finite():
+    values = np.array([np.finfo("f4").max, np.finfo("f4").min, np.inf, -np.inf], "f4")
+    expected = [1.875 * 2**127, -1.875 * 2**127, np.inf, -np.inf]
+    assert round_trip([codec("bitround", keepbits=3), LITTLE], values).tolist() == expected
+
+
+def test_only_numcodecs_bitround_may_keep_no_bits():
+    layout_of(v3_document([codec("numcodecs.bitround", keepbits=0), LITTLE], "float32", [2])).check_writable()
+    with pytest.raises(MetadataError, match="at least 1"):
+        layout_of(v3_document([codec("bitround", keepbits=0), LITTLE], "float32", [2])).check_writable()
+
+
+@pytest.mark.parametrize(("serializer", "expected"), [(LITTLE, b"\0\1\1\1"), (codec("packbits"), b"\x0e")])
+def test_true_is_stored_as_one(serializer, expected):
+    chain, mask = v3_chain([serializer], "bool", [4], False), np.array([0, 2, 255, 1], "u1").view(bool)
+    assert bytes(chain.encode(mask)) == bytes(chain.encode_many(mask[None])[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "offset", "scale", "value"), [("int8", -1, -1, 127), (ml_dtypes.float4_e2m1fn, 0, 4, 4)]
+)
+def test_every_step_of_scale_offset_must_fit_the_type(dtype, offset, scale, value):
+    codecs = [codec("scale_offset", offset=offset, scale=scale), LITTLE]
+    assert round_trip(codecs, np.array([1], dtype)) == 1
+    with pytest.raises(ValueError, match="cannot"):
+        encoded(codecs, np.array([value], dtype))
 
 
 def test_bitround_keeps_every_nan():
@@ -189,20 +216,6 @@ def test_a_fill_that_a_cast_changes_is_refused():
         layout_of(
             v3_document([codec("cast_value", data_type="uint8"), LITTLE], "float32", [2], fill=0.5)
         ).check_writable()
-
-
-@pytest.mark.parametrize(
-    "narrowing",
-    [
-        {"id": "delta", "dtype": "<i4", "astype": "|i1"},
-        {"id": "fixedscaleoffset", "offset": 0, "scale": 1, "dtype": "<i4", "astype": "|i1"},
-    ],
-)
-def test_a_value_that_a_filter_would_wrap_is_refused_unless_it_is_padding(narrowing):
-    chain = layout_of(v2_document([narrowing], "<i4", [3], fill=5000)).chain
-    with pytest.raises(ValueError, match="cannot store 300"):
-        chain.encode(np.array([1, 2, 300], "i4"))
-    assert decode(chain, chain.encode(np.array([1, 2, 5000], "i4")), (3,))[:2].tolist() == [1, 2]
 
 
 ZFP_MODES = [

@@ -22,7 +22,7 @@ from tests.codecs.support import (
     v3_chain,
     v3_document,
 )
-from zarr_gpu.codecs.sharding import check_entries
+from zarr_gpu.codecs.shard_index import check_entries
 from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 
 ALL_ONES = (1 << 64) - 1

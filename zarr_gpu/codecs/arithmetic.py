@@ -18,6 +18,10 @@ from zarr_gpu.tables import Bytes, Values
 class Arithmetic(ElementCodec):
     is_itemwise = True
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return True
+
     def encoded_fill(self, fill: Values) -> Values:
         try:
             return self.encode(fill).reshape(())
@@ -41,8 +45,12 @@ class ScaleOffset(Arithmetic):
         values = values.ravel()
         if items.is_integer(self.dtype):
             wide = widen(values)
-            self._check_range(*((int(end) - self._offset) * self._scale for end in (wide.min(), wide.max())))
+            shifted = [int(end) - self._offset for end in (wide.min(), wide.max())]
+            self._check_range(*shifted, *(end * self._scale for end in shifted))
             return ((wide - self._offset) * self._scale).astype(self.dtype)
+        if self.dtype.itemsize == 1:  # some of these floats saturate, which would hide an overflow
+            shifted = cast(widen(values) - self._offset, self.dtype, "nearest-even", None)
+            return cast(widen(shifted) * self._scale, self.dtype, "nearest-even", None)
         with np.errstate(all="ignore"):
             return self._finite(values, (values - self.dtype.type(self._offset)) * self.dtype.type(self._scale))
 

@@ -173,6 +173,11 @@ class Codec(ABC):
         """The fill value that later codecs see."""
         return fill
 
+    @property
+    def may_refuse_values(self) -> bool:
+        """Whether `encode` raises for some values of its type."""
+        return False
+
     def check_writable(self, form: Form) -> None:
         """Raises if chunks of `form` cannot be written so that others can read them."""
         if self.max_bytes is not None and (form.size or 0) > self.max_bytes:

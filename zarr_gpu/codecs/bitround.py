@@ -16,9 +16,14 @@ class BitRound(ElementCodec):
 
     def configure(self, settings: Settings, source: Source) -> None:
         self._keep = settings.integer("keepbits", 0, (1 << 32) - 1)
+        self._least_kept = 0 if settings.legacy else 1
         self._part = items.component(self.dtype)
         if not (items.is_float(self._part) and self._part.itemsize > 1) and self._part.kind not in "iumM":
             raise MetadataError(f"cannot round {self.dtype}")
+
+    def check_writable(self, form: Form) -> None:
+        if self._keep < self._least_kept:
+            raise MetadataError("keepbits is 0, and its specification asks for at least 1")
 
     def encode(self, values: Values) -> Values:
         word = np.dtype(f"u{self._part.itemsize}")
@@ -28,12 +33,16 @@ class BitRound(ElementCodec):
         return round_bits(bits).astype(stored, copy=False)
 
     def _round_floats(self, bits: Values) -> Values:
-        dropped = items.float_info(self._part.newbyteorder("=")).nmant - self._keep
+        native = self._part.newbyteorder("=")
+        dropped = items.float_info(native).nmant - self._keep
         if dropped <= 0:
             return bits
-        # Rounding could turn a NaN into infinity or zero.
-        is_nan = np.isnan(bits.view(self._part.newbyteorder("=")))
-        return np.where(is_nan, bits, _round(bits, bits.dtype.type(dropped)))
+        rounded = _round(bits, bits.dtype.type(dropped))
+        # Rounding could turn a NaN into infinity or zero, and the largest numbers, which mark gaps, into infinity.
+        before, after = bits.view(native), rounded.view(native)
+        odd = np.flatnonzero(~(np.isfinite(before) & np.isfinite(after)))
+        rounded[odd] = np.where(np.isnan(before[odd]), bits[odd], bits[odd] >> dropped << dropped)
+        return rounded
 
     def _round_integers(self, bits: Values) -> Values:
         width = 8 * bits.itemsize
@@ -56,5 +65,10 @@ class BitRound(ElementCodec):
 
 
 def _round(bits: Values, dropped: Any) -> Values:
-    half = bits.dtype.type(1) << dropped >> 1
-    return (bits + (bits >> dropped & 1) + (half - 1)) >> dropped << dropped
+    rounded = bits >> dropped
+    rounded &= 1
+    rounded += bits
+    rounded += (bits.dtype.type(1) << dropped >> 1) - 1
+    rounded >>= dropped
+    rounded <<= dropped
+    return rounded

@@ -45,6 +45,10 @@ class Chain:
         """Equal for chains that decode alike."""
         return self.axes, self.stored_dtype, tuple((type(s), s.name, repr(s.configuration)) for s in self.stages)
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return any(stage.may_refuse_values for stage in self.stages)
+
     def _find_forms(self, shape: Shape) -> tuple[Form, ...]:
         """The input of each stage, then the stored form."""
         forms = [_checked(Form.array(self.stored_dtype, permute(shape, self.axes)))]

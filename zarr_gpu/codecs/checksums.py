@@ -7,7 +7,7 @@ from typing import Any
 import fastcrc
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join
+from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join, require, wrap
 from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
@@ -60,3 +60,25 @@ class Checksum(Codec):
         stored = batch.words(batch.offsets + payloads.sizes if self._at_end else batch.offsets)
         found = np.fromiter(map(self._compute, payloads.views()), np.int64, len(stored))
         return payloads if payloads.sizes.min() >= 0 and (found == stored).all() else None
+
+
+class Hdf5Checksum(Codec):
+    """fletcher32 and jenkins_lookup3."""
+
+    def configure(self, settings: Settings, source: Source) -> None:
+        if self.name == "fletcher32":
+            self._codec = require("numcodecs").Fletcher32()
+        else:
+            settings.choice("prefix", (), None)  # bytes, which JSON cannot hold
+            self._codec = require("numcodecs").JenkinsLookup3(settings.integer("initval", 0, (1 << 32) - 1, 0))
+
+    def encoded_bytes(self, decoded_bytes: Size) -> Size:
+        return decoded_bytes + 4
+
+    def encode(self, values: Values) -> Values:
+        return wrap(self._codec.encode(as_bytes(values)))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        if values.nbytes <= self.encoded_bytes(0):
+            raise CorruptChunkError(f"has {values.nbytes} bytes, too few for data and a checksum")
+        return wrap(self._codec.decode(as_bytes(values)))

@@ -1,4 +1,4 @@
-"""numcodecs' json2 and msgpack2: nested lists of items, then the type and the shape."""
+"""numcodecs' json2, msgpack2 and base64."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, require, wrap
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.limits import MAX_RANK, MAX_VARIABLE_CHUNK_BYTES, KiB
@@ -19,7 +19,10 @@ MAX_TEXT_PER_BYTE = 256
 
 
 class Document(Codec):
-    """numcodecs would allocate whatever type and shape a chunk declares, so only its encoder is used."""
+    """Nested lists of items, then the type and the shape.
+
+    numcodecs would allocate whatever type and shape a chunk declares, so only its encoder is used.
+    """
 
     kind = "serializer"
     takes_objects = True
@@ -72,3 +75,14 @@ class MsgPack(Document):
 
     def _parse(self, data: bytes) -> Any:
         return self._msgpack.unpackb(data, raw=self._encoder.raw)
+
+
+class Base64(Codec):
+    def encoded_bytes(self, decoded_bytes: Size) -> Size:
+        return (decoded_bytes + 2) // 3 * 4
+
+    def encode(self, values: Values) -> Values:
+        return wrap(numcodecs.Base64().encode(as_bytes(values)))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        return wrap(numcodecs.Base64().decode(as_bytes(values)))

@@ -1,14 +1,15 @@
-"""numcodecs' filters of known output size. It does the arithmetic, so that lossy ones decode exactly alike."""
+"""numcodecs' filters of known output size. It does their arithmetic, and we refuse what that would spoil."""
 
+from abc import abstractmethod
 from typing import Any
 
 import numcodecs
 import numpy as np
 
-from zarr_gpu.codecs.base import BYTE, Codec, ElementCodec, Form, Size, Source, as_bytes, wrap
+from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes
 from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
-from zarr_gpu.errors import CorruptChunkError, MetadataError
+from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.tables import Bytes, Flags, Values
 
 NUMBERS = "biufc"
@@ -24,7 +25,8 @@ class Filter(ElementCodec):
     def _bind(self, codec: Any, source: Source, *arguments: Any) -> None:
         if self.dtype.hasobject != source.form.dtype.hasobject:
             raise MetadataError(f"cannot read {source.form.dtype} as {self.dtype}")
-        self._fill = source.fill if source.fill.dtype.kind in NUMBERS else np.zeros(())
+        is_comparable = source.fill.dtype.kind in NUMBERS or source.fill.dtype.kind == self.dtype.kind
+        self._fill = source.fill if is_comparable else np.zeros((), self.dtype)
         try:
             self._codec = codec(*arguments)
         except (TypeError, ValueError) as error:
@@ -49,22 +51,25 @@ class Filter(ElementCodec):
     def encode(self, values: Values) -> Values:
         values = values.ravel().astype(self.dtype) if self.dtype.hasobject else as_bytes(values).view(self.dtype)
         with np.errstate(all="ignore"):
-            encoded = self._codec.encode(values)
-            lost = self._overflows(values, encoded)
+            encoded, lost = self._encode(values)
             if lost is not None and (lost := lost & ~self._is_padding(values)).any():
                 raise ValueError(f"{self.name} cannot store {values[lost.argmax()]} {self._circumstance()}")
         return encoded
+
+    @property
+    def may_refuse_values(self) -> bool:
+        return not np.can_cast(self.dtype, self.encoded_dtype)
 
     def _circumstance(self) -> str:
         return f"as {self.encoded_dtype}"
 
     def _is_padding(self, values: Values) -> Flags:
         """Edge chunks are padded with the fill value, which need not fit."""
-        return np.isnan(values) if np.isnan(self._fill) else values == self._fill
+        return values != values if self._fill != self._fill else values == self._fill
 
-    def _overflows(self, values: Values, encoded: Values) -> Flags | None:
-        """Which values wrapped around, and would read back as something else altogether."""
-        return None
+    @abstractmethod
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        """The encoded values, and which of them, if any, would read back as something else altogether."""
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         with np.errstate(all="ignore"):
@@ -86,14 +91,30 @@ class Delta(Filter):
             np.cumsum(batch.rows().view(self.encoded_dtype), axis=1, out=out.view(self.dtype))
         return Batch.split(out, len(out))
 
-    def _overflows(self, values: Values, encoded: Values) -> Flags | None:
-        if self.dtype.kind in "fc":  # a running sum never recovers from NaN or infinity
-            return np.isfinite(values) & ~np.isfinite(self._codec.decode(encoded))
-        narrows = self.dtype.kind in "iu" and self.encoded_dtype.itemsize < self.dtype.itemsize
-        return self._codec.decode(encoded) != values if narrows else None
+    @property
+    def may_refuse_values(self) -> bool:
+        """Differences of integers wrap around and back, unless they are narrowed."""
+        are_integers = self.dtype.kind in "iu" and self.encoded_dtype.kind in "iu"
+        return not are_integers or self.encoded_dtype.itemsize < self.dtype.itemsize
+
+    def check_writable(self, form: Form) -> None:
+        if self.dtype.kind in "bM":
+            raise UnsupportedError(f"cannot add up differences of {self.dtype}; give an integer type as its dtype")
+
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        self.check_writable(Form.array(self.dtype, values.shape))
+        encoded = self._codec.encode(values)
+        if self.dtype.kind in "fc":
+            # A running sum never recovers from NaN or infinity, nor from a difference that wrapped around.
+            if self.encoded_dtype.kind not in "fc":
+                return encoded, np.logical_or.accumulate(
+                    encoded != np.trunc(np.diff(values.real, prepend=values.real.dtype.type(0)))
+                )
+            return encoded, _became_infinite(values, self._codec.decode(encoded))
+        return encoded, _differ(self._codec.decode(encoded), values) if self.may_refuse_values else None
 
     def _circumstance(self) -> str:
-        if self.dtype.kind in "fc":
+        if self.dtype.kind in "fc" and self.encoded_dtype.kind in "fc":
             return "after a value or a difference in its chunk that is not finite; the fill value counts too"
         return super()._circumstance()
 
@@ -107,10 +128,16 @@ class FixedScaleOffset(Filter):
             raise settings.invalid("scale", "a number other than 0")
         self._bind(numcodecs.FixedScaleOffset, source, self._offset, self._scale, self.dtype, self.encoded_dtype)
 
-    def _overflows(self, values: Values, encoded: Values) -> Flags | None:
-        if self.encoded_dtype.kind not in "iu":
-            return None
-        return encoded != np.around((values - self._offset) * self._scale)
+    @property
+    def may_refuse_values(self) -> bool:
+        return True
+
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        # numcodecs works in the array's type, where small integers wrap around.
+        wide = values.astype(np.int64) if values.dtype.kind in "iu" and values.itemsize < 8 else values
+        scaled = np.around((wide - self._offset) * self._scale)
+        encoded = scaled.astype(self.encoded_dtype, copy=False)
+        return encoded, _became_infinite(values, encoded) if encoded.dtype.kind in "fc" else encoded != scaled
 
 
 class Quantize(Filter):
@@ -118,6 +145,13 @@ class Quantize(Filter):
         self.dtype = settings.dtype("dtype", "f", self.dtype)
         self.encoded_dtype = settings.dtype("astype", "f", self.dtype)
         self._bind(numcodecs.Quantize, source, settings.integer("digits", -300, 300), self.dtype, self.encoded_dtype)
+
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        encoded = self._codec.encode(values)
+        # What overflows when numcodecs scales it has no digits to lose.
+        if (overflowed := _became_infinite(values, encoded)) is not None:
+            encoded[overflowed] = values[overflowed]
+        return encoded, _became_infinite(values, encoded)
 
 
 class AsType(Filter):
@@ -127,6 +161,19 @@ class AsType(Filter):
         self.dtype = settings.dtype("decode_dtype", NUMBERS + TIMES + "SUOT", self.dtype)
         self.encoded_dtype = settings.dtype("encode_dtype", NUMBERS + TIMES + "SU")
         self._bind(numcodecs.AsType, source, self.encoded_dtype, self.dtype)
+
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        encoded = self._codec.encode(values)
+        if not self.may_refuse_values:
+            return encoded, None
+        source, target = self.dtype.kind, self.encoded_dtype.kind
+        if target in "SU":  # cut short, if one more character would differ
+            return encoded, encoded != values.astype(f"{target}{encoded.itemsize // (4 if target == 'U' else 1) + 1}")
+        if source in "iu" + TIMES and target in "iu":  # a change of sign alone is undone
+            return encoded, _differ(self._codec.decode(encoded), values)
+        if source in "iuf" and target in "iufc":
+            return encoded, _became_infinite(values, encoded) if target in "fc" else encoded != np.trunc(values)
+        return encoded, None
 
 
 class Categorize(Filter):
@@ -141,57 +188,20 @@ class Categorize(Filter):
             raise settings.invalid("labels", f"a list of at most {most} strings")
         self._bind(numcodecs.Categorize, source, labels, self.dtype, self.encoded_dtype)
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return False
 
-class PackBools(Codec):
-    """A byte that counts the bits of padding, then the values, highest bit first."""
-
-    kind = "array"
-
-    def configure(self, settings: Settings, source: Source) -> None:
-        if self.dtype.itemsize != 1:
-            raise MetadataError(f"packs bool, not {self.dtype}")
-
-    def encoded_bytes(self, decoded_bytes: Size) -> Size:
-        return 1 + (decoded_bytes + 7) // 8
-
-    def encoded_fill(self, fill: Values) -> Values:
-        return fill.astype(BYTE)
-
-    def encode(self, values: Values) -> Values:
-        return numcodecs.PackBits().encode(as_bytes(values))
-
-    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
-        return numcodecs.PackBits().decode(as_bytes(values))
+    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+        return self._codec.encode(values), None  # the format makes "" of a string that is no label
 
 
-class Base64(Codec):
-    def encoded_bytes(self, decoded_bytes: Size) -> Size:
-        return (decoded_bytes + 2) // 3 * 4
-
-    def encode(self, values: Values) -> Values:
-        return wrap(numcodecs.Base64().encode(as_bytes(values)))
-
-    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
-        return wrap(numcodecs.Base64().decode(as_bytes(values)))
+def _became_infinite(values: Values, encoded: Values) -> Flags | None:
+    finite = np.isfinite(encoded)
+    return None if finite.all() else np.isfinite(values) & ~finite
 
 
-class Hdf5Checksum(Codec):
-    """fletcher32 and jenkins_lookup3."""
-
-    def configure(self, settings: Settings, source: Source) -> None:
-        if self.name == "fletcher32":
-            self._codec = numcodecs.Fletcher32()
-        else:
-            settings.choice("prefix", (), None)  # bytes, which JSON cannot hold
-            self._codec = numcodecs.JenkinsLookup3(settings.integer("initval", 0, (1 << 32) - 1, 0))
-
-    def encoded_bytes(self, decoded_bytes: Size) -> Size:
-        return decoded_bytes + 4
-
-    def encode(self, values: Values) -> Values:
-        return wrap(self._codec.encode(as_bytes(values)))
-
-    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
-        if values.nbytes <= self.encoded_bytes(0):
-            raise CorruptChunkError(f"has {values.nbytes} bytes, too few for data and a checksum")
-        return wrap(self._codec.decode(as_bytes(values)))
+def _differ(first: Values, second: Values) -> Flags:
+    """For integers and times, whose NaT equals nothing."""
+    word = np.dtype(f"u{first.itemsize}")
+    return first.view(word) != second.view(word)

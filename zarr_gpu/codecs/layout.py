@@ -15,8 +15,6 @@ from zarr_gpu.metadata.grid import ChunkGrid, VaryingAxis
 from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec
 from zarr_gpu.tables import Shape
 
-__all__ = ["Layout", "ShardLevel", "bind_layout"]
-
 
 @dataclass(frozen=True, eq=False)
 class Layout:

@@ -39,6 +39,10 @@ class N5Default(Codec):
     def encoded_form(self, form: Form) -> Form:
         return Form.stream(8 + 4 * len(form.array_shape) + self._chain.forms(form.array_shape)[-1].bound)
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return self._chain.may_refuse_values
+
     def check_writable(self, form: Form) -> None:
         self._chain.check_writable(form.array_shape)
 

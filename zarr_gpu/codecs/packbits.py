@@ -1,9 +1,9 @@
-"""The v3 `packbits` codec: a run of bits from each number, lowest bit first."""
+"""The two formats called `packbits`."""
 
 import numpy as np
 
 from zarr_gpu.codecs import items
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, join
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, join, require
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.tables import Bytes, Values
@@ -13,6 +13,8 @@ SLAB_NUMBERS = 1 << 15
 
 
 class PackBits(Codec):
+    """The v3 extension: a run of bits from each number, lowest bit first."""
+
     kind = "serializer"
 
     def configure(self, settings: Settings, source: Source) -> None:
@@ -58,3 +60,26 @@ class PackBits(Codec):
                 bits[:, self._stop : self._width] = kept[:, -1:]
             slab[...] = np.packbits(bits, bitorder="little").reshape(slab.shape)
         return numbers
+
+
+class PackBools(Codec):
+    """numcodecs' packbits: a byte that counts the bits of padding, then the values, highest bit first."""
+
+    kind = "array"
+
+    def configure(self, settings: Settings, source: Source) -> None:
+        if self.dtype.itemsize != 1:
+            raise MetadataError(f"packs bool, not {self.dtype}")
+        self._codec = require("numcodecs").PackBits()
+
+    def encoded_bytes(self, decoded_bytes: Size) -> Size:
+        return 1 + (decoded_bytes + 7) // 8
+
+    def encoded_fill(self, fill: Values) -> Values:
+        return fill.astype(BYTE)
+
+    def encode(self, values: Values) -> Values:
+        return self._codec.encode(as_bytes(values))
+
+    def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
+        return self._codec.decode(as_bytes(values))

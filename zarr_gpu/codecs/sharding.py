@@ -20,8 +20,6 @@ from zarr_gpu.limits import MAX_SHARD_ENTRIES
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.tables import Bytes, Shape, Values
 
-__all__ = ["ShardLevel", "Sharding", "check_entries"]
-
 
 class Sharding(Codec):
     kind = "serializer"
@@ -62,6 +60,10 @@ class Sharding(Codec):
         entries = math.prod(self.counts(form.array_shape))
         chunks_bytes = form.bound if self.dtype.hasobject else entries * self._chain.forms(self.chunk_shape)[-1].bound
         return Form.stream(chunks_bytes + self.level.index_bytes(entries))
+
+    @property
+    def may_refuse_values(self) -> bool:
+        return self._chain.may_refuse_values
 
     def check_writable(self, form: Form) -> None:
         self._chain.check_writable(self.chunk_shape)

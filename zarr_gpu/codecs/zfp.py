@@ -79,6 +79,10 @@ class Zfp(Codec):
         block_bits = max(self._mode.min_bits, 64 + self._block_values * (8 * self._wide.itemsize + 2))
         return Form.stream(blocks * block_bits // 8 + 32)
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return True
+
     def check_writable(self, form: Form) -> None:
         self.encode(np.zeros(1, self.dtype))
         if self._has_header and self._wide != self.dtype:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from zarr_gpu.codecs.layout import Layout, ShardLevel
-from zarr_gpu.codecs.shard_index import ABSENT, check_entries
+from zarr_gpu.codecs.layout import Layout
+from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.engine.write.chunks import NOT_STORED
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
