@@ -8,7 +8,7 @@ import zarr
 
 import zarr_gpu
 from tests.imaging.support import PLAIN, files, noise, stored
-from tests.values import assert_same, is_cupy
+from tests.values import assert_same, is_cupy, to_host
 from zarr_gpu import from_dask, to_dask
 
 VALUES = noise((20, 14))
@@ -34,6 +34,25 @@ def test_views_and_given_chunks(device):
     assert to_dask(array, (7, -1)).chunks == ((7, 7, 6), (14,))
     for key in (np.s_[3:], np.s_[::-3, 2], np.s_[[5, 1, 1]], np.s_[None, 4:4], np.s_[1, 2, ...]):
         assert_same(to_dask(array.lazy[key]).compute(), VALUES[key], device)
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[3, 2], np.s_[None, 2:9:3], np.s_[::-2, 5:], np.s_[[7, 1, 1], 2], np.s_[4:, [3, 0]], np.s_[3:3]]
+)
+def test_slices_that_dask_joins_to_the_read_give_numpys_values(device, key):
+    values = to_dask(stored(None, VALUES, 2, device=device), (8, 14))
+    np.testing.assert_array_equal(to_host(values[1:][key].compute()), VALUES[1:][key])
+
+
+def test_a_slice_of_a_block_reads_only_its_own_chunks(device, tmp_path):
+    array = stored(tmp_path, VALUES, (2, 14), device=device)
+    (tmp_path / "c/0/0").write_bytes(b"damaged")
+    assert_same(to_dask(array, -1)[2:5].compute(), VALUES[2:5], device)
+
+
+def test_a_graph_does_not_grow_with_its_blocks():
+    values = to_dask(zarr_gpu.create_array(shape=(1000, 1000), dtype="u1", chunks=1, shards=None, device="cpu"), 1)
+    assert len(pickle.dumps(values)) < 100_000
 
 
 def test_rectilinear_grids_and_text(device):

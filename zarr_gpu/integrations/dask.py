@@ -2,7 +2,6 @@
 
 import os
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -41,32 +40,12 @@ def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
     if not isinstance(source, Indexable):
         raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
     name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
-    return blocks_to_dask(_Reader(source), block_chunks(source, chunks), meta_of(source), name)
+    return blocks_to_dask(source.lazy[...], block_chunks(source, chunks), meta_of(source), name)
 
 
-@dataclass(frozen=True)
-class _Reader:
-    source: Indexable
-
-    def __call__(self, box: Box) -> Any:
-        return self.source[(*box, ...)]
-
-
-@dataclass(frozen=True)
-class _BlockTask:
-    read: Callable[[Box], Any]
-    name: str
-
-    def __call__(self, block_info: Any = None) -> Any:
-        return self.read(tuple(slice(*bounds) for bounds in block_info[None]["array-location"]))
-
-    def __dask_tokenize__(self) -> str:
-        return self.name
-
-
-def blocks_to_dask(read: Callable[[Box], Any], chunks: Chunks, meta: Any, name: str) -> Any:
-    """The dask array whose blocks are what `read` returns for their slices, untouched."""
-    return _dask().array.map_blocks(_BlockTask(read, name), chunks=chunks, dtype=meta.dtype, meta=meta, name=name)
+def blocks_to_dask(source: Any, chunks: Chunks, meta: Any, name: str) -> Any:
+    """Its graph is not spelt out until it is computed, and then a slice of a block is read in place of the block."""
+    return _dask().array.from_array(source, chunks, name, meta=meta, inline_array=True)
 
 
 def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
