@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import s3fs
 import zarr
+from obstore.store import HTTPStore, S3Store
 
 import zarr_gpu
+from tests.remote.seaweed import KEY, SECRET
 from tests.stores.contract import Contract, Subject
 from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, noise, put, whole
+from tests.stores.http_server import serve
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores.remote import bucket_writer
 from zarr_gpu.stores.remote.filesystem import FileSystemStore
@@ -38,6 +41,22 @@ class TestThroughS3fs(Contract):
         store = open_store(url, storage_options={**seaweed.storage_options, "s3_additional_kwargs": {}})
         assert isinstance(store, FileSystemStore)
         return Subject(store)
+
+
+class TestThroughObstore(Contract):
+    @pytest.fixture
+    def subject(self, seaweed, url):
+        login = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
+        theirs = S3Store.from_url(url, endpoint=seaweed.endpoint, client_options={"allow_http": True}, **login)
+        return Subject(open_store(zarr.storage.ObjectStore(theirs)), has_versions=False, survives_fork=False)
+
+
+def test_a_whole_object_costs_obstore_one_request(tmp_path):
+    (tmp_path / "a").write_bytes(b"12345")
+    with serve(tmp_path) as server:
+        theirs = HTTPStore.from_url(server.url, client_options={"allow_http": True})
+        assert fetch(open_store(zarr.storage.ObjectStore(theirs)), [whole("a")])[0] == [b"12345"]
+        assert len(server.requests) == 1
 
 
 def test_mappers_and_zarr_python_stores_get_our_client(seaweed, url, store, filesystem):

@@ -24,6 +24,7 @@ class Subject:
     has_versions: bool = True
     can_list: bool = True
     orders_processes: bool = False
+    survives_fork: bool = True
 
     def put(self, objects):
         put(self.source or self.store, objects)
@@ -107,7 +108,7 @@ class ReadContract:
         assert sorted(store.list_keys("a/")) == ["a/c/0", "a/c/1", "a/empty"]
         assert list(store.list_sizes("nothing/")) == list(store.list_keys("nothing/")) == []
 
-    def test_reads_after_pickling_after_a_fork_and_in_an_event_loop(self, store):
+    def test_reads_after_pickling_after_a_fork_and_in_an_event_loop(self, subject, store):
         rows = [("a/c/0", -9, 9), whole("a/c/1"), *[("top", 0, 1)] * 20]
 
         def check(store):
@@ -119,7 +120,8 @@ class ReadContract:
 
         check(store)
         check(pickle.loads(pickle.dumps(store)))
-        finish(forked(check, store))
+        if subject.survives_fork:
+            finish(forked(check, store))
         asyncio.run(check_in_loop())
 
     def test_threads_share_a_snapshot(self, store):

@@ -109,6 +109,21 @@ def test_a_file_system_that_ignores_ranges_is_noticed(faulty):
         fetch(open_store(faulty.get_mapper("/root")), [("a", 1, 2)])
 
 
+def test_a_zarr_python_stores_faults_are_retried_or_name_their_key():
+    faults = {"b": [ConnectionResetError()] * 2, "c": [PermissionError()] * 9}
+
+    class Failing(zarr.storage.MemoryStore):
+        async def get(self, key, *arguments):
+            if faults.get(key):
+                raise faults[key].pop()
+            return await super().get(key, *arguments)
+
+    put(store := open_store(Failing()), {"a": b"1", "b": b"2"})
+    assert fetch(store, [whole("a"), whole("b")])[0] == [b"1", b"2"]
+    with pytest.raises(StoreError, match="/c: PermissionError"):
+        fetch(store, [whole("a"), whole("c")])
+
+
 def test_a_dict_is_used_in_place_and_changes_to_it_are_noticed():
     objects = {"a": b"old", "b": bytearray(b"old")}
     put(store := open_store(objects), {"c": b"new"})

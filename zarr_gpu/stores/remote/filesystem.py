@@ -4,15 +4,15 @@ import copy
 import os
 import posixpath
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store
 from zarr_gpu.stores.keys import check_prefix
-from zarr_gpu.stores.remote.flight import LocalToProcess
-from zarr_gpu.stores.remote.foreign import ForeignStore, Stat, causes
+from zarr_gpu.stores.remote.flight import Flight, LocalToProcess
+from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat, causes
 from zarr_gpu.stores.remote.secrets import digest, public
 from zarr_gpu.stores.writers import key_lock
 
@@ -20,8 +20,19 @@ from zarr_gpu.stores.writers import key_lock
 _VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "mtime", "LastModified", "created")
 
 
-def _is(filesystem: Any, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type(filesystem).__mro__)
+@cache
+def _names_of(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def _is(filesystem: object, class_name: str) -> bool:
+    return class_name in _names_of(type(filesystem))  # type: ignore[arg-type]
+
+
+def _takes_one_thread(filesystem: Any) -> bool:
+    """Only asynchronous file systems can be trusted with threads; others may share one connection or file."""
+    is_unsafe = not filesystem.async_impl or _is(filesystem, "CachingFileSystem")
+    return is_unsafe and not _is(filesystem, "SimpleCacheFileSystem")
 
 
 @contextmanager
@@ -124,17 +135,26 @@ class FileSystemStore(ForeignStore):
 
     @contextmanager
     def _at(self, key: str) -> Iterator[tuple[Any, str]]:
-        """Only asynchronous file systems can be trusted with threads; others may share one connection or file."""
         filesystem, root = self._opened.get(self._open)
-        lock: AbstractContextManager[None] = nullcontext()
+        lock: AbstractContextManager[object] = nullcontext()
         if _is(filesystem, "SimpleCacheFileSystem"):
             lock = key_lock((id(filesystem), root + key))
-        elif not filesystem.async_impl or _is(filesystem, "CachingFileSystem"):
+        elif _takes_one_thread(filesystem):
             lock = key_lock(id(filesystem))
         with lock:
             yield filesystem, root + key
 
-    def stat(self, key: str) -> Stat | None:
+    def flight(self) -> Flight:
+        filesystem, _ = self.call("", partial(self._opened.get, self._open))
+        return Flight(1) if _takes_one_thread(filesystem) else super().flight()
+
+    def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]:
+        return [self.call(key, partial(self._stat, key), pause) for key in keys]
+
+    def gets(self, spans: Sequence[tuple[str, Span]], pause: Pause) -> list[Buffer | None]:
+        return [self.call(key, partial(self._get, key, span), pause) for key, span in spans]
+
+    def _stat(self, key: str) -> Stat | None:
         with self._at(key) as (filesystem, path):
             if _is(filesystem, "ReferenceFileSystem"):
                 return _stat_reference(filesystem, path)
@@ -144,7 +164,7 @@ class FileSystemStore(ForeignStore):
                 )
         return None
 
-    def get(self, key: str, span: tuple[int, int] | None) -> Buffer | None:
+    def _get(self, key: str, span: Span) -> Buffer | None:
         with self._at(key) as (filesystem, path), _unless_absent():
             return filesystem.cat_file(path, start=span[0], end=span[1]) if span else filesystem.cat_file(path)
         return None

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from zarr_gpu.errors import StoreError, UnsupportedError, ZarrError
-from zarr_gpu.limits import MiB
+from zarr_gpu.limits import MAX_CHUNK_BYTES, MiB
 from zarr_gpu.stores.base import (
     ANY_VERSION,
     WHOLE,
@@ -31,6 +31,10 @@ from zarr_gpu.stores.writers import LockingWriter
 from zarr_gpu.tables import Bytes
 
 T = TypeVar("T")
+R = TypeVar("R")
+#: A start and an end; None for the whole object.
+Span: TypeAlias = tuple[int, int] | None
+Pause: TypeAlias = Callable[[float], None]
 
 _ATTEMPTS = 5
 # aiohttp's classes for a broken connection or body, which share no built-in class.
@@ -71,17 +75,20 @@ class ForeignStore(Store):
     concurrency = 32
     settles_versions = False
     gap_bytes = 1 * MiB
-    #: Asking for a size is cheap, so a whole object is measured before it is read.
-    measures_first = True
+    #: Without this, asking for a size costs as much as reading the object.
+    has_sizes = True
+    #: A span may end past its object, so a whole one is read within its limit by a single call.
+    clips_spans = False
+    #: How many keys or spans a thread asks for at once.
+    group_size = 1
 
     _options: object = None  # whose secrets the library's errors may quote
 
     @abstractmethod
-    def stat(self, key: str) -> Stat | None: ...
+    def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]: ...
 
     @abstractmethod
-    def get(self, key: str, span: tuple[int, int] | None) -> Buffer | None:
-        """The whole object, or from a start to an end that lie within it."""
+    def gets(self, spans: Sequence[tuple[str, Span]], pause: Pause) -> list[Buffer | None]: ...
 
     @abstractmethod
     def put(self, key: str, data: bytes | None) -> None: ...
@@ -90,7 +97,21 @@ class ForeignStore(Store):
     def lock_name(self, key: str) -> Hashable:
         """The same for every store object through which the key's object may be written."""
 
-    def call(self, key: str, function: Callable[[], T], pause: Callable[[float], None] = sleep) -> T:
+    def flight(self) -> Flight:
+        return Flight(self.concurrency // self.group_size)
+
+    def groups(self, items: Sequence[T]) -> list[Sequence[T]]:
+        return [items[at : at + self.group_size] for at in range(0, len(items), self.group_size)]
+
+    def map_groups(self, function: Callable[[Sequence[T], Pause], list[R]], items: Sequence[T]) -> list[R]:
+        flight = self.flight()
+        results = flight.map(lambda group: function(group, flight.pause), self.groups(items))
+        return [result for group in results for result in group]
+
+    def whole_span(self, limit_bytes: int) -> Span:
+        return (0, limit_bytes + 1) if self.clips_spans else None
+
+    def call(self, key: str, function: Callable[[], T], pause: Pause = sleep) -> T:
         """Retries what may pass. The library's own errors are not kept, since they may hold credentials."""
         name = f"{self.name}/{key}"
 
@@ -121,19 +142,21 @@ class ForeignStore(Store):
         raise StoreError(f"{self.name}/{torn[0]}: the bytes did not match the size; {cause}")
 
     def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
-        def read(key: str) -> bytes | None:
-            if self.measures_first:
-                if (stat := self.call(key, partial(self.stat, key), flight.pause)) is None:
-                    return None
-                check_size(key, stat.size, limit_bytes)
-            if (data := self.call(key, partial(self.get, key, None), flight.pause)) is None:
-                return None
-            check_size(key, len(data), limit_bytes)
-            return bytes(data)
+        def read(group: Sequence[str], pause: Pause) -> list[bytes | None]:
+            present = group
+            if self.has_sizes and not self.clips_spans:
+                sizes = {key: stat.size for key, stat in zip(group, self.stats(group, pause), strict=True) if stat}
+                present = list(sizes)
+                for key, size in sizes.items():
+                    check_size(key, size, limit_bytes)
+            found = self.gets([(key, self.whole_span(limit_bytes)) for key in present], pause)
+            contents = {key: bytes(data) for key, data in zip(present, found, strict=True) if data is not None}
+            for key, data in contents.items():
+                check_size(key, len(data), limit_bytes)
+            return [contents.get(key) for key in group]
 
         check_keys(keys)
-        flight = Flight(self.concurrency)
-        return flight.map(read, keys)
+        return self.map_groups(read, keys)
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         return nullcontext(_ForeignWriter(self))
@@ -149,63 +172,71 @@ class _ForeignWriter(LockingWriter):
         self._store.call(key, partial(self._store.put, key, None if parts is None else b"".join(parts)))
 
 
+class _Copy(NamedTuple):
+    key_index: int
+    span: Span
+    target: Bytes
+
+
 class _Fetch:
     """Ranges are of one version if the object has the same size and version before and after them."""
 
     def __init__(self, store: ForeignStore, requests: Requests, buffer: Bytes) -> None:
-        self._store, self._keys = store, requests.keys
+        self._store, self._keys, self._flight = store, requests.keys, store.flight()
         self.filling = Filling(requests, buffer)
+        self._limit_bytes = MAX_CHUNK_BYTES if requests.limit_bytes is None else requests.limit_bytes
+        wants_bytes_of_wholes = len(buffer) > 0 and (requests.size == WHOLE).all()
+        self._measures_first = store.has_sizes and not (store.clips_spans and wants_bytes_of_wholes)
         self._before: dict[int, Stat] = {}
         self._torn: set[int] = set()
 
     def run(self) -> list[str]:
         """Returns the keys of which any version would do, and which were replaced half-way."""
-        flight = Flight(self._store.concurrency)
-        flight.run([partial(self._read, flight, index) for index in range(len(self._keys))])
-        flight = Flight(self._store.concurrency)
-        flight.run([partial(self._confirm, flight, index) for index in self._before])
+        begin = self._measure if self._measures_first else self._slice_wholes
+        self._flight.run([partial(begin, group) for group in self._store.groups(range(len(self._keys)))])
+        if self._before:
+            after = self._store.map_groups(self._store.stats, [self._keys[index] for index in self._before])
+            for (index, before), now in zip(self._before.items(), after, strict=True):
+                if now != before:
+                    self._tear(index)
         return [self._keys[index] for index in self._torn if self.filling.expected[index] == ANY_VERSION]
 
-    def _stat(self, flight: Flight, index: int) -> Stat | None:
-        return self._store.call(self._keys[index], partial(self._store.stat, self._keys[index]), flight.pause)
-
-    def _get(self, flight: Flight, index: int, span: tuple[int, int] | None) -> Buffer | None:
-        return self._store.call(self._keys[index], partial(self._store.get, self._keys[index], span), flight.pause)
-
-    def _read(self, flight: Flight, index: int) -> None:
-        filling = self.filling
-        if not self._store.measures_first:
-            self._slice_whole(flight, index)
-        elif (stat := self._stat(flight, index)) is None:
-            filling.missing(index)
-        else:
-            copies = filling.found(index, *stat, settled=False)
-            for (start, target), (_, asked) in zip(copies, filling.asked(index), strict=True):
+    def _measure(self, indexes: Sequence[int]) -> None:
+        filling, copies = self.filling, []
+        stats = self._store.stats([self._keys[index] for index in indexes], self._flight.pause)
+        for index, stat in zip(indexes, stats, strict=True):
+            if stat is None:
+                filling.missing(index)
+                continue
+            places = filling.found(index, *stat, settled=False)
+            for (start, target), (_, asked) in zip(places, filling.asked(index), strict=True):
                 if len(target):
-                    span = None if asked == WHOLE else (start, start + len(target))
-                    flight.add(partial(self._copy, flight, index, span, target))
-                    if span and stat.version != ANY_VERSION:
+                    copies.append(_Copy(index, None if asked == WHOLE else (start, start + len(target)), target))
+                    if asked != WHOLE and stat.version != ANY_VERSION:
                         self._before[index] = stat
+        if groups := self._store.groups(copies):
+            self._flight.add(*(partial(self._copy, group) for group in groups[1:]))
+            self._copy(groups[0])
 
-    def _slice_whole(self, flight: Flight, index: int) -> None:
-        if (data := self._get(flight, index, None)) is None:
-            self.filling.missing(index)
-            return
-        with flight.gate():
-            for start, target in self.filling.found(index, len(data), ANY_VERSION, settled=False):
-                target[:] = np.frombuffer(data, np.uint8)[start : start + len(target)]
+    def _copy(self, copies: Sequence[_Copy]) -> None:
+        found = self._store.gets([(self._keys[index], span) for index, span, _ in copies], self._flight.pause)
+        with self._flight.gate():
+            for (index, _, target), data in zip(copies, found, strict=True):
+                if data is None or len(data) != len(target):
+                    self._tear(index)
+                else:
+                    target[:] = np.frombuffer(data, np.uint8)
 
-    def _copy(self, flight: Flight, index: int, span: tuple[int, int] | None, target: Bytes) -> None:
-        data = self._get(flight, index, span)
-        if data is None or len(data) != len(target):
-            self._tear(index)
-            return
-        with flight.gate():
-            target[:] = np.frombuffer(data, np.uint8)
-
-    def _confirm(self, flight: Flight, index: int) -> None:
-        if self._stat(flight, index) != self._before[index]:
-            self._tear(index)
+    def _slice_wholes(self, indexes: Sequence[int]) -> None:
+        span = self._store.whole_span(self._limit_bytes)
+        found = self._store.gets([(self._keys[index], span) for index in indexes], self._flight.pause)
+        with self._flight.gate():
+            for index, data in zip(indexes, found, strict=True):
+                if data is None:
+                    self.filling.missing(index)
+                    continue
+                for start, target in self.filling.found(index, len(data), ANY_VERSION, settled=False):
+                    target[:] = np.frombuffer(data, np.uint8)[start : start + len(target)]
 
     def _tear(self, index: int) -> None:
         self._torn.add(index)

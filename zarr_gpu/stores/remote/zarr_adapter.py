@@ -1,9 +1,10 @@
 """Any store of zarr-python 3, such as Icechunk's and VirtualiZarr's."""
 
+import asyncio
 import itertools
 import os
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,9 +16,9 @@ from zarr.core.sync import sync
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores.base import Buffer, Store, Writer
-from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_prefix
+from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
 from zarr_gpu.stores.remote.flight import Flight
-from zarr_gpu.stores.remote.foreign import ForeignStore, Stat
+from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
 from zarr_gpu.stores.remote.secrets import public
 
 T = TypeVar("T")
@@ -33,10 +34,14 @@ _started_in: dict[str, int] = {}
 class ZarrAdapter(ForeignStore):
     """The keys under `path` in `store`. Calls run on zarr-python's own event loop, which its stores are bound to."""
 
+    # Handing a call to the loop takes longer than most stores take to answer it.
+    group_size = 16
+
     def __init__(self, store: Any, path: str = "") -> None:
         self._store, self._prefix = store, f"{path}/" if path else ""
         # The inherited getsize reads the whole object.
-        self.measures_first = type(store).getsize is not ZarrStore.getsize
+        self.has_sizes = type(store).getsize is not ZarrStore.getsize
+        self.clips_spans = type(store).__name__ == "ObjectStore"
         self.hides_outside_shape = type(store).__name__ == "IcechunkStore"
 
     @property
@@ -67,30 +72,65 @@ class ZarrAdapter(ForeignStore):
             raise StoreError(f'{self.name}: {runtime} cannot be used after a fork; start workers with "spawn"')
         return sync(run())
 
+    def _run_each(
+        self, function: Callable[..., Awaitable[T]], rows: Sequence[tuple[Any, ...]], pause: Pause
+    ) -> list[T]:
+        """A row is a key and any further arguments. What fails among the others is tried again by itself."""
+
+        def alone(row: tuple[Any, ...]) -> T:
+            return self.call(row[0], partial(self._run, partial(function, *row)), pause)
+
+        async def together() -> list[T | BaseException]:
+            return await asyncio.gather(*itertools.starmap(function, rows), return_exceptions=True)
+
+        if len(rows) <= 1:
+            return [alone(row) for row in rows]
+        results = zip(rows, self.call(rows[0][0], partial(self._run, together), pause), strict=True)
+        return [alone(row) if isinstance(result, BaseException) else result for row, result in results]
+
+    def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]:
+        return self._run_each(self._stat, [(key,) for key in keys], pause)
+
+    def gets(self, spans: Sequence[tuple[str, Span]], pause: Pause) -> list[Buffer | None]:
+        return self._run_each(self._get, spans, pause)
+
     def _is_inline(self, key: str) -> bool:
         """The size that fsspec gives for a value in a table of references is that of its base64."""
         if (references := getattr(getattr(self._store, "fs", None), "references", None)) is None:
             return False
         return isinstance(references.get(posixpath.join(self._store.path, self._prefix + key).lstrip("/")), str | bytes)
 
-    def stat(self, key: str) -> Stat | None:
+    async def _stat(self, key: str) -> Stat | None:
         # Each store has its own error for the size of an absent key, but all have the same answer to `get`.
         with suppress(Exception):
-            if not self._is_inline(key) and (size := self._run(partial(self._store.getsize, self._prefix + key))):
+            if not self._is_inline(key) and (size := await self._store.getsize(self._prefix + key)):
                 return Stat(size)
-        data = self.get(key, None)
+        data = await self._get(key, None)
         return None if data is None else Stat(len(data))
 
-    def get(self, key: str, span: tuple[int, int] | None) -> Buffer | None:
-        wanted = RangeByteRequest(*span) if span else None
-        found = self._run(partial(self._store.get, self._prefix + key, cpu.buffer_prototype, wanted))
+    async def _get(self, key: str, span: Span) -> Buffer | None:
+        path = self._prefix + key
+        try:
+            found = await self._store.get(path, cpu.buffer_prototype, RangeByteRequest(*span) if span else None)
+        except Exception:
+            if not (span and self.clips_spans) or await self._store.getsize(path):
+                raise
+            return b""  # an empty object has no range
         return None if found is None else found.as_numpy_array().view("u1")
 
-    def put(self, key: str, data: bytes | None) -> None:
+    async def _put(self, key: str, data: bytes | None) -> None:
         if data is None:
-            self._run(partial(self._store.delete, self._prefix + key))
+            await self._store.delete(self._prefix + key)
         else:
-            self._run(partial(self._store.set, self._prefix + key, cpu.Buffer.from_bytes(data)))
+            await self._store.set(self._prefix + key, cpu.Buffer.from_bytes(data))
+
+    def put(self, key: str, data: bytes | None) -> None:
+        self._run(partial(self._put, key, data))
+
+    def delete(self, keys: Sequence[str], durable: bool = True) -> None:
+        check_keys(keys)
+        with self.writing(durable):
+            self.map_groups(partial(self._run_each, self._put), [(key, None) for key in keys])
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         writable = self._store.supports_writes and not self._store.read_only
@@ -132,11 +172,13 @@ class ZarrAdapter(ForeignStore):
         objects = list(itertools.compress(names, is_object))
         return objects, sorted(set(names).difference(objects))
 
-    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+    def list_keys(self, prefix: str) -> Iterator[str]:
         check_prefix(prefix)
         start = self._prefix + prefix
-        keys = [key[len(self._prefix) :] for key in self._keys_from(start) if key.startswith(start)]
-        for first in range(0, len(keys), _LISTING_BATCH):
-            batch = keys[first : first + _LISTING_BATCH]
-            stats = Flight(self.concurrency).map(lambda key: self.call(key, partial(self.stat, key)), batch)
+        return (key[len(self._prefix) :] for key in self._keys_from(start) if key.startswith(start))
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        keys = self.list_keys(prefix)
+        while batch := list(itertools.islice(keys, _LISTING_BATCH)):
+            stats = self.map_groups(self.stats, batch)
             yield from ((key, stat.size) for key, stat in zip(batch, stats, strict=True) if stat)
