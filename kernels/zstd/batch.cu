@@ -12,8 +12,8 @@ enum Field { LITERAL_LENGTH, OFFSET, MATCH_LENGTH, FIELDS };
 // A raw or RLE block is treated as a block with literals and no sequences.
 struct __align__(16) Block {
     u32 start, size;                   // in the chunk's output
-    u32 literal_start, literal_count;  // in the chunk's literal scratch
-    u32 first_record, sequence_count;
+    u32 literal_start, literal_count;  // in the chunk's scratch
+    u32 first_record, sequence_count;  // among the batch's words
     u32 frame_start;  // in the chunk's output
     u32 chunk;
     u32 repeats[3];  // after decode_sequences: at the block's end, symbolic; after place_blocks: at its start
@@ -31,7 +31,7 @@ struct __align__(16) Block {
 };
 
 struct Chunk {
-    u64 base;  // of its literal scratch; base / SPAN for its span index
+    u32 first_span, first_word;  // of its span index and its scratch
     u32 first_block, block_count;
     u32 size;     // decoded bytes; zero unless placed
     bool placed;  // accepted by place_blocks
@@ -40,7 +40,7 @@ struct Chunk {
 // Lists of the blocks that each entropy kernel has work in.
 enum Queue { SEQUENCE_QUEUE, HUFFMAN_QUEUE, COPY_QUEUE, QUEUES };
 
-struct Sizes { u64 bytes, blocks, records; };
+struct Sizes { u64 spans, blocks, words; };
 struct Usage : Sizes { u32 queued[QUEUES]; };
 struct Cursor { u32 block, sequence; };
 
@@ -56,8 +56,7 @@ struct Batch {
     Chunk* chunks;
     Block* blocks;
     u32* queues;
-    u8* literals;
-    u64* records;
+    u64* words;  // each chunk's scratch: literals from its start, and records from its end
     Cursor* spans;
     u32* cells;
     Sizes room;
@@ -90,6 +89,8 @@ DEVICE u32 concrete_offset(u32 offset, u32 first, u32 second, u32 third) {
 
 DEVICE u32 high_bit(u32 value) { return 31 - __clz(value); }
 DEVICE void fail(const Batch& batch, u32 chunk, Status status) { atomicCAS(batch.statuses + chunk, OK, status); }
+
+DEVICE u8* literals_of(const Batch& batch, u32 chunk) { return (u8*)(batch.words + batch.chunks[chunk].first_word); }
 
 DEVICE u32& queue_entry(const Batch& batch, Queue queue, u32 at) {
     return batch.queues[queue * batch.room.blocks + at];

@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, wrong_cases
 from tests.decoders.samples import samples
-from tests.decoders.zstd_frames import compress, flushed, large_cases, small_cases
+from tests.decoders.zstd_frames import assembled, compress, flushed, large_cases, small_cases
 from zarr_gpu.codecs.device import zstd
 from zarr_gpu.codecs.device.streams import Load
 from zarr_gpu.limits import GiB, KiB, MiB
@@ -28,6 +30,18 @@ def test_frames_of_every_kind_decode(work):
 @pytest.mark.usefixtures("plan")
 def test_frames_with_whole_blocks_decode(work):
     assert wrong_cases(work, CHAIN, large_cases()) == []
+
+
+def test_literals_and_records_fit_together_in_the_densest_frames(work):
+    layouts = itertools.product((1, 3, 801), (1, 2, 14), range(8, 14))
+    cases = [(str(layout), *assembled([(layout[0], 0, 0)] * layout[1], layout[2])) for layout in layouts]
+    assert wrong_cases(work, CHAIN, cases) == []
+
+
+@pytest.mark.parametrize("size", [6000, 64 * KiB, MiB])
+def test_trusted_chunks_do_reach_nvcomp(work, machine, size):
+    assert decode(work, CHAIN, [compress(bytes(size))] * 3, [size] * 3, trusted=True) == [bytes(size)] * 3
+    assert machine.launches["nvcompZstdDecompress"] == 1
 
 
 def test_one_large_chunk_is_spread_over_the_gpu(work, monkeypatch):

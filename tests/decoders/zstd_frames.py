@@ -42,11 +42,11 @@ def uniform_block(count, literal_length, offset_code, rng):
     return block(COMPRESSED_BLOCK, literals + number + modes + stream.to_bytes(bits // 8 + 1, "little"))
 
 
-def assembled(layout):
+def assembled(layout, raw_bytes=5000):
     """A frame of uniform blocks, and what libzstd makes of it."""
     rng = np.random.default_rng(2)
     blocks = b"".join(uniform_block(*shape, rng) for shape in layout)
-    frame = b"\x28\xb5\x2f\xfd\x00\x58" + block(RAW_BLOCK, rng.bytes(5000)) + blocks + block(RAW_BLOCK, b"", last=True)
+    frame = b"\x28\xb5\x2f\xfd\x00\x58" + block(RAW_BLOCK, rng.bytes(raw_bytes)) + blocks + block(RAW_BLOCK, b"", True)
     return frame, zstandard.ZstdDecompressor().decompress(frame, max_output_size=1 << 20)
 
 

@@ -16,8 +16,8 @@ LZ4_STAND_IN = bytes.fromhex("10 00")
 ZSTD_STAND_IN = bytes.fromhex("28b52ffd 20 01 090000 00")
 # A size, a status and a sink for each stream; they, the stand-in and nvCOMP's scratch are five allocations.
 STREAM_BYTES, FIXED_BYTES = 13, 5 * ALLOCATION_BYTES + len(ZSTD_STAND_IN)
-# For zstd, nvCOMP 6.0 asks for 3.1 times the output and 7 KiB a stream, of which our own bound covers the rest.
-NVCOMP_ZSTD_STREAM_BYTES = 5 * KiB
+# For zstd, nvCOMP 6.0 asks for 3.1 times the output and 7 KiB a stream: this much more than our own decoder.
+NVCOMP_ZSTD_SIXTEENTHS, NVCOMP_ZSTD_STREAM_BYTES = 5, 5 * KiB
 
 
 class Lz4Check(ctypes.Structure):
@@ -42,7 +42,8 @@ class TrustedZstd:
     """Unsafe on damaged frames, and blind to their checksums."""
 
     def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
-        return Zstd().scratch_bound(streams, total, largest) + streams * NVCOMP_ZSTD_STREAM_BYTES
+        more = total * NVCOMP_ZSTD_SIXTEENTHS // 16 + streams * NVCOMP_ZSTD_STREAM_BYTES
+        return Zstd().scratch_bound(streams, total, largest) + more
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
         asked = nvcomp.temp_bytes(work, "Zstd", "Decompress", load.streams, load.largest, load.total)

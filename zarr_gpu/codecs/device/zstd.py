@@ -34,16 +34,16 @@ BLOCK_BYTES, CHUNK_BYTES, USAGE_BYTES, CELL_BYTES = 96, 24, 40, 4
 OUTCOME_BYTES = 12
 # The smallest streams that Blosc writes take about 20 passes. More would be slower than the host.
 MAX_PASSES = 64
-# The sums of `_scratch_sizes` but for the cells, rounded up: 3.8 bytes for each decoded byte, and the spare blocks.
-SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 61, 2420
-FIXED_SCRATCH_BYTES = 9 * ALLOCATION_BYTES + MAX_PASSES * USAGE_BYTES
+# The sums of `_scratch_sizes` but for the cells, rounded up: 2.8 bytes for each decoded byte, and the spare blocks.
+SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 45, 1920
+FIXED_SCRATCH_BYTES = 7 * ALLOCATION_BYTES + MAX_PASSES * USAGE_BYTES
 
 
 class Batch(ctypes.Structure):
     _fields_ = (
         *words("sources", "source_sizes", "targets", "capacities", "written", "statuses"),
-        *words("used", "chunks", "blocks", "queues", "literals", "records", "spans", "cells"),
-        *words("room_bytes", "room_blocks", "room_records"),
+        *words("used", "chunks", "blocks", "queues", "words", "spans", "cells"),
+        *words("room_spans", "room_blocks", "room_words"),
         *((name, ctypes.c_uint32) for name in ("count", "largest", "wave_start", "wave_size")),
         *((name, ctypes.c_uint32) for name in ("wave_first", "wave_chunks")),
     )
@@ -92,13 +92,13 @@ class Zstd:
         return total * SCRATCH_SIXTEENTHS // 16 + cells + streams * STREAM_SCRATCH_BYTES + FIXED_SCRATCH_BYTES
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
-        table = work.zeros(OUTCOME_BYTES * streams.count)
-        outcome = Outcome(table, table + 8 * streams.count)
+        usages = work.zeros(USAGE_BYTES * MAX_PASSES + OUTCOME_BYTES * streams.count)
+        written = usages + USAGE_BYTES * MAX_PASSES
+        outcome = Outcome(written, written + 8 * streams.count)
         share = self._share(load._replace(largest=max(1, min(load.largest, MAX_CHUNK))))
         if share.streams > 0:
-            firsts = range(0, streams.count, share.streams)[:MAX_PASSES]
-            run, usages = _Run(work, share), work.zeros(USAGE_BYTES * len(firsts))
-            for number, first in enumerate(firsts):
+            run = _Run(work, share)
+            for number, first in enumerate(range(0, streams.count, share.streams)[:MAX_PASSES]):
                 count = min(share.streams, streams.count - first)
                 run.decode(streams, outcome, first, count, usages + USAGE_BYTES * number)
         return outcome
@@ -144,9 +144,9 @@ class _Run:
         self._batch = Batch(
             largest=load.largest,
             wave_size=wave_size,
-            room_bytes=load.total + load.streams * SPAN,
+            room_spans=load.total // SPAN + load.streams,
             room_blocks=blocks,
-            room_records=min(load.total // 3 + blocks, 2**32 - 1),  # the format's worst case
+            room_words=min(load.total // 3 + blocks + 2 * load.streams, 2**32 - 1),  # the format's worst case
         )
         for name, size in self._scratch_sizes(load.streams).items():
             setattr(self._batch, name, work.allocate(size))
@@ -157,9 +157,8 @@ class _Run:
             "chunks": streams * CHUNK_BYTES,
             "blocks": batch.room_blocks * BLOCK_BYTES,
             "queues": batch.room_blocks * 3 * 4,
-            "literals": batch.room_bytes,
-            "records": batch.room_records * 8,
-            "spans": batch.room_bytes // SPAN * 8,
+            "words": batch.room_words * 8,
+            "spans": batch.room_spans * 8,
             "cells": streams * batch.wave_size * CELL_BYTES,
         }
 
