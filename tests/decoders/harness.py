@@ -61,7 +61,8 @@ def decode(work, chain, blobs, sizes, trusted=False, bounded=True):
     before = work.used[0]
     decoded = decoder.decode(work, rows, sizes)
     assert not bounded or work.used[0] - before <= decoder.scratch_bytes(sizes).sum()
-    return fetch(work, decoded)
+    found = zip(fetch(work, decoded), sizes, strict=True)
+    return [got if isinstance(got, str) or len(got) == size else REFUSED for got, size in found]  # as in the gather
 
 
 def wrong_cases(work, chain, cases, trusted=False):

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from itertools import groupby
-from typing import cast
+from itertools import accumulate, groupby, pairwise
+from typing import TypeAlias, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -25,11 +25,13 @@ from zarr_gpu.threads import core_count, parallel_map
 # The gather kernel moves 16 bytes at a time where it can.
 _ALIGNMENT = 16
 
+# Held while a wave has the cores. The other waves wait for it, so nothing else is done meanwhile.
+Turn: TypeAlias = AbstractContextManager[object]
 
-def load_stored(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:
+
+def load_stored(work: Workspace, parts: Sequence[Part], turn: Turn) -> Rows:
     """Fetches within `turn`. Chunks that changed or did not fit come as refused."""
-    with turn:
-        tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run))]
+    tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run), turn)]
     fetched = Fetched(*np.concatenate(tables, axis=1))
     statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
     rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
@@ -46,13 +48,13 @@ def is_direct(located: Located) -> bool:
     return located.job.stored.store.takes_device_bytes and not isinstance(located.reader, Shelf)
 
 
-def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part]], list[Fetched]]:
+def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part], Turn], list[Fetched]]:
     if is_on_device(part.located):
         return _from_cache
     return _directly if is_direct(part.located) else _through_pinned
 
 
-def _from_cache(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+def _from_cache(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
     return [_in_cache(part) for part in parts]
 
 
@@ -66,36 +68,37 @@ def _in_cache(part: Part) -> Fetched:
     return Fetched(np.where(start < 0, MISSING, FOUND), addresses + start, located.within.size[part.rows])
 
 
-def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+def _directly(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
     """Offsets are device addresses."""
-    rooms = [int(part.located.room_bytes[part.rows].sum()) for part in parts]
-    buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in rooms]
+    buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(_room_bytes, parts)]
     work.wait()  # the store's transfers are not ordered with the stream
-    threads = max(1, core_count() // len(parts))
-    answers = parallel_map(lambda i: fetch_part(parts[i], cast(Bytes, buffers[i]), threads), range(len(parts)))
-    return [
-        Fetched(status, buffer.address + offset, np.where(status == FOUND, size, 0))
-        for buffer, (status, offset, size) in zip(buffers, answers, strict=True)
-    ]
+    answers = _fetch(parts, cast(list[Bytes], buffers), turn)
+    return [each._replace(offset=buffer.address + each.offset) for buffer, each in zip(buffers, answers, strict=True)]
 
 
-def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
+def _through_pinned(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
     """Offsets are device addresses."""
-    rooms = np.array([part.located.room_bytes[part.rows].sum() for part in parts])
-    address, pinned = work.allocate(int(rooms.sum())), work.pinned(int(rooms.sum()))
-    places = [
-        slice(start, start + room) for start, room in zip(offsets_of(rooms).tolist(), rooms.tolist(), strict=True)
-    ]
+    bounds = [0, *accumulate(map(_room_bytes, parts))]
+    address, pinned = work.allocate(bounds[-1]), work.pinned(bounds[-1])
+    answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)], turn), []
+    for start, (status, offset, size) in zip(bounds, answers, strict=False):
+        used_bytes = int((offset + size).max(where=size > 0, initial=0))
+        work.copy_in(address + start, pinned[start : start + used_bytes])
+        tables.append(Fetched(status, address + start + offset, size))
+    return tables
+
+
+def _room_bytes(part: Part) -> int:
+    return int(part.located.room_bytes[part.rows].sum())
+
+
+def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes], turn: Turn) -> list[Fetched]:
+    """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
     in_flight = max(part.located.job.stored.store.concurrency for part in parts)
-    answers = parallel_map(lambda i: fetch_part(parts[i], pinned[places[i]], threads), range(len(parts)), in_flight)
-    columns = []
-    for place, (status, offset, size) in zip(places, answers, strict=True):
-        size = np.where(status == FOUND, size, 0)
-        if used_bytes := int(np.max(offset + size, where=status == FOUND, initial=0)):
-            work.copy_in(address + place.start, pinned[place][:used_bytes])
-        columns.append(Fetched(status, address + place.start + offset, size))
-    return columns
+    with turn:
+        answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
+    return [Fetched(status, offset, size * (status == FOUND)) for status, offset, size in answers]
 
 
 def _chunks_of_shards(work: Workspace, part: Part, entries: Entries, shards: Rows) -> Rows:
@@ -124,7 +127,7 @@ class _PinnedSink(Sink):
         self._statuses[rows - self._begin] = ABSENT
 
 
-def load_decoded(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:
+def load_decoded(work: Workspace, parts: Sequence[Part], turn: Turn) -> Rows:
     """Decodes within `turn`. Chunks that changed come as refused."""
     sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
     starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REFUSED)

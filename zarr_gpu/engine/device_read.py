@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from zarr_gpu.cuda.rows import ABSENT, REFUSED, Rows
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.device_gather import fill_pieces, prepare_gather
-from zarr_gpu.engine.device_load import is_direct, is_on_device, load_decoded, load_stored
+from zarr_gpu.engine.device_load import Turn, is_direct, is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.sharing import outlets_of
@@ -64,7 +64,7 @@ class DeviceRead:
         self._allocated = gpu.mark()
         # One wave at a time has all the cores, which staggers the lanes. Slow stores want all lanes at once.
         is_slow = decoder is not None and any(located.job.stored.store.concurrency for located in jobs)
-        self._loading: AbstractContextManager[object] = nullcontext() if is_slow else threading.Lock()
+        self._loading: Turn = nullcontext() if is_slow else threading.Lock()
 
     def run(self) -> None:
         costs, units = self._costs()

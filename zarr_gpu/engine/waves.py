@@ -67,7 +67,8 @@ def run_waves(gpu: Gpu, costs: Costs, run: Callable[[Workspace, int, int], None]
             int(table[slice(*wave)].sum()) for table in (costs.device_bytes, costs.pinned_bytes)
         )
         try:
-            with gpu.activate(), budget.lease(gpu, device_bytes + _FIXED_BYTES, pinned_bytes + _FIXED_BYTES) as lease:
+            lease = budget.lease(gpu, device_bytes + _FIXED_BYTES, pinned_bytes + _FIXED_BYTES)
+            with lease, gpu.using(lease.work.stream):  # once, rather than for each allocation
                 run(lease.work, *wave)
         except MemoryError:
             short_of_memory.set()

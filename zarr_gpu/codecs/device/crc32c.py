@@ -23,7 +23,7 @@ _COMPARE_CHECKSUMS = _PROGRAM.kernel("compare_checksums", Checksums)
 
 @dataclass(frozen=True)
 class Crc32cDecoder:
-    """Rows keep their bounds: the stage after it, or the decoder's last check, refuses those that are too long."""
+    """Rows keep their bounds: the stage after it, or the gather, refuses those that are too long."""
 
     at_start: bool = False
 

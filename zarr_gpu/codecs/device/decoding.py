@@ -12,7 +12,7 @@ from zarr_gpu.codecs.device.filters import filter_decoder
 from zarr_gpu.codecs.device.nvcomp_decode import Lz4, TrustedZstd
 from zarr_gpu.codecs.device.plugin import PluginDecoder
 from zarr_gpu.codecs.device.shuffle import MAX_ITEM_BYTES, ShuffleDecoder
-from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES, StageDecoder, require_sizes
+from zarr_gpu.codecs.device.steps import StageDecoder
 from zarr_gpu.codecs.device.streams import Decompressor, StreamDecoder
 from zarr_gpu.codecs.device.zstd import Zstd
 from zarr_gpu.cuda.rows import Rows
@@ -28,20 +28,18 @@ class DeviceDecoder:
 
     def scratch_bytes(self, decoded_bytes: Table) -> Table:
         """All the device memory that each chunk needs beyond its stored bytes, its output included."""
-        total = np.full_like(decoded_bytes, ALLOCATION_BYTES + 8)
+        total = np.zeros_like(decoded_bytes)
         for decoder, capacities in self._with_capacities(decoded_bytes):
             total += decoder.scratch_bytes(capacities)
         return total
 
     def decode(self, work: Workspace, rows: Rows, decoded_bytes: Table) -> Rows:
-        """Rows that are still SOUND afterwards hold exactly `decoded_bytes`, at any address."""
+        """Rows lie at any address. It is the gather that refuses those of another size than `decoded_bytes`."""
         if not rows.count:
             return rows
-        expected = work.upload(decoded_bytes)  # now: between kernels, it could wait for another wave's large copy
         for decoder, capacities in reversed(list(self._with_capacities(decoded_bytes))):
             rows = decoder.decode(work, rows, capacities)
-        require_sizes(work, rows, expected)
-        return Rows(rows.count, rows.addresses, rows.sizes, rows.statuses, decoded_bytes)
+        return rows
 
     def _with_capacities(self, sizes: Table) -> Iterator[tuple[StageDecoder, Table]]:
         """In encoding order. After a compressor, sizes are only bounds."""

@@ -49,18 +49,12 @@ class Resizing(ctypes.Structure):
     _fields_ = (("step", Step), *words("source_unit", "target_unit"))
 
 
-class Expectation(ctypes.Structure):
-    _fields_ = (("rows", RowsArgument), *words("expected"))
-
-
 def step_program(*files: str, constants: Mapping[str, int] | None = None) -> Program:
     """A program whose kernels may use `Step`."""
     return Program(["step.cu", *files], {"ROW_THREADS": ROW_THREADS, "PART_THREADS": PART_THREADS, **(constants or {})})
 
 
-_SIZES = step_program("step_sizes.cu")
-_SIZE_TARGETS = _SIZES.kernel("size_targets", Resizing)
-_REQUIRE_SIZES = _SIZES.kernel("require_sizes", Expectation)
+_SIZE_TARGETS = step_program("step_sizes.cu").kernel("size_targets", Resizing)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -103,8 +97,3 @@ def launch_parts(work: Workspace, kernel: Kernel, step: Step, **fields: Any) -> 
 def size_targets(work: Workspace, step: Step, source_unit: int = 1, target_unit: int = 1) -> None:
     """Sets the sizes that a codec of fixed ratio gives. Refuses rows that end in part of a unit, or do not fit."""
     launch_threads(work, _SIZE_TARGETS, step.rows.count, step=step, source_unit=source_unit, target_unit=target_unit)
-
-
-def require_sizes(work: Workspace, rows: Rows, expected: int) -> None:
-    """Refuses rows of any other size than the table at `expected` has."""
-    launch_threads(work, _REQUIRE_SIZES, rows.count, rows=rows.argument, expected=expected)
