@@ -2,44 +2,50 @@
 
 import argparse
 import inspect
-import platform
+import re
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.harness import WrongValuesError
+from benchmarks.conditions import describe
+from benchmarks.harness import WrongValuesError, race
+from benchmarks.markdown import BESIDE_PEERS
 from benchmarks.memory import Memory
 from benchmarks.peers import installed_peers
+from benchmarks.results import Result, Run, load, title
 from benchmarks.suites import load_suite, suite_names
 from benchmarks.workloads import SIZES
 from zarr_gpu.errors import ZarrError
-from zarr_gpu.threads import core_count
 
-PEERS = ("zarr-python", "zarrs", "tensorstore")
-PEER_PACKAGES = ("zarr", "zarrs", "tensorstore")
+LIBRARIES = ("zarr-python", "zarrs", "tensorstore")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
     try:
-        memory = Memory(arguments.device)
+        patterns, memory = [re.compile(pattern) for pattern in arguments.rows], Memory(arguments.device)
+        size = SIZES[arguments.size or ("full" if memory.gpu else "small")]
+        run = _start_run(describe(size, memory), arguments.save)
         scratch = tempfile.TemporaryDirectory(prefix="zarr-gpu-bench-", dir=arguments.folder)
-    except (ZarrError, ValueError, OSError) as error:
+    except (ZarrError, ValueError, OSError, re.error) as error:
         parser.error(str(error))
-    size = SIZES[arguments.size or ("full" if memory.gpu else "small")]
-    peers = [peer for peer in installed_peers() if peer.library in arguments.peers]
+    done = set(run.results) if arguments.resume else set()
+
+    def wants(suite: str, row: str) -> bool:
+        return (suite, row) not in done and any(pattern.search(row) for pattern in patterns)
+
     with scratch as folder, memory.gpu.activate() if memory.gpu else nullcontext():
-        bench = Bench(size, memory, peers, Path(folder).resolve(), arguments.rows)
-        try:
-            for line in report(bench, arguments.only):
-                print(line, flush=True)
-        except WrongValuesError as error:
-            sys.exit(str(error))
+        peers = [peer for peer in installed_peers() if peer.library.partition(",")[0] in arguments.peers]
+        bench = Bench(size, memory, peers, Path(folder).resolve())
+        if arguments.list:
+            _list(bench, arguments.only, wants)
+        else:
+            _show(run, (result for suite in arguments.only for result in measure(bench, suite, wants)), arguments.save)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,33 +53,59 @@ def _parser() -> argparse.ArgumentParser:
     suites = suite_names()
     parser.add_argument("--size", choices=SIZES, help="arrays of 128 MiB or 2 GiB; by default full only on a GPU")
     parser.add_argument("--only", nargs="+", choices=suites, default=suites, metavar="SUITE", help=", ".join(suites))
-    parser.add_argument("--rows", nargs="+", default=[], metavar="TEXT", help="only rows with this in their names")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="only these peers")
+    parser.add_argument("--rows", nargs="+", default=[""], metavar="REGEX", help="only rows with this in their names")
+    parser.add_argument("--peers", nargs="*", choices=LIBRARIES, default=LIBRARIES, help="only these peers")
+    parser.add_argument("--list", action="store_true", help="name the rows, and time nothing")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--folder", help="where to make the stores; by default the temporary folder")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="add each result to this, for benchmarks.render")
+    parser.add_argument("--resume", action="store_true", help="leave out the rows that --save's file has")
     return parser
 
 
-def report(bench: Bench, suites: Sequence[str]) -> Iterator[str]:
-    yield f"# Benchmarks, {bench.size.name} size\n"
-    yield f"- {bench.memory.description}; {core_count()} {platform.machine()} cores; Python {platform.python_version()}"
-    yield "- " + ", ".join(_version(package) for package in ("zarr_gpu", *PEER_PACKAGES))
-    yield f"- The stores that are read were written by {bench.referee.library if bench.referee else 'zarr_gpu'}."
-    yield "- Each figure is a library's best run, with the setting that gave it. Above 1x, zarr_gpu is the faster."
-    for name in suites:
-        suite = load_suite(name)
-        for number, line in enumerate(suite.report(bench)):
-            if number == 0:
-                yield f"\n## {name.capitalize()}\n\n{inspect.getdoc(suite)}\n"
-            yield line
+def _start_run(conditions: str, file: Path | None) -> Run:
+    run = Run(conditions)
+    if file:
+        if file.exists():
+            run.merge(load([file]))
+        run.save(file)  # fails now, if it is going to
+    return run
 
 
-def _version(package: str) -> str:
-    try:
-        return f"{package} {version(package)}"
-    except PackageNotFoundError:
-        return f"{package} is not installed"
+def measure(bench: Bench, suite: str, wants: Callable[[str, str], bool]) -> Iterator[Result]:
+    for position, case in enumerate(load_suite(suite).cases(bench)):
+        if wants(suite, name := title(case.name, case.variant)):
+            row = case.make()
+            try:
+                timings = race(row, bench.size)
+            except WrongValuesError as error:
+                sys.exit(f"{error} for {name}")
+            yield Result(suite, position, case.name, case.variant, row.unit, row.amount, timings)
+
+
+def _list(bench: Bench, suites: Sequence[str], wants: Callable[[str, str], bool]) -> None:
+    for suite in suites:
+        for case in load_suite(suite).cases(bench):
+            if wants(suite, name := title(case.name, case.variant)):
+                print(f"{suite}: {name}")
+
+
+def _show(run: Run, results: Iterable[Result], file: Path | None) -> None:
+    """Each row as soon as it has been raced."""
+    print(f"{run.conditions} Each figure is a library's best run, with the setting that gave it.", flush=True)
+    last_suite = None
+    for result in results:
+        suite = load_suite(result.suite)
+        table = getattr(suite, "TABLE", BESIDE_PEERS)
+        if suite is not last_suite:
+            print(f"\n## {result.suite.capitalize()}\n\n{inspect.getdoc(suite)}\n", *table.head(), sep="\n")
+        print(table.line(result), flush=True)
+        last_suite = suite
+        run.add(result)
+        if file:
+            run.save(file)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stores and servers go too
     main()

@@ -57,6 +57,10 @@ def rare_frames(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     return frames
 
 
+def dtype_of(field: Field) -> np.dtype:
+    return field((1, 1), np.random.default_rng(0)).dtype
+
+
 def generate(field: Field, shape: Shape) -> np.ndarray:
     """The same values on every run."""
     if len(shape) == 1:

@@ -1,19 +1,20 @@
-"""Races the libraries against each other, and prints what they took."""
+"""Races the libraries against each other."""
 
 import gc
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from benchmarks.results import Timing
 from benchmarks.workloads import Size
 
-OURS = "zarr_gpu"
-
-# A first run is cold and noisy, so only a setting that is this much slower than its library's best is dropped.
+# Runs are noisy, so only a setting that is this much slower than its library's best is dropped.
 CLEARLY_SLOWER = 1.5
+# A quick trial is the noisiest, so it gets this many times the repeats, until it has run for `QUICK_SECONDS`.
+QUICK_REPEATS, QUICK_SECONDS = 6, 0.05
+# The first run pays for imports, threads and kernels. It is the only one if it takes this many times a trial's time.
+TOO_SLOW_TO_REPEAT = 3
 
 
 class WrongValuesError(Exception):
@@ -27,39 +28,52 @@ class Trial:
     library: str
     setting: str
     run: Callable[[], Any]  # returns only when its work is done, on the GPU too
-    prepare: Callable[[], None] = lambda: None
+    prepare: Callable[[], Any] = lambda: None
     remark: Callable[[], str] = lambda: ""  # on the run that just ended, such as its requests
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str
-    unit: str  # a rate, which ends in "/s", or a key of `_SECONDS`
-    amount: float  # of work in one run: what the rate counts, or the operations that share the time
     trials: Sequence[Trial]
     is_right: Callable[[Any], bool]  # judges what `run` returned
+    unit: str = "s"  # or a rate, which ends in "/s"
+    amount: float = 1  # of work in one run: what the rate counts, or the operations that share the time
 
 
 @dataclass(frozen=True)
-class Timing:
-    seconds: float
-    setting: str
-    remark: str
+class Case:
+    """A row that is made only if it is asked for. The variants of a name share a line of the summary."""
 
-
-_SECONDS = {"ms": 1e-3, "us": 1e-6}
+    name: str
+    variant: str
+    make: Callable[[], Row]
 
 
 def race(row: Row, size: Size) -> dict[str, Timing]:
     """Each library's best run. Trials take turns, so that a slow spell of the machine hits them alike."""
-    timings = {trial: [_time(row, trial)] for trial in row.trials}
-    first = _best_by_library(timings)
-    running = [t for t in row.trials if timings[t][0].seconds <= CLEARLY_SLOWER * first[t.library].seconds]
-    for _ in range(size.repeats):
-        for trial in running:
-            timings[trial].append(_time(row, trial))
-        running = [t for t in reversed(running) if sum(run.seconds for run in timings[t]) < size.trial_seconds]
+    timings: dict[Trial, list[Timing]] = {trial: [] for trial in row.trials}
+    running = list(row.trials)
+    gc.collect()
+    gc.freeze()  # or each collection would walk every imported package, and empty the processor's caches
+    try:
+        while running:
+            for trial in running:
+                timings[trial].append(_time(row, trial))
+            best = _best_by_library(timings)
+            running = [trial for trial in reversed(running) if _goes_on(timings[trial], best[trial.library], size)]
+    finally:
+        gc.unfreeze()
     return _best_by_library(timings)
+
+
+def _goes_on(runs: list[Timing], best: Timing, size: Size) -> bool:
+    seconds = [run.seconds for run in runs]
+    repeats = size.repeats * (QUICK_REPEATS if sum(seconds[1:]) < QUICK_SECONDS else 1)
+    if len(runs) > repeats:
+        return False
+    if len(runs) == 1:
+        return seconds[0] < TOO_SLOW_TO_REPEAT * size.trial_seconds
+    return sum(seconds) < size.trial_seconds and min(seconds) <= CLEARLY_SLOWER * best.seconds
 
 
 def _time(row: Row, trial: Trial) -> Timing:
@@ -67,10 +81,10 @@ def _time(row: Row, trial: Trial) -> Timing:
     gc.collect()  # of the last trial's garbage
     start = time.perf_counter()
     result = trial.run()
-    timing = Timing(time.perf_counter() - start, trial.setting, trial.remark())
+    seconds = time.perf_counter() - start
     if not row.is_right(result):
-        raise WrongValuesError(f"{trial.library} gave wrong values for {row.name}")
-    return timing
+        raise WrongValuesError(f"{trial.library} gave wrong values")
+    return Timing(seconds, trial.setting, trial.remark())
 
 
 def _best_by_library(timings: dict[Trial, list[Timing]]) -> dict[str, Timing]:
@@ -78,35 +92,3 @@ def _best_by_library(timings: dict[Trial, list[Timing]]) -> dict[str, Timing]:
     for trial, found in timings.items():
         runs.setdefault(trial.library, []).extend(found)
     return {library: min(found, key=lambda run: run.seconds) for library, found in runs.items()}
-
-
-def comparison(rows: Iterable[Row], peers: Sequence[str], size: Size) -> Iterator[str]:
-    """The lines of a Markdown table, each as soon as its row has been raced."""
-    for number, row in enumerate(rows):
-        if number == 0:
-            yield from table_head("", "unit", OURS, *peers, "against the fastest peer")
-        best = race(row, size)
-        fastest = min((best[peer].seconds for peer in peers if peer in best), default=None)
-        ratio = f"{fastest / best[OURS].seconds:.2f}x" if fastest else "-"
-        cells = [_cell(row, best[library]) if library in best else "-" for library in (OURS, *peers)]
-        yield table_line(row.name, row.unit, *cells, ratio)
-
-
-def _cell(row: Row, timing: Timing) -> str:
-    rate = row.amount / timing.seconds
-    value = figure(rate if row.unit.endswith("/s") else 1 / rate / _SECONDS[row.unit])
-    details = "; ".join(filter(None, (timing.setting, timing.remark)))
-    return f"{value} ({details})" if details else value
-
-
-def figure(value: float) -> str:
-    """Three significant digits, or all those before the point."""
-    return f"{value:,.0f}" if value >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
-
-
-def table_head(*titles: str) -> list[str]:
-    return [table_line(*titles), "|" + "---|" * len(titles)]
-
-
-def table_line(*cells: str) -> str:
-    return "| " + " | ".join(cells) + " |"

@@ -23,7 +23,7 @@ class Memory:
 
     @property
     def description(self) -> str:
-        return f"{self.device} with {self.gpu.processors} multiprocessors" if self.gpu else "No GPU"
+        return f"{self.device} with {self.gpu.processors} multiprocessors" if self.gpu else "no GPU"
 
     def host_empty(self, shape: Shape, dtype: Any) -> np.ndarray:
         """Pinned if there is a GPU."""
@@ -49,8 +49,30 @@ class Memory:
             self.xp.cuda.get_current_stream().synchronize()
         return result
 
-    def to_host(self, array: Any) -> np.ndarray:
-        return array.get() if self.gpu else array
+    def from_host(self, values: Any) -> Any:
+        return self.wait(self.xp.asarray(values)) if self.gpu else values
+
+    def equal(self, found: Any, expected: Any) -> bool:
+        """A result that has axes must also be in this memory."""
+        in_place = np.ndim(expected) == 0 or isinstance(found, self.xp.ndarray)
+        return in_place and np.array_equal(to_host(found), expected)
+
+
+def to_host(array: Any) -> Any:
+    return array.get() if hasattr(array, "get") else array
+
+
+class Source:
+    """The values that a row's writers store. zarr_gpu takes `array`, and a peer calls `fetch`."""
+
+    def __init__(self, memory: Memory, values: np.ndarray) -> None:
+        self._memory, self.array = memory, memory.from_host(values)
+        self._host = memory.host_empty(values.shape, values.dtype) if memory.gpu else values
+
+    def fetch(self) -> np.ndarray:
+        if self._memory.gpu:
+            self._memory.download(self.array, self._host)
+        return self._host
 
 
 class Destination:
@@ -81,4 +103,4 @@ class Destination:
         self._memory.wait()
 
     def is_right(self, result: Any) -> bool:
-        return np.array_equal(self._memory.to_host(result), self._expected)
+        return self._memory.equal(result, self._expected)

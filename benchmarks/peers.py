@@ -14,10 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.results import ZARR_BEST, ZARR_DEFAULT
 from zarr_gpu.threads import core_count, parallel_map
 
-# Requests that a peer may have in flight. The defaults are 10 in zarr-python and 32 in tensorstore.
+# Requests that a peer may have in flight. tensorstore's default is 32.
 REMOTE_CONCURRENCY = 128
+# zarr-python's defaults.
+ZARR_CONCURRENCY = 10
+ZARR_PIPELINE = "zarr.core.codec_pipeline.BatchedCodecPipeline"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,11 @@ class Location:
         return "://" in self.url
 
 
+def indexed(array: Any, indexer: str) -> Any:
+    """`array.oindex`, `array.vindex`, or with no name the array."""
+    return getattr(array, indexer) if indexer else array
+
+
 class Peer(ABC):
     """One library with one choice of settings. Nothing caches decoded data."""
 
@@ -41,11 +50,11 @@ class Peer(ABC):
     #: Whether `read` can fill an array of another type.
     casts = True
 
-    def can_open(self, location: Location) -> bool:
+    def suits(self, location: Location) -> bool:
         return True
 
     @abstractmethod
-    def open(self, location: Location) -> Any: ...
+    def open(self, location: Location, writable: bool = False, durable: bool = False) -> Any: ...
 
     @abstractmethod
     def read(self, array: Any, selections: Sequence[Any], outs: Sequence[np.ndarray]) -> None:
@@ -53,11 +62,17 @@ class Peer(ABC):
 
     @abstractmethod
     def index(self, array: Any, indexer: str, key: Any) -> np.ndarray:
-        """`array.oindex[key]` or `array.vindex[key]`."""
+        """`indexed(array, indexer)[key]`."""
 
     @abstractmethod
-    def write(self, location: Location, values: np.ndarray, durable: bool) -> None:
-        """Opens an array that has only its metadata, and fills it."""
+    def assign(self, array: Any, indexer: str, key: Any, values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def append(self, array: Any, values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def flush(self, location: Location) -> None:
+        """Makes writes durable, for a library that has no setting for it."""
 
     @abstractmethod
     def open_arrays(self, group: Location, names: Sequence[str], consolidated: bool) -> dict[str, Any]:
@@ -73,12 +88,20 @@ class ZarrPython(Peer):
         self.library, self.setting, self._pipeline, self._zarr = library, setting, pipeline, zarr
         self.casts = library != "zarrs"
 
-    def can_open(self, location: Location) -> bool:
-        return not location.is_remote or find_spec("obstore") is not None
+    def suits(self, location: Location) -> bool:
+        if location.is_remote:
+            return find_spec("obstore") is not None
+        is_default = (self._pipeline, self._concurrency(remote=False)) == (ZARR_PIPELINE, ZARR_CONCURRENCY)
+        return self.library == ZARR_DEFAULT or not is_default  # or the same would be timed twice
 
-    def _configured(self, remote: bool) -> AbstractContextManager[Any]:
-        concurrency = REMOTE_CONCURRENCY if remote else max(10, 2 * core_count())
-        return self._zarr.config.set({"codec_pipeline.path": self._pipeline, "async.concurrency": concurrency})
+    def _concurrency(self, remote: bool) -> int:
+        if self.library == ZARR_DEFAULT:
+            return ZARR_CONCURRENCY
+        return REMOTE_CONCURRENCY if remote else max(ZARR_CONCURRENCY, 2 * core_count())
+
+    def configure(self, remote: bool) -> None:
+        """For the whole process: some settings are read on opening, some on reading, and on any thread."""
+        self._zarr.config.set({"codec_pipeline.path": self._pipeline, "async.concurrency": self._concurrency(remote)})
 
     def _store(self, location: Location) -> Any:
         if not location.is_remote:
@@ -88,12 +111,12 @@ class ZarrPython(Peer):
         store = from_url(location.url, client_options={"allow_http": True}, **_s3_settings(location))
         return self._zarr.storage.ObjectStore(store, read_only=True)
 
-    def open(self, location: Location) -> Any:
-        # Some settings are read on opening and some on reading, so they stay until the next array is opened.
-        self._configured(location.is_remote)
+    def open(self, location: Location, writable: bool = False, durable: bool = False) -> Any:
+        self.configure(location.is_remote)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Successfully reconstructed a store")  # zarrs, of every obstore
-            return self._zarr.open_array(self._store(location), mode="r", zarr_format=location.zarr_format)
+            mode = "r+" if writable else "r"
+            return self._zarr.open_array(self._store(location), mode=mode, zarr_format=location.zarr_format)
 
     @cached_property
     def _callers(self) -> ThreadPoolExecutor:
@@ -108,18 +131,24 @@ class ZarrPython(Peer):
         list(each(read_one, selections, outs))
 
     def index(self, array: Any, indexer: str, key: Any) -> np.ndarray:
-        return getattr(array, indexer)[key]
+        if self.library == "zarrs" and array.order == "F":  # it refuses the result that zarr-python would make
+            out = np.empty_like(np.broadcast_to(0, array.shape)[key], array.dtype, order="C")
+            self.read(array, [key], [out])
+            return out
+        return indexed(array, indexer)[key]
 
-    def write(self, location: Location, values: np.ndarray, durable: bool) -> None:
-        with self._configured(remote=False):
-            self._zarr.open_array(location.url, mode="r+", zarr_format=location.zarr_format)[...] = values
-        if durable:  # neither library has a setting for it
-            paths = [Path(location.url), *Path(location.url).rglob("*")]
-            parallel_map(_fsync, paths, threads=4 * core_count())
+    def assign(self, array: Any, indexer: str, key: Any, values: np.ndarray) -> None:
+        indexed(array, indexer)[key] = values
+
+    def append(self, array: Any, values: np.ndarray) -> None:
+        array.append(values)
+
+    def flush(self, location: Location) -> None:
+        parallel_map(_fsync, [Path(location.url), *Path(location.url).rglob("*")], threads=4 * core_count())
 
     def open_arrays(self, group: Location, names: Sequence[str], consolidated: bool) -> dict[str, Any]:
-        with self._configured(remote=False):
-            members = self._zarr.open_group(group.url, mode="r", use_consolidated=consolidated).members(max_depth=None)
+        self.configure(remote=False)
+        members = self._zarr.open_group(group.url, mode="r", use_consolidated=consolidated).members(max_depth=None)
         return {name: member for name, member in members if isinstance(member, self._zarr.Array)}
 
 
@@ -157,7 +186,7 @@ class Tensorstore(Peer):
         driver = "zarr" if location.zarr_format == 2 else "zarr3"
         return self._ts.open({"driver": driver, "kvstore": _kvstore(location)}, context=context, batch=batch)
 
-    def _context(self, durable: bool = True) -> Any:
+    def _context(self, durable: bool = False) -> Any:
         limit = {"limit": REMOTE_CONCURRENCY}
         return self._ts.Context(
             {"file_io_sync": durable, "http_request_concurrency": limit, "s3_request_concurrency": limit}
@@ -166,8 +195,8 @@ class Tensorstore(Peer):
     def _batch(self) -> AbstractContextManager[Any]:
         return self._ts.Batch() if self._batched else nullcontext()
 
-    def open(self, location: Location) -> Any:
-        return self._open(location, self._context()).result()
+    def open(self, location: Location, writable: bool = False, durable: bool = False) -> Any:
+        return self._open(location, self._context(durable)).result()
 
     def read(self, array: Any, selections: Sequence[Any], outs: Sequence[np.ndarray]) -> None:
         with self._batch() as batch:
@@ -180,13 +209,21 @@ class Tensorstore(Peer):
 
     def index(self, array: Any, indexer: str, key: Any) -> np.ndarray:
         with self._batch() as batch:
-            values = getattr(array, indexer)[key].read(batch=batch)
+            values = indexed(array, indexer)[key].read(batch=batch)
         return values.result()
 
-    def write(self, location: Location, values: np.ndarray, durable: bool) -> None:
-        array = self._open(location, self._context(durable)).result()
+    def assign(self, array: Any, indexer: str, key: Any, values: Any) -> None:
         with self._ts.Transaction() if self._batched else nullcontext() as transaction:
-            array.with_transaction(transaction).write(values, can_reference_source_data_indefinitely=True).result()
+            part = indexed(array.with_transaction(transaction), indexer)[key]
+            part.write(values, can_reference_source_data_indefinitely=True).result()
+
+    def append(self, array: Any, values: np.ndarray) -> None:
+        length, *others = array.shape
+        longer = array.resize(exclusive_max=[length + len(values), *others], expand_only=True).result()
+        self.assign(longer, "", slice(length, None), values)
+
+    def flush(self, location: Location) -> None:
+        """`open` has seen to it."""
 
     def open_arrays(self, group: Location, names: Sequence[str], consolidated: bool) -> dict[str, Any]:
         context = self._context()
@@ -218,9 +255,9 @@ def installed_peers() -> list[Peer]:
     if find_spec("zarr"):
         from zarr.core import codec_pipeline
 
-        for setting in ("Batched", "Fused"):  # older releases have only the first
-            if hasattr(codec_pipeline, name := f"{setting}CodecPipeline"):
-                peers.append(ZarrPython("zarr-python", setting.lower(), f"{codec_pipeline.__name__}.{name}"))
+        peers += [ZarrPython(ZARR_DEFAULT, "", ZARR_PIPELINE), ZarrPython(ZARR_BEST, "more requests", ZARR_PIPELINE)]
+        if hasattr(codec_pipeline, "FusedCodecPipeline"):  # not in older releases
+            peers.append(ZarrPython(ZARR_BEST, "fused", f"{codec_pipeline.__name__}.FusedCodecPipeline"))
     if find_spec("zarrs"):
         peers.append(ZarrPython("zarrs", "", "zarrs.ZarrsCodecPipeline"))
     if find_spec("tensorstore"):

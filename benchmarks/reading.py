@@ -1,4 +1,4 @@
-"""Rows that read a whole array or a batch of boxes, from any store."""
+"""Rows that read: a whole array, a batch of boxes, single windows or a selection."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Bench, Dataset
-from benchmarks.harness import OURS, Row, Trial
+from benchmarks.harness import Row, Trial
 from benchmarks.memory import Destination
-from benchmarks.peers import Location, Peer
+from benchmarks.peers import Location, Peer, indexed
+from benchmarks.results import OURS
+from benchmarks.selections import Selector
 from benchmarks.workloads import Boxes
 
 
-def whole_row(bench: Bench, name: str, dataset: Dataset) -> Row:
+def whole_row(bench: Bench, dataset: Dataset) -> Row:
     destination = Destination(bench.memory, dataset.values)
 
     def ours(array: Any) -> Any:
@@ -23,24 +25,11 @@ def whole_row(bench: Bench, name: str, dataset: Dataset) -> Row:
         peer.read(array, [...], [destination.host])
         return destination.deliver()
 
-    trials = read_trials(bench, dataset.location, destination, ours, theirs)
-    return Row(name, "GB/s", dataset.values.nbytes / 1e9, trials, destination.is_right)
+    trials = read_trials(bench, dataset.location, ours, theirs, destination.poison)
+    return Row(trials, destination.is_right, "GB/s", dataset.values.nbytes / 1e9)
 
 
-def cached_row(bench: Bench, name: str, dataset: Dataset) -> Row:
-    """A later epoch: an untimed read has filled the cache."""
-    destination = Destination(bench.memory, dataset.values)
-    array = bench.open(dataset.location).cached(2 * dataset.values.nbytes, on="device")
-
-    def read() -> Any:
-        return bench.memory.wait(array.read(out=destination.array))
-
-    read()
-    trials = [Trial(OURS, "", read, destination.poison)]
-    return Row(name, "GB/s", dataset.values.nbytes / 1e9, trials, destination.is_right)
-
-
-def boxes_row(bench: Bench, name: str, dataset: Dataset, boxes: Boxes) -> Row:
+def boxes_row(bench: Bench, dataset: Dataset, boxes: Boxes) -> Row:
     """The batch comes out as float32, as a model takes it."""
     origins, selections = boxes.origins(dataset.values.shape), boxes.selections(dataset.values.shape)
     destination = Destination(bench.memory, np.stack([dataset.values[box] for box in selections]), "float32")
@@ -48,62 +37,83 @@ def boxes_row(bench: Bench, name: str, dataset: Dataset, boxes: Boxes) -> Row:
     def ours(array: Any) -> Any:
         return bench.memory.wait(array.read_boxes(origins, boxes.shape, out=destination.array, dtype="float32"))
 
-    def theirs(peer: Peer, array: Any) -> Any:
-        if peer.casts and not bench.memory.gpu:  # saves a pass; with a GPU it would double the upload
-            peer.read(array, selections, destination.array)
-            return destination.array
-        peer.read(array, selections, destination.host)
-        return destination.deliver()
-
-    trials = read_trials(bench, dataset.location, destination, ours, theirs)
-    return Row(name, "boxes/s", boxes.count, trials, destination.is_right)
+    theirs = partial(read_batch, bench, selections, destination)
+    trials = read_trials(bench, dataset.location, ours, theirs, destination.poison)
+    return Row(trials, destination.is_right, "boxes/s", boxes.count)
 
 
-def window_row(bench: Bench, name: str, windows: Boxes) -> Row:
-    """Each window is in place, on the GPU too, before the next is asked for."""
-    memory, dataset = bench.memory, bench.dataset(windows.layout)
-    selections = windows.selections(dataset.values.shape)
-    destination = Destination(memory, np.stack([dataset.values[window] for window in selections]))
-    outs = [destination.array[number] for number in range(len(selections))]
+def read_batch(bench: Bench, selections: Sequence[Any], destination: Destination, peer: Peer, array: Any) -> Any:
+    if peer.casts and not bench.memory.gpu:  # saves a pass; with a GPU it would double the upload
+        peer.read(array, selections, destination.array)
+        return destination.array
+    peer.read(array, selections, destination.host)
+    return destination.deliver()
+
+
+def one_by_one_row(bench: Bench, dataset: Dataset, keys: Sequence[Any]) -> Row:
+    """The time of `array[key]`. Each result is in place, on the GPU too, before the next is asked for."""
+    memory = bench.memory
+
+    def ours(array: Any) -> list[Any]:
+        return [memory.wait(array[key]) for key in keys]
+
+    def theirs(peer: Peer, array: Any) -> list[Any]:
+        return [memory.from_host(peer.index(array, "", key)) for key in keys]
+
+    return Row(read_trials(bench, dataset.location, ours, theirs), each_is_right(bench, dataset, keys), "s", len(keys))
+
+
+def each_is_right(bench: Bench, dataset: Dataset, keys: Sequence[Any]) -> Callable[[Any], bool]:
+    return lambda found: all(
+        bench.memory.equal(values, dataset.values[key]) for values, key in zip(found, keys, strict=True)
+    )
+
+
+def selection_row(select: Selector, bench: Bench, layout: str) -> Row:
+    """Each library makes its own result."""
+    memory, dataset = bench.memory, bench.dataset(layout)
+    selection = select(dataset.values.shape)
 
     def ours(array: Any) -> Any:
-        for selection, out in zip(selections, outs, strict=True):
-            memory.wait(array.read(selection, out=out))
-        return destination.array
+        return memory.wait(indexed(array, selection.indexer)[selection.key])
 
     def theirs(peer: Peer, array: Any) -> Any:
-        for selection, host, out in zip(selections, destination.host, outs, strict=True):
-            peer.read(array, [selection], [host])
-            if memory.gpu:
-                memory.upload(host, out)
-                memory.wait()
-        return destination.array
+        return memory.from_host(peer.index(array, selection.indexer, selection.key))
 
-    trials = read_trials(bench, dataset.location, destination, ours, theirs)
-    return Row(name, "us", len(selections), trials, destination.is_right)
+    trials = read_trials(bench, dataset.location, ours, theirs)
+    return Row(trials, partial(memory.equal, expected=dataset.values[selection.numpy_key]))
 
 
 def read_trials(
     bench: Bench,
     location: Location,
-    destination: Destination,
     ours: Callable[[Any], Any],
     theirs: Callable[[Peer, Any], Any],
-) -> Sequence[Trial]:
-    """`ours(array)` and `theirs(peer, array)` read an array that is opened anew, untimed, before each run."""
-
-    def trial(library: str, setting: str, open_array: Callable[[Location], Any], read: Callable[[Any], Any]) -> Trial:
-        array = None
-
-        def prepare() -> None:
-            nonlocal array
-            array = open_array(location)
-            destination.poison()
-
-        return Trial(library, setting, lambda: read(array), prepare)
-
-    peers = [peer for peer in bench.peers if peer.can_open(location)]
+    prepare: Callable[[], None] = lambda: None,
+) -> list[Trial]:
+    """`ours(array)` and `theirs(peer, array)` read the array at `location`."""
     return [
-        trial(OURS, "", bench.open, ours),
-        *(trial(peer.library, peer.setting, peer.open, partial(theirs, peer)) for peer in peers),
+        opening_trial(OURS, "", partial(bench.open, location), ours, prepare),
+        *(
+            opening_trial(peer.library, peer.setting, partial(peer.open, location), partial(theirs, peer), prepare)
+            for peer in bench.peers_for(location)
+        ),
     ]
+
+
+def opening_trial(
+    library: str,
+    setting: str,
+    open_array: Callable[[], Any],
+    run: Callable[[Any], Any],
+    prepare: Callable[[], Any] = lambda: None,
+) -> Trial:
+    """`run` gets an array that is opened anew, untimed, after `prepare`."""
+    array = None
+
+    def prepare_and_open() -> None:
+        nonlocal array
+        prepare()
+        array = open_array()
+
+    return Trial(library, setting, lambda: run(array), prepare_and_open)

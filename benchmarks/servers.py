@@ -66,8 +66,8 @@ def s3_server(folder: Path) -> Iterator[Server]:
     def publish(local: Location) -> Location:
         url = f"s3://{seaweed.bucket}/{Path(local.url).name}"
         with open_store(url, writable=True, storage_options=options).writing() as writer:
-            for path in stored_files(local):
-                writer.replace(path.relative_to(local.url).as_posix(), [path.read_bytes()])
+            for key, path in stored_files(local).items():
+                writer.replace(key, [path.read_bytes()])
         return replace(local, url=url, storage_options=options)
 
     def requests() -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import zarr_gpu
-from benchmarks.harness import figure, table_head, table_line
+from benchmarks.markdown import figure, table_head, table_line
 
 ROW_BYTES, CLASSES = 256, 16
 

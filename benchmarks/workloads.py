@@ -5,7 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.fields import Field, Shape, labels, microscopy, noise, photographs, rare_frames, simulation, weather
+from benchmarks.fields import (
+    Field,
+    Shape,
+    dtype_of,
+    labels,
+    microscopy,
+    noise,
+    photographs,
+    rare_frames,
+    simulation,
+    weather,
+)
+from zarr_gpu.limits import GiB, KiB, MiB
 
 
 @dataclass(frozen=True)
@@ -17,6 +29,10 @@ class Layout:
     shards: Shape | None = None
     zarr_format: int = 3
     order: str = "C"  # in v2
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_of(self.field)
 
 
 @dataclass(frozen=True)
@@ -49,10 +65,13 @@ class Size:
     rows: int = 4096
     batches: int = 32  # in a run of the loader
     arrays: int = 1000  # in the hierarchy
+    decoder_batches: tuple[int, int] = (GiB, 64 * MiB)
+    decoder_chunks: tuple[int, ...] = (64 * KiB, 256 * KiB, MiB, 4 * MiB, 32 * MiB)
     repeats: int = 5
     trial_seconds: float = 10  # a contender that has run for this long is not repeated further
 
 
+ZSTD = {"name": "zstd", "configuration": {"level": 3, "checksum": False}}
 CUBE, STACK = (1024, 1024, 1024), (512, 1024, 1024)
 WHOLE_READS = {
     "zstd-32K-sharded": Layout(microscopy, CUBE, (1, 128, 128), "zstd", (32, 1024, 1024)),
@@ -66,26 +85,39 @@ WHOLE_READS = {
     "gzip-1M": Layout(microscopy, CUBE, (32, 128, 128), "gzip"),
 }
 
-# Unless the name says otherwise, a chunk is a file of 1 MiB of zstd. These have the same size in every run.
+MANY_FILES = "100,000 files of 512 bytes"
+# Unless the name says otherwise, a chunk is a file of 1 MiB of zstd.
 ODD_LAYOUTS = {
     "1-D": Layout(weather, (1 << 24,), (1 << 18,), "zstd"),
     "5-D": Layout(microscopy, (8, 4, 16, 256, 256), (2, 2, 8, 128, 128), "zstd"),
     "uint8": Layout(photographs, (64, 1024, 1024), (16, 256, 256), "zstd"),
     "float64": Layout(simulation, (32, 512, 512), (8, 128, 128), "zstd"),
-    "4 KiB chunks in shards": Layout(microscopy, (32, 512, 512), (8, 16, 16), "zstd", (32, 256, 256)),
+    "4 KiB chunks in shards": Layout(microscopy, (32, 256, 512), (8, 16, 16), "zstd", (32, 256, 256)),
     "64 MiB chunks": Layout(microscopy, (64, 1024, 1024), (32, 1024, 1024), "zstd"),
-    "100,000 files of 512 bytes": Layout(microscopy, (4000, 6400), (16, 16), "zstd"),
+    "5,000 files of 512 bytes": Layout(microscopy, (800, 1600), (16, 16), "zstd"),
+    MANY_FILES: Layout(microscopy, (4000, 6400), (16, 16), "zstd"),
     "mostly missing": Layout(rare_frames, (2048, 128, 128), (1, 128, 128), "zstd"),
     "incompressible": Layout(noise, (128, 512, 512), (32, 128, 128), "zstd"),
     "uncompressed": Layout(microscopy, (128, 512, 512), (32, 128, 128), "none"),
     "order F": Layout(microscopy, (128, 512, 512), (32, 128, 128), "blosc-lz4", zarr_format=2, order="F"),
 }
 
-# Each array is 2 GiB.
+# What goes through each interface: 32 KiB in four chunks, and 32 MiB in chunks of 256 KiB.
+INPUTS = {
+    "tiny": Layout(microscopy, (4, 64, 64), (4, 32, 32), "zstd"),
+    "large": Layout(microscopy, (64, 512, 512), (16, 64, 128), "zstd"),
+}
+# 8 and 80 MiB, in chunks of 64 KiB.
+SCALES = {
+    f"{times}x": Layout(microscopy, (16 * times, 512, 512), (8, 64, 64), "zstd", (8, 256, 512)) for times in (1, 10)
+}
+FIXED_SIZE = ODD_LAYOUTS | INPUTS | SCALES
+
+# Each other array is 2 GiB.
 FULL = Size(
     "full",
     layouts=WHOLE_READS
-    | ODD_LAYOUTS
+    | FIXED_SIZE
     | {
         "zstd-64K-table": Layout(microscopy, (1 << 20, 1024), (32, 1024), "zstd", (1 << 15, 1024)),
         "zstd-16M-dates": Layout(weather, (128, 2048, 2048), (1, 2048, 2048), "zstd"),
@@ -108,31 +140,32 @@ def _halved(layout: Layout, times: int) -> Layout:
     return replace(layout, shape=tuple(shape.tolist()))
 
 
-# Each array is 128 MiB. Batches of crops shrink too, so that they overlap little more than at full size.
+# Each other array is 128 MiB. Batches of crops shrink too, so that they overlap little more than at full size.
 SMALL = replace(
     FULL,
     name="small",
-    layouts={name: _halved(layout, 4) for name, layout in FULL.layouts.items()} | ODD_LAYOUTS,
+    layouts={name: _halved(layout, 4) for name, layout in FULL.layouts.items()} | FIXED_SIZE,
     crops={name: replace(boxes, count=max(2, boxes.count // 16)) for name, boxes in FULL.crops.items()},
     remote_crops=replace(FULL.remote_crops, count=16),
-    trial_seconds=3,
+    decoder_batches=(128 * MiB, 32 * MiB),
+    trial_seconds=1,
 )
 
 SIZES = {size.name: size for size in (SMALL, FULL)}
 
 
-def metadata(layout: Layout, dtype: np.dtype) -> tuple[str, dict[str, Any]]:
+def metadata(layout: Layout) -> tuple[str, dict[str, Any]]:
     """The name and content of the array's metadata file. Every writer starts from the same one."""
-    return (".zarray", _v2(layout, dtype)) if layout.zarr_format == 2 else ("zarr.json", _v3(layout, dtype))
+    return (".zarray", _v2(layout)) if layout.zarr_format == 2 else ("zarr.json", _v3(layout))
 
 
-def _v2(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
+def _v2(layout: Layout) -> dict[str, Any]:
     compressors = {"blosc-lz4": {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}}
     return {
         "zarr_format": 2,
         "shape": layout.shape,
         "chunks": layout.chunks,
-        "dtype": dtype.str,
+        "dtype": layout.dtype.str,
         "fill_value": 0,
         "order": layout.order,
         "filters": None,
@@ -140,12 +173,12 @@ def _v2(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
     }
 
 
-def _v3(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
+def _v3(layout: Layout) -> dict[str, Any]:
     compressors = {
-        "zstd": _named("zstd", level=3, checksum=False),
+        "zstd": ZSTD,
         "gzip": _named("gzip", level=1),
         "blosc-zstd": _named(
-            "blosc", cname="zstd", clevel=3, shuffle="bitshuffle", typesize=dtype.itemsize, blocksize=0
+            "blosc", cname="zstd", clevel=3, shuffle="bitshuffle", typesize=layout.dtype.itemsize, blocksize=0
         ),
     }
     little_endian = _named("bytes", endian="little")
@@ -157,7 +190,7 @@ def _v3(layout: Layout, dtype: np.dtype) -> dict[str, Any]:
         "zarr_format": 3,
         "node_type": "array",
         "shape": layout.shape,
-        "data_type": dtype.name,
+        "data_type": layout.dtype.name,
         "fill_value": 0,
         "chunk_grid": _named("regular", chunk_shape=layout.shards or layout.chunks),
         "chunk_key_encoding": _named("default", separator="/"),

@@ -1,12 +1,29 @@
-"""A module per suite. Its docstring says what is timed, and its `report(bench)` yields lines of Markdown."""
+"""A module per suite. Its docstring says what is timed, and its `cases(bench)` yields the rows.
+
+A suite that does not compare zarr_gpu with the peers has a `TABLE` of its own.
+"""
 
 import importlib
-import pkgutil
 from types import ModuleType
+
+# With their headings in the summary.
+COMPARISONS = {
+    "reads": "Whole reads",
+    "crops": "Crops",
+    "indexing": "Index arrays",
+    "writes": "Whole writes",
+    "hierarchy": "Opening",
+    "remote": "Remote reads",
+    "loader": "Loader",
+    "imaging": "Imaging",
+    "climate": "xarray",
+    "layouts": "Layouts",
+    "interfaces": "Interfaces",
+}
 
 
 def suite_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return ["ceilings", *COMPARISONS, "scaling", "routes", "decoders"]
 
 
 def load_suite(name: str) -> ModuleType:

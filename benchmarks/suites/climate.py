@@ -1,4 +1,4 @@
-"""Opening a dataset with xarray and taking its mean over time, beside `xarray.open_zarr`.
+"""Opening a dataset with xarray and taking its mean over time, beside `xarray.open_zarr` with each pipeline.
 
 Each contender has its best choice of `chunks`. The mean is a small array, and ends on the host for both.
 """
@@ -11,21 +11,19 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.harness import OURS, Row, Trial, comparison
+from benchmarks.harness import Case, Row, Trial
+from benchmarks.results import OURS
 
 LAYOUT = "zstd-1M"
-PEER = "xarray.open_zarr"
 
 
-def report(bench: Bench) -> Iterator[str]:
-    if not all(map(find_spec, ("xarray", "dask", "zarr"))):
-        return iter(["Needs xarray, dask and zarr-python."])
-    names = {"time mean, float32": False, "time mean, packed int16": True}
-    rows = (_row(bench, name, is_packed) for name, is_packed in names.items() if bench.wants(name))
-    return comparison(rows, [PEER], bench.size)
+def cases(bench: Bench) -> Iterator[Case]:
+    if all(map(find_spec, ("xarray", "dask", "zarr"))):
+        for variant, is_packed in {"float32": False, "packed int16": True}.items():
+            yield Case("mean over time", variant, partial(_row, bench, is_packed))
 
 
-def _row(bench: Bench, name: str, is_packed: bool) -> Row:
+def _row(bench: Bench, is_packed: bool) -> Row:
     import xarray as xr
 
     values, store = bench.values(LAYOUT), bench.folder / f"climate-{'packed' if is_packed else 'float'}"
@@ -41,10 +39,9 @@ def _row(bench: Bench, name: str, is_packed: bool) -> Row:
     def mean(opener: Any, chunks: Any) -> np.ndarray:
         return opener(store, chunks=chunks, consolidated=False).field.mean("time").to_numpy()
 
-    openers = {OURS: partial(xr.open_dataset, engine="zarr_gpu", device=bench.memory.device), PEER: xr.open_zarr}
-    trials = [
-        Trial(library, f"chunks={chunks!r}", partial(mean, opener, chunks))
-        for library, opener in openers.items()
-        for chunks in (None, {}, {"time": 16}, "auto")
-    ]
-    return Row(name, "GB/s", values.nbytes / 1e9, trials, partial(np.allclose, b=expected, rtol=1e-4, atol=step))
+    def runs(opener: Any) -> dict[str, Any]:
+        return {f"chunks={chunks!r}": partial(mean, opener, chunks) for chunks in (None, {}, {"time": 16}, "auto")}
+
+    ours = runs(partial(xr.open_dataset, engine="zarr_gpu", device=bench.memory.device))
+    trials = [*(Trial(OURS, setting, run) for setting, run in ours.items()), *bench.through_zarr(runs(xr.open_zarr))]
+    return Row(trials, partial(np.allclose, b=expected, rtol=1e-4, atol=step), "GB/s", values.nbytes / 1e9)

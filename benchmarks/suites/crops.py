@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 
 from benchmarks.bench import Bench
-from benchmarks.harness import Row
-from benchmarks.reading import boxes_row, window_row
+from benchmarks.harness import Case, Row
+from benchmarks.reading import boxes_row, one_by_one_row
 
 
-def report(bench: Bench) -> Iterator[str]:
-    return bench.compare(_rows(bench))
-
-
-def _rows(bench: Bench) -> Iterator[Row]:
+def cases(bench: Bench) -> Iterator[Case]:
     for name, boxes in bench.size.crops.items():
-        if bench.wants(name):
-            yield boxes_row(bench, name, bench.dataset(boxes.layout), boxes)
-    if bench.wants("window"):
-        yield window_row(bench, "window", bench.size.window)
+        yield Case(name, "", lambda boxes=boxes: boxes_row(bench, bench.dataset(boxes.layout), boxes))
+    yield Case("window", "", lambda: _window_row(bench))
+
+
+def _window_row(bench: Bench) -> Row:
+    dataset = bench.dataset(bench.size.window.layout)
+    return one_by_one_row(bench, dataset, bench.size.window.selections(dataset.values.shape))

@@ -7,25 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import zarr_gpu
 from benchmarks.bench import Bench
-from benchmarks.harness import OURS, Row, Trial
+from benchmarks.harness import Case, Row, Trial
 from benchmarks.peers import Location
+from benchmarks.results import OURS
 from benchmarks.workloads import WHOLE_READS, metadata
 
 GROUPS = 10
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 
-def report(bench: Bench) -> Iterator[str]:
-    plain = f"open {bench.size.arrays:,} arrays"
-    names = {plain: False, f"{plain}, consolidated": True}
-    return bench.compare(_row(bench, name, consolidated) for name, consolidated in names.items() if bench.wants(name))
+def cases(bench: Bench) -> Iterator[Case]:
+    for variant, consolidated in {"plain": False, "consolidated": True}.items():
+        yield Case(f"{bench.size.arrays:,} arrays", variant, partial(_row, bench, consolidated))
 
 
-def _row(bench: Bench, name: str, consolidated: bool) -> Row:
+def _row(bench: Bench, consolidated: bool) -> Row:
     shapes = {f"g{number % GROUPS}/a{number}": (number + 1, 1024, 1024) for number in range(bench.size.arrays)}
     root = bench.folder / ("consolidated" if consolidated else "hierarchy")
     _write_hierarchy(root, shapes, consolidated)
@@ -39,15 +37,15 @@ def _row(bench: Bench, name: str, consolidated: bool) -> Row:
 
     trials = [Trial(OURS, "", ours)] + [
         Trial(peer.library, peer.setting, partial(peer.open_arrays, Location(str(root)), list(shapes), consolidated))
-        for peer in bench.peers
+        for peer in bench.peers_for(Location(str(root)))
     ]
-    return Row(name, "ms", 1, trials, is_right)
+    return Row(trials, is_right)
 
 
 def _write_hierarchy(root: Path, shapes: dict[str, tuple[int, ...]], consolidated: bool) -> None:
     documents = {path.partition("/")[0]: GROUP for path in shapes}
     for path, shape in shapes.items():
-        _, documents[path] = metadata(replace(WHOLE_READS["zstd-1M"], shape=shape), np.dtype("float32"))
+        _, documents[path] = metadata(replace(WHOLE_READS["zstd-1M"], shape=shape))
     documents = dict(sorted(documents.items()))  # zarr-python 3.1 needs each group's members side by side
     summary = {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": documents}}
     for path, document in {"": GROUP | summary if consolidated else GROUP, **documents}.items():

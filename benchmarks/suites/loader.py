@@ -1,15 +1,16 @@
 """A stream of batches of random boxes as float32, from the first request to the last batch.
 
-`dates` has one large chunk for each date, and a box is a window of two. zarr-python and zarrs run in the workers of
-a PyTorch DataLoader, which are started beforehand; without PyTorch they are left out. tensorstore has three batches
-in flight, as the loader does.
+`dates` has one large chunk for each date, and a box is a window of two. Each peer has three batches in flight on
+threads, as the loader does, and reuses their arrays. With PyTorch, zarr-python and zarrs also run in the workers of a
+DataLoader, which are started beforehand. The waiting share is that of a step of a model that sleeps 1.5 times as long
+as a batch takes.
 """
 
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,9 +18,11 @@ import numpy as np
 
 import zarr_gpu
 from benchmarks.bench import Bench, Dataset
-from benchmarks.harness import OURS, Row, Trial
-from benchmarks.memory import Destination
-from benchmarks.peers import Peer
+from benchmarks.harness import Case, Row, Trial
+from benchmarks.memory import Destination, to_host
+from benchmarks.peers import Peer, ZarrPython
+from benchmarks.reading import opening_trial, read_batch
+from benchmarks.results import OURS
 from benchmarks.workers import dataloader_trials
 from benchmarks.workloads import Boxes
 from zarr_gpu.threads import parallel_map
@@ -48,46 +51,34 @@ class Stream:
         return batch.reshape(len(batch), -1)[:, ::step]
 
 
-def report(bench: Bench) -> Iterator[str]:
-    streams = dict(_streams(bench))
-    yield from bench.compare(_row(bench, name, stream) for name, stream in streams.items())
-    if streams:
-        yield f"\nOf a step, spent waiting by a model that sleeps {SLOWER_MODEL} times as long as a batch takes:\n"
-    for name, stream in streams.items():
-        yield f"- {name}: {_waiting_share(bench, stream):.1%}"
-
-
-def _streams(bench: Bench) -> Iterator[tuple[str, Stream]]:
+def cases(bench: Bench) -> Iterator[Case]:
     dates, *field = bench.size.layouts[DATES_LAYOUT].shape
     # Few enough windows in a batch that they seldom share a date.
-    rows = bench.size.crops | {"dates": Boxes(DATES_LAYOUT, (2, *field), max(1, dates // 32))}
-    for name, boxes in rows.items():
-        if bench.wants(name):
-            every = replace(boxes, count=boxes.count * bench.size.batches)
-            yield name, Stream(bench.dataset(boxes.layout), every, boxes.count)
+    batches = bench.size.crops | {"dates": Boxes(DATES_LAYOUT, (2, *field), max(1, dates // 32))}
+    for name, batch in batches.items():
+        yield Case(name, "", partial(_row, bench, batch))
 
 
-def _row(bench: Bench, name: str, stream: Stream) -> Row:
-    values, loaders = stream.dataset.values, []
+def _row(bench: Bench, batch: Boxes) -> Row:
+    stream = Stream(bench.dataset(batch.layout), replace(batch, count=batch.count * bench.size.batches), batch.count)
+    location, values = stream.dataset.location, stream.dataset.values
     expected = np.concatenate([stream.excerpt(values[box][None]).copy() for box in stream.selections])
 
-    def ours() -> list[Any]:
-        return bench.memory.wait([stream.excerpt(batch["x"]).copy() for batch in loaders.pop()])
+    def ours(loader: zarr_gpu.Loader) -> list[Any]:
+        return bench.memory.wait([stream.excerpt(batch["x"]).copy() for batch in loader])
 
     def is_right(excerpts: list[Any]) -> bool:
-        found = np.concatenate(
-            [each.cpu() if hasattr(each, "cpu") else bench.memory.to_host(each) for each in excerpts]
-        )
+        found = np.concatenate([each.cpu() if hasattr(each, "cpu") else to_host(each) for each in excerpts])
         return found.dtype == "float32" and np.array_equal(found, expected)
 
-    trials = [Trial(OURS, "", ours, lambda: loaders.append(_loader(bench, stream)))]
-    for peer in bench.peers:
-        if peer.library == "tensorstore":
-            trials.append(_overlapped_trial(bench, peer, stream))
-        elif find_spec("torch"):
-            location, size = stream.dataset.location, stream.batch_size
-            trials += dataloader_trials(peer, location, stream.selections, size, bench.memory.device, stream.excerpt)
-    return Row(name, "boxes/s", stream.boxes.count, trials, is_right)
+    waiting = cache(lambda: f"waiting share {_waiting_share(bench, stream):.1%}")
+    trials = [replace(opening_trial(OURS, "", partial(_loader, bench, stream), ours), remark=waiting)]
+    for peer in bench.peers_for(location):
+        trials.append(_threaded_trial(bench, peer, stream))
+        if isinstance(peer, ZarrPython) and find_spec("torch"):
+            device = bench.memory.device
+            trials += dataloader_trials(peer, location, stream.selections, batch.count, device, stream.excerpt)
+    return Row(trials, is_right, "boxes/s", stream.boxes.count)
 
 
 def _loader(bench: Bench, stream: Stream) -> zarr_gpu.Loader:
@@ -100,24 +91,27 @@ def _loader(bench: Bench, stream: Stream) -> zarr_gpu.Loader:
     return zarr_gpu.Loader(sampler, stream.batch_size, shuffle=False, world_size=1)
 
 
-def _overlapped_trial(bench: Bench, peer: Peer, stream: Stream) -> Trial:
-    memory, selections, size, arrays = bench.memory, stream.selections, stream.batch_size, []
+def _threaded_trial(bench: Bench, peer: Peer, stream: Stream) -> Trial:
+    memory, selections, size = bench.memory, stream.selections, stream.batch_size
     like = np.broadcast_to(np.zeros((), stream.dataset.values.dtype), (size, *stream.boxes.shape))
-    idle = [Destination(memory, like, "float32") for _ in range(LANES)]
+    destinations = [Destination(memory, like, "float32") for _ in range(LANES)]
 
-    def read(array: Any, first: int) -> Any:
-        destination = idle.pop()
+    def open_lanes() -> list[tuple[Destination, Any]]:
+        """With one handle, tensorstore shares chunks between batches, which meet only in a small array."""
+        return [(destination, peer.open(stream.dataset.location)) for destination in destinations]
+
+    def read(idle: list[tuple[Destination, Any]], first: int) -> Any:
+        destination, array = idle.pop()
         with memory.gpu.activate() if memory.gpu else nullcontext():
-            peer.read(array, selections[first : first + size], destination.host if memory.gpu else destination.array)
-            batch = destination.deliver() if memory.gpu else destination.array
+            batch = read_batch(bench, selections[first : first + size], destination, peer, array)
             excerpt = memory.wait(stream.excerpt(batch).copy())
-        idle.append(destination)
+        idle.append((destination, array))
         return excerpt
 
-    def run() -> list[Any]:
-        return parallel_map(partial(read, arrays.pop()), range(0, len(selections), size), LANES)
+    def run(lanes: list[tuple[Destination, Any]]) -> list[Any]:
+        return parallel_map(partial(read, lanes), range(0, len(selections), size), LANES)
 
-    return Trial(peer.library, peer.setting, run, lambda: arrays.append(peer.open(stream.dataset.location)))
+    return opening_trial(peer.library, peer.setting, open_lanes, run)
 
 
 def _waiting_share(bench: Bench, stream: Stream) -> float:

@@ -4,20 +4,32 @@ The cached row reads stored chunks that `a.cached` has kept on the device, or in
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.bench import Bench
-from benchmarks.harness import Row
-from benchmarks.reading import cached_row, whole_row
+from benchmarks.harness import Case, Row, Trial
+from benchmarks.memory import Destination
+from benchmarks.reading import whole_row
+from benchmarks.results import OURS
 from benchmarks.workloads import WHOLE_READS
 
 CACHED_LAYOUT = "zstd-256K-sharded"
 
 
-def report(bench: Bench) -> Iterator[str]:
-    return bench.compare(_rows(bench))
+def cases(bench: Bench) -> Iterator[Case]:
+    for layout in WHOLE_READS:
+        yield Case(layout, "", lambda layout=layout: whole_row(bench, bench.dataset(layout)))
+    yield Case(f"{CACHED_LAYOUT}, cached", "", lambda: _cached_row(bench))
 
 
-def _rows(bench: Bench) -> Iterator[Row]:
-    yield from (whole_row(bench, name, bench.dataset(name)) for name in WHOLE_READS if bench.wants(name))
-    if bench.wants(name := f"{CACHED_LAYOUT}, cached on the {'device' if bench.memory.gpu else 'host'}"):
-        yield cached_row(bench, name, bench.dataset(CACHED_LAYOUT))
+def _cached_row(bench: Bench) -> Row:
+    """A later epoch: an untimed read has filled the cache."""
+    dataset = bench.dataset(CACHED_LAYOUT)
+    destination = Destination(bench.memory, dataset.values)
+    array = bench.open(dataset.location).cached(2 * dataset.values.nbytes, on="device")
+
+    def read() -> Any:
+        return bench.memory.wait(array.read(out=destination.array))
+
+    read()
+    return Row([Trial(OURS, "", read, destination.poison)], destination.is_right, "GB/s", dataset.values.nbytes / 1e9)

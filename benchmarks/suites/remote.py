@@ -9,13 +9,13 @@ zarrs has one request in flight for each thread of a process-wide pool. To see i
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 
 from benchmarks.bench import Bench, Dataset
-from benchmarks.harness import Row, Trial
+from benchmarks.harness import Case, Row, Trial
 from benchmarks.reading import boxes_row, whole_row
 from benchmarks.servers import Server, http_server, s3_server
 
@@ -23,33 +23,38 @@ LATENCY_SECONDS = 0.03
 WHOLE_READS = ("zstd-256K-sharded", "zstd-1M")
 
 
-def report(bench: Bench) -> Iterator[str]:
-    return bench.compare(_rows(bench))
-
-
-def _rows(bench: Bench) -> Iterator[Row]:
-    yield from _rows_from(bench, "HTTP", partial(http_server, bench.folder, LATENCY_SECONDS))
+def cases(bench: Bench) -> Iterator[Case]:
+    starts = {"HTTP": partial(http_server, bench.folder, LATENCY_SECONDS)}
     if shutil.which("weed") and find_spec("botocore"):
-        yield from _rows_from(bench, "S3", partial(s3_server, bench.folder / "seaweed"))
-
-
-def _rows_from(bench: Bench, protocol: str, start: Callable[[], AbstractContextManager[Server]]) -> Iterator[Row]:
+        starts["S3"] = partial(s3_server, bench.folder / "seaweed")
     crops = bench.size.remote_crops
-    cases = [(f"{protocol} {layout}", layout, whole_row) for layout in WHOLE_READS]
-    cases.append((f"{protocol} crops", crops.layout, partial(boxes_row, boxes=crops)))
-    cases = [case for case in cases if bench.wants(case[0])]
-    if not cases:
-        return
-    with start() as server:
+    rows = [
+        *((layout, layout, whole_row) for layout in WHOLE_READS),
+        ("crops", crops.layout, partial(boxes_row, boxes=crops)),
+    ]
+    with ExitStack() as stack:
+        makers = {protocol: _row_maker(bench, stack, start) for protocol, start in starts.items()}
+        for name, layout, local_row in rows:
+            for protocol, make in makers.items():
+                yield Case(name, protocol, partial(make, layout, local_row))
 
-        @cache
-        def published(layout: str) -> Dataset:
-            local = bench.dataset(layout)
-            return replace(local, location=server.publish(local.location))
 
-        for name, layout, make_row in cases:
-            row = make_row(bench, name, published(layout))
-            yield replace(row, trials=[_counted(trial, server) for trial in row.trials])
+def _row_maker(
+    bench: Bench, stack: ExitStack, start: Callable[[], AbstractContextManager[Server]]
+) -> Callable[..., Row]:
+    """The server starts with the first row that needs it."""
+    server = cache(lambda: stack.enter_context(start()))
+
+    @cache
+    def published(layout: str) -> Dataset:
+        local = bench.dataset(layout)
+        return replace(local, location=server().publish(local.location))
+
+    def make(layout: str, local_row: Callable[[Bench, Dataset], Row]) -> Row:
+        row = local_row(bench, published(layout))
+        return replace(row, trials=[_counted(trial, server()) for trial in row.trials])
+
+    return make
 
 
 def _counted(trial: Trial, server: Server) -> Trial:

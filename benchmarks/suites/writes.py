@@ -5,17 +5,16 @@ fsync, so in those rows the benchmark does it for them, once they have written e
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.bench import Bench
+from benchmarks.harness import Case
 from benchmarks.writing import write_row
 
 LAYOUTS = ("zstd-64K-sharded", "zstd-1M", "blosc-lz4-2M-v2")
 
 
-def report(bench: Bench) -> Iterator[str]:
-    return bench.compare(
-        write_row(bench, name, layout, durable)
-        for layout in LAYOUTS
-        for durable in (False, True)
-        if bench.wants(name := f"write {layout}, {'fsync' if durable else 'no fsync'}")
-    )
+def cases(bench: Bench) -> Iterator[Case]:
+    for layout in LAYOUTS:
+        for variant, durable in {"no fsync": False, "fsync": True}.items():
+            yield Case(layout, variant, partial(write_row, bench, layout, durable))

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
+from benchmarks.bench import Bench
+from benchmarks.memory import Memory
 from benchmarks.peers import installed_peers
+from benchmarks.suites import loader as loader_suite
 from tests import emulator
 from tests.loader.support import numbered, stored
 from tests.project.processes import CHECKOUT, run_python
-from tests.project.test_benchmarks import table_rows
+from tests.project.test_benchmarks import TINY
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 
@@ -107,5 +110,6 @@ def test_dropped_tensors_are_not_reused_under_a_slow_model(transform):
 
 def test_the_benchmark_runs_zarr_python_in_a_dataloader(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.workers.core_count", lambda: 1)
-    header, row = table_rows("loader", "cpu", installed_peers()[:1], tmp_path, ["dates"])
-    assert "1 workers" in row[header.index("zarr-python")]
+    *_, dates = loader_suite.cases(Bench(TINY, Memory("cpu"), installed_peers()[:1], tmp_path))
+    row = dates.make()
+    assert [row.is_right(trial.run()) for trial in row.trials if "1 workers" in trial.setting] == [True, True]
