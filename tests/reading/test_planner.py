@@ -112,7 +112,7 @@ def test_scattering_assigns_as_numpy_does():
         plan = plan_selection(selection, grid)
         copier = PieceCopier(plan, new.reshape(plan.shape))
         for row, chunk in chunks_of(plan, values, grid):
-            copier.scatter(row, chunk)
+            copier.scatter(np.array([row]), chunk[None])
         np.testing.assert_array_equal(values, expected)
 
 

@@ -80,12 +80,21 @@ class PieceCopier:
             else:
                 self._store_boxes(self._corners(pieces)[2], counts, value)
 
-    def scatter(self, row: int, chunk: Values) -> None:
-        destination = chunk.transpose(self._axes)[self._new_axes]
-        # Where a dimension repeats one item of the chunk, its last value is the one that stays.
-        last = [slice(None)] * len(self._picks) + [slice(-1 if run.axis is None else 0, None) for _, run in self._runs]
-        for chunk_key, values_key in self._keys(self._pieces_of(row)):
-            _assign(destination, chunk_key, self._values[values_key][tuple(last)])
+    def scatter(self, rows: Table, chunks: Values) -> None:
+        """`gather_many` in reverse. Where a dimension repeats one item of a chunk, its last value stays."""
+        targets = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
+        steps = [0 if run.axis is None else run.step for _, run in self._runs]
+        last = (slice(None),) * len(self._picks) + tuple(slice(0 if step else -1, None) for step in steps)
+        for slots, pieces, counts in self._by_shape(rows):
+            if counts is None:
+                for slot, (chunk_key, values_key) in zip(slots.tolist(), self._keys(pieces), strict=True):
+                    _assign_cast(targets[slot], chunk_key, self._values[values_key][last])
+                continue
+            piece, corners, places = self._corners(pieces)
+            boxes = windows(self._values, len(self._picks), counts, [1] * len(counts))[tuple(places)]
+            boxes = boxes[:, *last[len(self._picks) :]]
+            holes = windows(targets, 1 + len(corners) - len(counts), boxes.shape[1 : 1 + len(counts)], steps)
+            _assign_cast(holes, (slots[piece], *corners), boxes)
 
     def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
         """Whether decoded chunks of this type could lie in the values as they are."""
@@ -195,3 +204,10 @@ def _assign(target: Values, key: Key, source: Values) -> None:
         target[key] = source
     else:
         copy_box(target[key], source)
+
+
+def _assign_cast(target: Values, key: Key, source: Values) -> None:
+    if source.dtype == target.dtype:
+        return _assign(target, key, source)
+    with np.errstate(all="ignore"):  # a warning that is made an error must not end a write half-way
+        return _assign(target, key, castable(source, target.dtype))

@@ -13,7 +13,6 @@ from zarr_gpu.cuda.arrays import address_of, gpu_of, is_device_array
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
 from zarr_gpu.engine.target import castable
-from zarr_gpu.tables import Values
 
 _MAX_AXES, _THREADS = 64, 256
 
@@ -32,24 +31,13 @@ def kernel_for(source_code: int, target_code: int) -> Kernel:
     return Program(["numbers.cu", "convert.cu"], constants).kernel("convert_items", _Converting)
 
 
-def may_saturate(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    return target.kind in "iu" and (source.kind in "fc" or "float" in source.type.__name__)  # ml_dtypes have no kind
-
-
-def saturated(values: Values, dtype: np.dtype[Any]) -> Values:
-    """Values that NumPy casts to `dtype` as the device does."""
-    if not (may_saturate(values.dtype, dtype) and values.size):
-        return values
-    real, limits = values.real.astype(np.promote_types(values.real.dtype, np.float32), copy=False), np.iinfo(dtype)
-    return real if limits.min <= float(real.min()) and float(real.max()) < limits.max + 1 else castable(real, dtype)
-
-
 def assign(out: Any, values: Any) -> None:
     """`out[...] = values`, wherever each of them is. They have one shape."""
     if is_device_array(values) and is_device_array(out) and gpu_of(values) is gpu_of(out):
         return _assign_on_device(out, values)
-    values = saturated(gpu_of(values).download(values) if is_device_array(values) else values, out.dtype)
+    values = gpu_of(values).download(values) if is_device_array(values) else values
     with np.errstate(all="ignore"):
+        values = castable(values.real if out.dtype.kind in "iu" else values, out.dtype)
         if is_device_array(out):
             gpu_of(out).upload(values, out)
         else:

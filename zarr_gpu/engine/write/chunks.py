@@ -1,6 +1,9 @@
-"""Chunks on the host: filled or decoded, painted with new values, and encoded."""
+"""Chunks on the host: filled or decoded, and encoded. A stack is chunks of one shape along a further first axis."""
 
+import math
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,32 +14,63 @@ from zarr_gpu.engine.placement import describe_chunk
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values
 
 NOT_STORED = -1  # as a size
 # Ordinary chunks differ from the fill within their first items; the rest is compared in steps that stay in the cache.
 _GLANCE_ITEMS, _COMPARE_BYTES = 64, 256 * KiB
+_NOTHING = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
-    """Consecutive rows of a job. The stored bytes of its covered chunks lie back to back in `parts`."""
+    """The stored bytes of some chunks, back to back."""
 
-    parts: list[Bytes]
-    sizes: Table  # per row; NOT_STORED for a chunk that is all fill, or not covered
+    data: Bytes
+    sizes: Table  # NOT_STORED for a chunk that has no bytes here
+
+    @classmethod
+    def of(cls, chunks: Sequence[Bytes | None]) -> "Encoded":
+        parts = [chunk for chunk in chunks if chunk is not None]
+        sizes = np.array([NOT_STORED if chunk is None else len(chunk) for chunk in chunks], np.int64)
+        return cls(parts[0] if len(parts) == 1 else np.concatenate([_NOTHING, *parts]), sizes)
 
     @cached_property
     def offsets(self) -> Table:
-        """Where each row's bytes start, and where the last one's end."""
-        return offsets_of(np.append(np.maximum(self.sizes, 0), 0))
+        """Where each chunk starts, and where the last one ends."""
+        offsets = np.zeros(len(self.sizes) + 1, np.int64)
+        np.maximum(self.sizes, 0).cumsum(out=offsets[1:])
+        return offsets
 
-    def copy_of_bytes(self) -> Bytes:
-        return np.concatenate([np.empty(0, np.uint8), *self.parts])
+    @property
+    def parts(self) -> list[Bytes]:
+        return [self.data] if len(self.data) else []
 
     def rows(self, begin: int, end: int) -> "Encoded":
-        """A view of some rows, if there is at most one part."""
-        low, high = self.offsets[[begin, end]].tolist()
-        return Encoded([part[low:high] for part in self.parts if low < high], self.sizes[begin:end])
+        if end - begin == len(self.sizes):
+            return self
+        low, high = self.offsets.item(begin), self.offsets.item(end)
+        return Encoded(self.data[low:high] if low < high else _NOTHING, self.sizes[begin:end])
+
+    def spread(self, present: Flags) -> "Encoded":
+        """With these chunks in the places that are `present`."""
+        sizes = np.full(len(present), NOT_STORED)
+        sizes[present] = self.sizes
+        return Encoded(self.data, sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class OldChunks:
+    """The stored bytes of chunks that are about to change, anywhere in one buffer."""
+
+    buffer: Bytes
+    offsets: Table
+    sizes: Table  # NOT_STORED for one that is absent
+
+    @classmethod
+    def one(cls, data: Bytes | None) -> "OldChunks":
+        size = NOT_STORED if data is None else len(data)
+        return cls(_NOTHING if data is None else data, np.zeros(1, np.int64), np.array([size]))
 
 
 def keeps_empty_chunks(stored: StoredArray) -> bool:
@@ -44,62 +78,82 @@ def keeps_empty_chunks(stored: StoredArray) -> bool:
     return stored.options.write_empty_chunks or stored.metadata.document.get("fill_value") is None
 
 
-def arranged(flat: Values, shape: Shape, memory_axes: Shape) -> Values:
-    """`flat` as a chunk in array axes, of which `memory_axes` go from slowest to fastest."""
-    inverse = sorted(range(len(shape)), key=memory_axes.__getitem__)
-    return flat.reshape([shape[axis] for axis in memory_axes]).transpose(inverse)
+def stacked(flat: Values, shape: Shape, memory_axes: Shape) -> Values:
+    """`flat`, which has a row for each chunk, in array axes, of which `memory_axes` go from slowest to fastest."""
+    inverse = (1 + memory_axes.index(axis) for axis in range(len(shape)))
+    return flat.reshape(len(flat), *(shape[axis] for axis in memory_axes)).transpose(0, *inverse)
 
 
 class ChunkEditor:
-    """Each thread has one chunk at a time, whose memory is used again for its next."""
+    """Each thread has one stack at a time, whose memory is used again for its next."""
 
     def __init__(self, stored: StoredArray) -> None:
         self._stored, self._chain, self._fill = stored, stored.layout.chain, stored.metadata.fill
         self._keeps_empty = keeps_empty_chunks(stored)
-        self._glance = b"" if self._fill.dtype.hasobject else self._fill.tobytes() * _GLANCE_ITEMS
+        self._glance = np.frombuffer(b"" if self._fill.dtype.hasobject else self._fill.tobytes() * _GLANCE_ITEMS, "u1")
         self._local = threading.local()
 
-    def blank(self, shape: Shape, filled: bool) -> Values:
-        chunk: Values | None = getattr(self._local, "chunk", None)
-        if chunk is None or chunk.shape != shape:
-            flat = np.empty(np.prod(shape, dtype=np.int64), self._fill.dtype)
-            chunk = self._local.chunk = arranged(flat, shape, self._chain.axes)
-        if filled:
-            chunk[...] = self._fill
-        return chunk
+    def blank(self, count: int, shape: Shape) -> Values:
+        """A stack whose items are undefined."""
+        stack: Values | None = getattr(self._local, "stack", None)
+        if stack is None or stack.shape[1:] != shape or len(stack) < count:
+            flat = np.empty((count, math.prod(shape)), self._fill.dtype)
+            stack = self._local.stack = stacked(flat, shape, self._chain.axes)
+        return stack[:count]
 
-    def opened(self, old: Bytes | None, shape: Shape, coordinates: Table) -> Values:
-        chunk = self.blank(shape, filled=old is None)
-        if old is not None:
+    def opened(self, old: OldChunks, shape: Shape, coordinates: Table) -> Values:
+        stack, present = self.blank(len(old.sizes), shape), np.flatnonzero(old.sizes != NOT_STORED)
+        if len(present) < len(stack):
+            stack[...] = self._fill
+        if len(present) > 1:
+            with suppress(CorruptChunkError):  # it comes again below, where its chunk is known
+                return self._decode_together(old, present, stack)
+        for at in present.tolist():
+            data, chunk = old.buffer[old.offsets[at] :][: old.sizes[at]], stack[at : at + 1]
             try:
-                chunk[...] = self._chain.decode(old, shape, None if chunk.dtype.hasobject else _memory_of(chunk))
+                chunk[...] = self._chain.decode(data, shape, None if stack.dtype.hasobject else _memory_of(chunk)[0])
             except CorruptChunkError as error:
-                raise CorruptChunkError(f"{describe_chunk(self._stored, coordinates)}: {error}") from error
-        return chunk
+                raise CorruptChunkError(f"{describe_chunk(self._stored, coordinates[at])}: {error}") from error
+        return stack
 
-    def encode(self, chunk: Values) -> Bytes | None:
-        """The stored bytes, or None for a chunk that need not be stored."""
-        if not self._keeps_empty and self.is_fill(chunk):
-            return None
-        data = np.frombuffer(self._chain.encode(chunk), np.uint8)
-        if np.may_share_memory(data, chunk):
-            self._local.chunk = None  # uncompressed: the caller keeps the memory
-        return data
+    def _decode_together(self, old: OldChunks, present: Table, stack: Values) -> Values:
+        is_whole = len(present) == len(stack)
+        scratch = _memory_of(stack) if is_whole else np.empty((len(present), stack[0].nbytes), np.uint8)
+        chunks = self._chain.decode_many(old.buffer, old.offsets[present], old.sizes[present], stack.shape[1:], scratch)
+        stack[... if is_whole else present] = chunks
+        return stack
 
-    def is_fill(self, chunk: Values) -> bool:
+    def encode(self, stack: Values) -> Encoded:
+        """Leaves out the chunks that need not be stored."""
+        if self._keeps_empty or not (empty := self.is_fill(stack)).any():
+            return self._encode_all(stack)
+        kept = np.flatnonzero(~empty)
+        return (self._encode_all(stack[kept]) if len(kept) else Encoded.of([])).spread(~empty)
+
+    def _encode_all(self, stack: Values) -> Encoded:
+        encoded = Encoded.of([self._chain.encode(stack[at, ...]) for at in range(len(stack))])
+        if np.may_share_memory(encoded.data, stack):
+            self._local.stack = None  # uncompressed: the caller keeps the memory
+        return encoded
+
+    def is_fill(self, stack: Values) -> Flags:
         """By bit pattern, which tells -0.0 from 0.0 and one NaN from another."""
-        if chunk.dtype.hasobject:
-            return _all_items_are(chunk, self._fill[()])
-        memory, size = _memory_of(chunk), chunk.itemsize
-        if not self._glance.startswith(memory[: len(self._glance)].tobytes()):
-            return False
-        later, earlier = memory[size:], memory[:-size]  # the first item is fill, so each must equal the one before
-        steps = (slice(at, at + _COMPARE_BYTES) for at in range(0, len(later), _COMPARE_BYTES))
-        return all((later[step] == earlier[step]).all() for step in steps)
+        if stack.dtype.hasobject:
+            return np.array([_all_items_are(stack[at, ...], self._fill[()]) for at in range(len(stack))])
+        memory, size = _memory_of(stack), stack.itemsize
+        glance = self._glance[: memory.shape[1]]
+        alike = (memory[:, : len(glance)] == glance).all(axis=1)
+        for at in range(len(glance), memory.shape[1], _COMPARE_BYTES):
+            if not alike.any():
+                break
+            later = memory[:, at : at + _COMPARE_BYTES]  # each item must equal the one before
+            alike &= (later == memory[:, at - size : at - size + later.shape[1]]).all(axis=1)
+        return alike
 
 
-def _memory_of(chunk: Values) -> Bytes:
-    return chunk.ravel("K").view(np.uint8)
+def _memory_of(stack: Values) -> Bytes:
+    """A row for each chunk."""
+    return stack.ravel("K").view(np.uint8).reshape(len(stack), -1)
 
 
 def _all_items_are(chunk: Values, fill: Any) -> bool:

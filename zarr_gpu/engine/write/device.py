@@ -111,8 +111,9 @@ class WaveWriter:
 
 
 def _downloaded(work: Workspace, chunks: Encoded) -> Encoded:
-    parts = cast(list[DeviceBytes], chunks.parts)
-    return Encoded([work.download(part.address, len(part), np.uint8) for part in parts], chunks.sizes)
+    if not chunks.parts:
+        return chunks
+    return Encoded(work.download(cast(DeviceBytes, chunks.data).address, len(chunks.data), np.uint8), chunks.sizes)
 
 
 def _await_one(running: list[threading.Event]) -> bool:

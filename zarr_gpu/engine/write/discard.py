@@ -11,7 +11,7 @@ from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.inventory import objects_among
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
-from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.chunks import ChunkEditor, OldChunks
 from zarr_gpu.engine.write.host import thread_count
 from zarr_gpu.engine.write.job import fitting_in_memory
 from zarr_gpu.engine.write.merging import update_object
@@ -119,11 +119,13 @@ class _Trimmer:
         return joined(edit.parts()) if changed else old
 
     def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
-        chunk = self._editor.opened(old, tuple(shape.tolist()), self._stored.layout.grid.chunks_at(origin[None])[0])
+        coordinates = self._stored.layout.grid.chunks_at(origin[None])
+        stack = self._editor.opened(OldChunks.one(old), tuple(shape.tolist()), coordinates)
         kept = (self._cut - origin).tolist()
-        margins = [chunk[(slice(None),) * axis + (slice(length, None),)] for axis, length in enumerate(kept)]
-        if all(map(self._editor.is_fill, margins)):
+        margins = [stack[(slice(None),) * axis + (slice(length, None),)] for axis, length in enumerate(kept, 1)]
+        if all(self._editor.is_fill(margin)[0] for margin in margins):
             return old
         for margin in margins:
             margin[...] = self._stored.metadata.fill
-        return self._editor.encode(chunk)
+        encoded = self._editor.encode(stack)
+        return encoded.data if encoded.parts else None

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.chunks import NOT_STORED, Encoded
+from zarr_gpu.engine.write.chunks import Encoded
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.sink import Sink, Task
-from zarr_gpu.limits import KiB, MiB
-from zarr_gpu.threads import core_count
+from zarr_gpu.limits import KiB
+from zarr_gpu.threads import check_cancelled, core_count
 
 # A stretch of a shard is one write call. Small ones spread a small write over the cores; large ones save calls.
-MIN_STRETCH_BYTES, MAX_STRETCH_BYTES = 128 * KiB, 2 * MiB
+_LEAST_STRETCH_BYTES, _STRETCHES_PER_THREAD = 128 * KiB, 4
 # A thread that waits for fsync leaves its core to another, and a journal commits those that wait together at once.
 _DURABLE_THREADS = 16
 # Objects of this size spend most of their time being encoded, and that many encoders would crowd the caches.
@@ -34,9 +34,8 @@ def thread_count(stored: StoredArray) -> int:
 
 def write_on_host(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> None:
     """Encodes and stores these rows."""
-    work_bytes = int(job.chunk_bytes[begin:end].sum())
-    stretch_bytes = min(max(work_bytes // (4 * core_count()), MIN_STRETCH_BYTES), MAX_STRETCH_BYTES)
-    run_tasks(job, sink, _tasks(job, sink, painter, begin, end, stretch_bytes))
+    stretches = _stretches(job, begin, end)
+    run_tasks(job, sink, (partial(_write_stretch, job, sink, painter, *stretch) for stretch in stretches))
 
 
 def run_tasks(job: Job, sink: Sink, tasks: Iterator[Task]) -> None:
@@ -44,19 +43,31 @@ def run_tasks(job: Job, sink: Sink, tasks: Iterator[Task]) -> None:
     sink.run(chain(first_tasks, tasks), len(first_tasks))
 
 
-def _tasks(job: Job, sink: Sink, painter: Painter, begin: int, end: int, stretch_bytes: int) -> Iterator[Task]:
-    rows = max(1, stretch_bytes // int(job.chunk_bytes[begin]))  # the chunks in shards have one shape
+def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
+    """Each is a few small objects or a part of a large one, so that no shard waits for another to be stored."""
+    share_bytes = int(job.chunk_bytes[begin:end].sum()) // (_STRETCHES_PER_THREAD * core_count())
+    rows, units = job.stack_rows(max(share_bytes, _LEAST_STRETCH_BYTES)), list(job.units(0, begin, end))
+    most_objects = len(units) // (_STRETCHES_PER_THREAD * thread_count(job.stored))
+    low, objects = begin, 0
+    for _, first, last in units:
+        if objects and (objects >= most_objects or last - low > rows):
+            yield low, first
+            low, objects = first, 0
+        objects += 1
+        if last - first > rows:
+            step = rows if job.covered[-1][first:last].any() else last - first  # merging has threads of its own
+            yield from pairwise([*range(first, last, step), last])
+            low, objects = last, 0
+    if objects:
+        yield low, end
+
+
+def _write_stretch(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> None:
+    covered = job.covered[-1][begin:end]
+    rows = begin + np.flatnonzero(covered)
+    chunks = painter.encode_covered(rows, sink.editor) if len(rows) else Encoded.of([])
+    if len(rows) < len(covered):
+        chunks = chunks.spread(covered)
     for number, first, last in job.units(0, begin, end):
-        step = rows if last - first <= rows or job.covered[-1][first:last].any() else last - first
-        for low in range(first, last, step):
-            yield partial(_write_stretch, job, sink, painter, number, low, min(low + step, last))
-
-
-def _write_stretch(job: Job, sink: Sink, painter: Painter, number: int, begin: int, end: int) -> None:
-    parts, sizes = [], []
-    for row, covered in enumerate(job.covered[-1][begin:end].tolist(), begin):
-        data = sink.editor.encode(painter.covered_chunk(row, sink.editor)) if covered else None
-        sizes.append(NOT_STORED if data is None else len(data))
-        if data is not None:
-            parts.append(data)
-    sink.put(number, begin, Encoded(parts, np.array(sizes)), painter)
+        check_cancelled()
+        sink.put(number, first, chunks.rows(first - begin, last - begin), painter)

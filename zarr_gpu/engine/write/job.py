@@ -10,12 +10,14 @@ import numpy as np
 
 from zarr_gpu.engine.placement import Placement, place_chunks
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.limits import GiB
+from zarr_gpu.limits import GiB, MiB
 from zarr_gpu.plan.pieces import Picks, Plan
 from zarr_gpu.tables import Flags, Shape, Table, expand, run_starts, sort_rows
 
 # Decoded size of the chunks being encoded, or the shards being merged, at one time. Each is in memory about twice.
 HOST_BYTES = 2 * GiB
+# Small chunks are painted and encoded in stacks that fit a core's cache, with no Python for each.
+STACK_BYTES = 1 * MiB
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Job:
     plan: Plan
     placement: Placement
     shapes: Table
+    inside: Table  # each chunk's extent within `bounds`
     firsts: list[Table]  # the first row of each unit of that depth, and the number of rows
     covered: list[Flags]  # per row: whether its unit of that depth is covered
     overhangs: Flags  # (rows, rank): something around the row is covered only because `bounds` cuts it on that axis
@@ -45,8 +48,12 @@ class Job:
     @cached_property
     def needs_fill(self) -> Flags:
         """The write leaves some of the chunk's items out, if only those past the array's edge."""
-        ends = self.stored.layout.grid.starts_of(self.plan.chunks) + self.shapes
-        return ~self.covered[-1] | (ends > np.array(self.bounds, np.int64)).any(axis=1)
+        return ~self.covered[-1] | (self.inside < self.shapes).any(axis=1)
+
+    def stack_rows(self, most_bytes: int = STACK_BYTES) -> int:
+        """How many chunks may share a stack."""
+        can_stack = self.stored.layout.grid.is_regular and not self.stored.metadata.dtype.hasobject
+        return max(1, min(most_bytes, STACK_BYTES) // self.chunk_bytes.item(0)) if can_stack else 1
 
     def shape_of(self, row: int) -> Shape:
         return tuple(self.shapes[row].tolist())
@@ -88,7 +95,7 @@ def make_job(stored: StoredArray, plan: Plan, bounds: Shape, whole_items: bool) 
         firsts.append(np.append(first, len(origins)))
         covered.append(whole.repeat(counts))
     firsts.append(np.arange(len(origins) + 1))
-    return Job(stored, bounds, plan, placement, shapes, firsts, [*covered, chunk_covered], overhangs)
+    return Job(stored, bounds, plan, placement, shapes, inside, firsts, [*covered, chunk_covered], overhangs)
 
 
 def _in_stored_order(stored: StoredArray, plan: Plan) -> tuple[Plan, Placement]:

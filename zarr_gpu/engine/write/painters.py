@@ -1,18 +1,18 @@
-"""Where the host finds the new values of a chunk."""
+"""Where the host finds the new values of a stack of chunks."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.engine.host_gather import PieceCopier
-from zarr_gpu.engine.write.casts import may_saturate, saturated
-from zarr_gpu.engine.write.chunks import ChunkEditor, arranged
+from zarr_gpu.engine.target import castable
+from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, stacked
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import Table, Values
+from zarr_gpu.tables import Bytes, Shape, Table, Values
 
-# Copying a smaller chunk takes less of the interpreter's time than finding out that it need not be copied.
+# Copying a smaller stack takes less of the interpreter's time than finding out that it need not be copied.
 _IN_PLACE_BYTES = 256 * KiB
 
 
@@ -21,30 +21,22 @@ class Painter(ABC):
         self._job = job
 
     @abstractmethod
-    def paint(self, row: int, chunk: Values) -> None:
-        """Writes the row's new values into `chunk`, and leaves its other items."""
+    def paint(self, rows: Table, stack: Values) -> None:
+        """Writes the rows' new values into their chunks, and leaves the other items."""
 
-    def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
-        chunk = editor.blank(self._job.shape_of(row), filled=self._job.needs_fill[row])
-        self.paint(row, chunk)
-        return chunk
+    def paint_covered(self, rows: Table, stack: Values) -> Values:
+        """Pads them too."""
+        if (padded := self._job.needs_fill[rows]).any():
+            stack[... if padded.all() else padded] = self._job.stored.metadata.fill
+        self.paint(rows, stack)
+        return stack
+
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        return editor.encode(self.paint_covered(rows, editor.blank(len(rows), self._job.shape_of(rows[0]))))
 
     def lasting(self, rows: Table) -> "Painter":
         """A painter of these rows that stays valid after their wave."""
         return self
-
-    def _paint_image(self, row: int, chunk: Values, image: Values) -> None:
-        """`image` is a chunk of another type that has the row's new values in their places."""
-        written: Values | bool = True
-        if self._job.needs_fill[row]:
-            written = np.zeros_like(chunk, bool)
-            self._marker.scatter(row, written)
-        with np.errstate(all="ignore"):
-            np.copyto(chunk, saturated(image, chunk.dtype), "unsafe", written)
-
-    @cached_property
-    def _marker(self) -> PieceCopier:
-        return PieceCopier(self._job.plan, np.broadcast_to(True, self._job.plan.shape))
 
 
 class ValuePainter(Painter):
@@ -52,26 +44,42 @@ class ValuePainter(Painter):
 
     def __init__(self, job: Job, values: Values) -> None:
         super().__init__(job)
-        self._copier, self._dtype = PieceCopier(job.plan, values), values.dtype
+        self._copier, self._values = PieceCopier(job.plan, values), values
         self._may_hold_chunks = self._copier.may_hold_chunks(job.stored.metadata.dtype)
+        self._is_constant = not any(values.strides)
+        self._constants: dict[Shape, Bytes | None] = {}  # by a chunk's shape, and its extent inside the array
 
-    def paint(self, row: int, chunk: Values) -> None:
-        if self._dtype == chunk.dtype:
-            return self._copier.scatter(row, chunk)
-        if may_saturate(self._dtype, chunk.dtype):
-            self._copier.scatter(row, image := np.zeros_like(chunk, self._dtype))
-            return self._paint_image(row, chunk, image)
-        with np.errstate(all="ignore"):  # a warning that is made an error must not end the write half-way
-            self._copier.scatter(row, chunk)
+    def paint(self, rows: Table, stack: Values) -> None:
+        self._copier.scatter(rows, stack)
 
-    def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
-        job = self._job
-        if self._may_hold_chunks and job.chunk_bytes[row] >= _IN_PLACE_BYTES and not job.needs_fill[row]:
-            shape, axes, dtype = job.shape_of(row), job.stored.layout.chain.axes, job.stored.metadata.dtype
-            place = self._copier.place_of(row, shape, axes)
-            if place is not None:
-                return arranged(place.view(dtype), shape, axes)
-        return super().covered_chunk(row, editor)
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        if self._is_constant:
+            return self._encode_constant(rows, editor)
+        stack = self._in_place(rows)
+        return super().encode_covered(rows, editor) if stack is None else editor.encode(stack)
+
+    def _encode_constant(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        """One value makes the same bytes of all chunks that are alike."""
+        shape = self._job.shape_of(rows[0])
+        kinds = [(*shape, *inside) for inside in self._job.inside[rows].tolist()]
+        for at, kind in enumerate(kinds):
+            if kind not in self._constants:
+                encoded = super().encode_covered(rows[at : at + 1], editor)
+                self._constants[kind] = encoded.data if encoded.parts else None
+        return Encoded.of([self._constants[kind] for kind in kinds])
+
+    def _in_place(self, rows: Table) -> Values | None:
+        """The part of the values that is, byte for byte, the stack, if any is."""
+        job, first = self._job, rows.item(0)
+        if not self._may_hold_chunks or job.chunk_bytes[first] * len(rows) < _IN_PLACE_BYTES:
+            return None
+        shape, axes = job.shape_of(first), job.stored.layout.chain.axes
+        if job.needs_fill[rows].any() or (place := self._copier.place_of(first, shape, axes)) is None:
+            return None
+        if len(rows) > 1 and (np.diff(job.plan.target[rows] @ self._values.strides) != len(place)).any():
+            return None
+        memory = as_strided(place, (len(rows), len(place)), (len(place), 1), writeable=False)
+        return stacked(memory.view(self._values.dtype), shape, axes)
 
 
 class FieldPainter(Painter):
@@ -81,27 +89,38 @@ class FieldPainter(Painter):
         super().__init__(job)
         self._copiers = {name: PieceCopier(job.plan, values) for name, values in fields.items()}
 
-    def paint(self, row: int, chunk: Values) -> None:
-        with np.errstate(all="ignore"):
-            for name, copier in self._copiers.items():
-                copier.scatter(row, chunk[name])
+    def paint(self, rows: Table, stack: Values) -> None:
+        for name, copier in self._copiers.items():
+            copier.scatter(rows, stack[name])
 
 
 class ImagePainter(Painter):
-    """From images: chunks that the device scattered values into. Their other items are undefined."""
+    """From images: chunks that the device scattered values into, each a stack of one. Other items are undefined."""
 
     def __init__(self, job: Job, images: dict[int, Values]) -> None:
         super().__init__(job)
         self._images = images
+        self._marker = PieceCopier(job.plan, np.broadcast_to(True, job.plan.shape))
 
-    def paint(self, row: int, chunk: Values) -> None:
-        self._paint_image(row, chunk, self._images[row])
+    def paint(self, rows: Table, stack: Values) -> None:
+        written: Values | bool = True
+        if self._job.needs_fill[rows].any():
+            written = np.zeros_like(stack, bool)
+            self._marker.scatter(rows, written)
+        with np.errstate(all="ignore"):
+            np.copyto(stack, castable(self._stack_of(rows), stack.dtype), "unsafe", written)
 
-    def covered_chunk(self, row: int, editor: ChunkEditor) -> Values:
-        image = self._images[row]
-        if image.dtype == self._job.stored.metadata.dtype and not self._job.needs_fill[row]:
-            return image
-        return super().covered_chunk(row, editor)
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        if self._images[rows.item(0)].dtype != self._job.stored.metadata.dtype or self._job.needs_fill[rows].any():
+            return super().encode_covered(rows, editor)
+        return editor.encode(self._stack_of(rows))
+
+    def _stack_of(self, rows: Table) -> Values:
+        images = [self._images[row] for row in rows.tolist()]
+        if len(images) == 1:
+            return images[0]
+        flat = np.empty((len(images), images[0].size), images[0].dtype)
+        return np.concatenate(images, out=stacked(flat, images[0].shape[1:], self._job.stored.layout.chain.axes))
 
     def lasting(self, rows: Table) -> Painter:
         return ImagePainter(self._job, {row: self._images[row].copy("K") for row in rows.tolist()})

@@ -6,7 +6,7 @@ import numpy as np
 
 from zarr_gpu.codecs.layout import Layout
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
-from zarr_gpu.engine.write.chunks import NOT_STORED
+from zarr_gpu.engine.write.chunks import NOT_STORED, OldChunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
 from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
@@ -51,12 +51,12 @@ class ShardEdit:
 
     def __init__(self, layout: Layout, depth: int, counts: Shape, old: Bytes | None) -> None:
         self._level, self._counts = layout.levels[depth], counts
-        self._buffers: list[Bytes] = []
+        self._buffers = [np.empty(0, np.uint8) if old is None else old]
         self._buffer, self._offset = np.zeros((2, math.prod(counts)), np.int64)
         self._size = np.full_like(self._offset, NOT_STORED)
         if old is not None:
             table = self._index_of(old, stored_limit(layout, depth + 1, layout.grids[depth + 1].largest_shape))
-            self.put_ranges(np.arange(len(table)), [old], 0, table[:, 0], table[:, 1])
+            self._offset[:], self._size[:] = table.T
 
     def _index_of(self, shard: Bytes, entry_limit: int) -> Table:
         level, size = self._level, self._level.index_bytes(len(self._size))
@@ -77,6 +77,10 @@ class ShardEdit:
     def get(self, entry: int) -> Bytes | None:
         offset, size = self._offset[entry], self._size[entry]
         return None if size == NOT_STORED else self._buffers[self._buffer[entry]][offset : offset + size]
+
+    def old_chunks(self, entries: Table) -> OldChunks:
+        """Entries that have not been changed."""
+        return OldChunks(self._buffers[0], self._offset[entries], self._size[entries])
 
     def put_ranges(self, entries: Column, buffers: list[Bytes], buffer: Column, offset: Column, size: Column) -> None:
         self._buffer[entries], self._offset[entries], self._size[entries] = len(self._buffers) + buffer, offset, size

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded
+from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, OldChunks
 from zarr_gpu.engine.write.growth import ShapeWatch
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
-from zarr_gpu.engine.write.merging import Change, Draft, merged_chunk, update_object
+from zarr_gpu.engine.write.merging import Change, Draft, merged, update_object
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.streaming import ShardStream
 from zarr_gpu.stores.base import Writer
@@ -72,8 +72,7 @@ class Sink:
             self._update(number, partial(self._merged_chunk, painter, begin))
 
     def _merged_chunk(self, painter: Painter, row: int, old: Bytes | None) -> list[Bytes] | None:
-        data = merged_chunk(self._job, self.editor, painter, row, old)
-        return None if data is None else [data]
+        return merged(self._job, self.editor, painter, np.array([row]), OldChunks.one(old)).parts or None
 
     def _put_in_shard(self, number: int, begin: int, chunks: Encoded, painter: Painter) -> None:
         job, (first, end) = self._job, self._firsts[number : number + 2]

@@ -33,8 +33,6 @@ class ShardStream:
 
     def _add_nested(self, begin: int, chunks: Encoded, painter: Painter) -> None:
         job = self._job
-        if len(chunks.parts) > 1:
-            chunks = Encoded([chunks.copy_of_bytes()], chunks.sizes)
         for number, low, high in job.units(1, begin, begin + len(chunks.sizes)):
             first, end = job.firsts[1][number : number + 2].tolist()
             inner = self._inner = self._inner or Draft(job, self._editor, first, end)

@@ -8,7 +8,7 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
 from zarr_gpu.engine.job import field_dtype
-from zarr_gpu.engine.write.casts import may_saturate, saturated
+from zarr_gpu.engine.target import castable
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Values
 
@@ -40,9 +40,7 @@ def field_values(
     values: Any, dtype: np.dtype[Any], field: str | list[str], selection: Selection, plan_shape: Shape
 ) -> dict[str, Values]:
     """Each field's values on the host, with the plan's shape and then the field's own."""
-    wanted = field_dtype(dtype, field).base
-    values = assignable(values, wanted, selection)
-    values = np.broadcast_to(saturated(_distinct_on_host(values), wanted), values.shape)
+    values = whole_on_host(assignable(values, field_dtype(dtype, field).base, selection))
     columns = {field: values} if isinstance(field, str) else {name: values[name] for name in field}
     return {
         name: broadcast(column, selection.shape + dtype[name].shape, plan_shape + dtype[name].shape)
@@ -83,10 +81,14 @@ def _assigned(values: Any, shape: Shape, dtype: np.dtype[Any], key: Any = ...) -
 
 def _with_floats_saturated(result: Values, given: Any) -> Values:
     """`result` is NumPy's cast of a scalar or a list. It refuses Python's floats out of range, but not all its own."""
-    if result.dtype.kind in "iu" and may_saturate((given := np.asarray(given)).dtype, result.dtype):
-        is_near = np.abs(result - given.real.astype(np.float64)) <= 1  # a list's large integers stay exact
-        return np.where(is_near, result, saturated(given, result.dtype).astype(result.dtype))
-    return result
+    if (
+        result.dtype.kind not in "iu"
+        or type(given) is int
+        or "float" not in (given := np.asarray(given).real).dtype.name
+    ):
+        return result
+    is_near = np.abs(result - given.astype(np.float64)) <= 1  # a list's large integers stay exact
+    return np.where(is_near, result, castable(given, result.dtype).astype(result.dtype))
 
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:

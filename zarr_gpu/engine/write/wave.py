@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.codecs.device.encoding import DeviceEncoder
@@ -13,23 +14,21 @@ from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import scatter
 from zarr_gpu.engine.waves import Costs
-from zarr_gpu.engine.write.chunks import NOT_STORED, Encoded, arranged, keeps_empty_chunks
+from zarr_gpu.engine.write.chunks import NOT_STORED, Encoded, keeps_empty_chunks, stacked
 from zarr_gpu.engine.write.device_fill import differ_from_fill, fill_chunks
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.painters import ImagePainter, Painter, ValuePainter
-from zarr_gpu.limits import MiB
 from zarr_gpu.plan.pieces import Picks
-from zarr_gpu.tables import Bytes, Table, Values, cut_by_weight
+from zarr_gpu.tables import Bytes, Table, Values
 from zarr_gpu.threads import parallel_map
 
 # A chunk's rows in the scatter's tables and ours, for each dimension and beyond.
 _TABLE_BYTES = 128
-_PAINT_BYTES = 1 * MiB  # a thread's turn at copying host values into pinned memory
 
 
 @dataclass(frozen=True, eq=False)
 class WaveResult:
-    chunks: Encoded  # those that the device encoded, as one part
+    chunks: Encoded  # those that the device encoded
     painter: Painter  # of the other rows
 
 
@@ -81,7 +80,7 @@ class WaveMaker:
         if self.encoder is not None and encoded.any():
             data, sizes[encoded] = self._encode(work, self.encoder, rows[encoded])
         work.wait()
-        return WaveResult(Encoded([data], sizes), painter)
+        return WaveResult(Encoded(data, sizes), painter)
 
     def _encode(self, work: Workspace, encoder: DeviceEncoder, rows: Table) -> tuple[Bytes, Table]:
         job, sizes, stored_sizes = self.job, self.job.chunk_bytes[rows], np.full(len(rows), NOT_STORED)
@@ -109,15 +108,14 @@ class WaveMaker:
     def _upload_chunks(self, work: Workspace, painter: Painter, rows: Table, addresses: Table) -> None:
         job, sizes, offsets = self.job, self.job.chunk_bytes[rows], addresses - addresses[0]
         staged = work.pinned(offsets[-1] + sizes[-1])
+        step, pitch = job.stack_rows(), offsets.item(min(1, len(rows) - 1))
 
-        def paint(stretch: tuple[int, int]) -> None:
-            for at in range(*stretch):
-                chunk = self._chunk_in(staged[offsets[at] : offsets[at] + sizes[at]], rows[at], self._fill.dtype)
-                if job.needs_fill[rows[at]]:
-                    chunk[...] = self._fill
-                painter.paint(rows[at], chunk)
+        def paint(at: int) -> None:
+            own = rows[at : at + step]
+            memory = as_strided(staged[offsets[at] :], (len(own), sizes[at]), (pitch, 1))
+            painter.paint_covered(own, self._stack_in(memory, own[0], self._fill.dtype))
 
-        parallel_map(paint, cut_by_weight(sizes, _PAINT_BYTES))
+        parallel_map(paint, range(0, len(rows), step))
         work.copy_in(addresses[0], staged)
 
     def _download_images(self, work: Workspace, rows: Table) -> ImagePainter:
@@ -130,7 +128,8 @@ class WaveMaker:
         offsets = addresses - addresses[0]
         data = work.download(addresses[0], offsets[-1] + sizes[-1], np.uint8)
         places = zip(rows.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
-        return ImagePainter(self.job, {row: self._chunk_in(data[low:high], row, dtype) for row, low, high in places})
+        images = {row: self._stack_in(data[None, low:high], row, dtype) for row, low, high in places}
+        return ImagePainter(self.job, images)
 
-    def _chunk_in(self, memory: Bytes, row: int, dtype: np.dtype[Any]) -> Values:
-        return arranged(memory.view(dtype), self.job.shape_of(row), self.job.stored.layout.chain.axes)
+    def _stack_in(self, memory: Bytes, row: int, dtype: np.dtype[Any]) -> Values:
+        return stacked(memory.view(dtype), self.job.shape_of(row), self.job.stored.layout.chain.axes)

@@ -1,0 +1,56 @@
+"""Writes of many small chunks, which are painted, merged and encoded together."""
+
+import numpy as np
+import pytest
+
+from tests.keys import numpy_key, outer_key, outer_oracle
+from tests.values import assert_same
+from tests.writing.support import assert_others_read, create, objects_in
+
+LAYOUTS = [
+    {"chunks": (2, 3, 2)},
+    {"chunks": (2, 3, 2), "zarr_format": 2, "order": "F", "dtype": ">u2", "compressors": None},
+    {"chunks": (2, 3, 2), "shards": (12, 15, 8), "compressors": "blosc"},
+    {"chunks": (1, 2, 2), "shards": (24, 20, 10), "dtype": "float32", "compressors": None},
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("seed", range(6))
+def test_selections_follow_numpy(tmp_path, layout, seed):
+    rng, array = np.random.default_rng(seed), create(tmp_path, shape=(23, 19, 9), fill_value=3, **layout)
+    model = np.full(array.shape, 3, array.dtype)
+    points = tuple(rng.integers(0, 9, (3, 900)))
+    keys = [np.s_[::-3, None, 1:], points, np.s_[4], rng.random(model.shape) < 0.5, np.s_[:, points[0], ::2], ...]
+    for key in [*keys[seed:], *keys[:seed], *(numpy_key(rng, model.shape) for _ in range(4))]:
+        shape = np.shape(model[key])
+        model[key] = array[key] = np.where(rng.random(shape) < rng.random() ** 3, rng.integers(0, 99, shape), 3)
+        assert_same(array[...], model, "cpu")
+    key = outer_key(rng, model.shape)
+    places = outer_oracle(np.arange(model.size).reshape(model.shape), key)
+    array.oindex[key] = values = rng.integers(0, 99, np.shape(places))
+    model.put(places, values)
+    assert_others_read(tmp_path, model)
+
+
+def test_a_view_that_repeats_items_keeps_their_last_values():
+    array, values = create(None, shape=40, chunks=2, shards=40), np.arange(120).reshape(3, 40)
+    array.lazy[None][[0, 0, 0]] = values
+    assert array[...].tolist() == values[-1].tolist()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_one_value_is_stored_as_an_array_of_it_is(tmp_path, layout):
+    for name, values in ("one", 7), ("many", np.full((22, 19, 9), 7)):
+        create(tmp_path / name, shape=(23, 19, 9), fill_value=3, **layout)[1:] = values
+    assert objects_in(tmp_path / "one") == objects_in(tmp_path / "many")
+
+
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[::-1], np.s_[1000:-1000]], ids=repr)
+@pytest.mark.parametrize("stride", [1, -1, 2])
+def test_chunks_that_lie_whole_in_the_values(device, tmp_path, key, stride):
+    array = create(tmp_path, device, shape=1 << 21, chunks=1 << 15, shards=1 << 20, compressors=None)
+    model = np.zeros(array.shape, "uint16")
+    values = np.random.default_rng(0).integers(0, 1 << 16, abs(stride) * len(model[key]), "uint16")
+    array[key], model[key] = values[::stride], values[::stride]
+    assert_others_read(tmp_path, model)
