@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from zarr_gpu.cli import diagnosis
 from zarr_gpu.cli.commands import doctor
 from zarr_gpu.cuda import driver
 from zarr_gpu.cuda.driver import Card, Driver
@@ -10,6 +11,8 @@ from zarr_gpu.errors import DeviceError
 
 H100, V100 = Card("H100", (9, 0)), Card("V100", (7, 0))
 CUDA_13 = {"cupy-cuda13x": "14.0.1", "nvidia-libnvcomp-cu13": "6.0.0.1", "nvidia-cuda-nvrtc": "13.0.1"}
+CONDA_12 = {"cupy": "14.0.1", "cuda-version": "12.9", "cuda-nvrtc": "12.9.86", "nvidia-libnvcomp-cu12": "6.0.0.1"}
+CONDA_13 = {"cupy": "14.0.1", "cuda-version": "13.2", "cuda-nvrtc": "13.2.78"}
 
 
 @pytest.fixture
@@ -65,6 +68,7 @@ def test_no_driver(examine):
         ((12, 4), H100, CUDA_13, ["uninstall", "cupy-cuda13x && ", "cupy-cuda12x"]),
         ((13, 0), H100, CUDA_13 | {"cupy-cuda12x": "14.0.0"}, ["uninstall", "cupy-cuda12x cupy-cuda13x && "]),
         ((13, 0), H100, CUDA_13 | {"nvidia-libnvcomp-cu13": "5.0.0"}, ["nvidia-libnvcomp-cu13"]),
+        ((12, 4), H100, CONDA_13, ["conda install", "cuda-version=12"]),
         ((11, 8), V100, {}, ["update NVIDIA's driver"]),
     ],
 )
@@ -77,6 +81,24 @@ def test_the_fix_suits_the_driver_and_the_gpu(examine, version, card, installed,
     result = examine(Driver(version, [card], None), installed, "--json")
     assert result.status == 3
     assert [text for text in texts if text not in result.json["fixes"][0]] == []
+
+
+@pytest.mark.parametrize(("installed", "missing"), [(CONDA_12, []), (CONDA_13, ["nvidia-libnvcomp-cu13"])])
+def test_condas_packages_count_and_are_not_overwritten_by_pips(installed, missing):
+    fixes = [check.fix for check in diagnosis.package_checks(Driver((13, 0), [H100], None), installed) if check.fix]
+    assert [fix.partition(" install ")[2].strip("'")[:21] for fix in fixes] == missing
+
+
+def test_the_versions_are_those_that_would_be_loaded(tmp_path, monkeypatch):
+    for folder, version in (("shadowed", "13.0"), ("first", "14.1")):
+        (tmp_path / folder / f"cupy-{version}.dist-info").mkdir(parents=True)
+        (tmp_path / folder / f"cupy-{version}.dist-info/METADATA").write_text(f"Name: cupy\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    (tmp_path / "conda-meta").mkdir()
+    (tmp_path / "conda-meta/cuda-nvrtc-13.2.78-hecca717_0.json").touch()
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
+    installed = diagnosis.installed_versions()
+    assert (installed["cupy"], installed["cuda-nvrtc"]) == ("14.1", "13.2.78")
 
 
 def test_settings_that_hide_the_gpu(examine, monkeypatch):

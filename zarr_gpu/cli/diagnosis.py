@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from zarr_gpu.cli.output import shell_command
@@ -14,12 +15,14 @@ from zarr_gpu.cuda.driver import Driver
 # The first driver series of each CUDA release, and the oldest GPUs that CUDA 13 compiles for.
 _DRIVER_SERIES = {12: 525, 13: 580}
 _OLDEST_FOR_CUDA_13 = (7, 5)
-# The distributions that may provide each part. A group holds the CUDA release, where the name has it.
+# The packages of pip and conda that may provide each part. A group holds the CUDA release, where the name has it.
 _PARTS = {
     "CuPy": r"cupy(?:-cuda(\d\d)x)?",
     "nvCOMP": r"nvidia-libnvcomp-cu(\d\d)",
-    "NVRTC": r"nvidia-cuda-nvrtc(?:-cu(\d\d))?",
+    "NVRTC": r"(?:nvidia-)?cuda-nvrtc(?:-cu(\d\d))?",
 }
+# Otherwise the release is the package's version, but that of conda's CuPy is the version of another package.
+_RELEASE_FROM = {"cupy": "cuda-version"}
 _OLDEST_VERSIONS = {"CuPy": 14, "nvCOMP": 6}
 
 
@@ -57,40 +60,59 @@ def _newest_release(driver: Driver | None) -> int:
 
 
 def installed_versions() -> dict[str, str]:
-    return {re.sub(r"[-_.]+", "-", found.name or "").lower(): found.version for found in metadata.distributions()}
+    """Of two with one name, that which Python imports. conda's libraries are known only by its own records."""
+    records = (path.stem.rsplit("-", 2) for path in Path(sys.prefix, "conda-meta").glob("cuda-*.json"))
+    distributions = reversed(list(metadata.distributions()))
+    return {name: version for name, version, _ in records} | {
+        re.sub(r"[-_.]+", "-", found.name or "").lower(): found.version for found in distributions
+    }
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
 
 
 def _providers(part: str, installed: dict[str, str]) -> dict[str, int | None]:
-    """The CUDA release of each; None for conda's CuPy, whose name does not say."""
+    """The CUDA release of each; None for a CuPy that was built from source."""
     matches = filter(None, (re.fullmatch(_PARTS[part], name) for name in sorted(installed)))
-    plain = {"nvidia-cuda-nvrtc": 13}
-    return {match[0]: int(match[1]) if match[1] else plain.get(match[0]) for match in matches}
+    versions = {match[0]: match[1] or installed.get(_RELEASE_FROM.get(match[0], match[0])) for match in matches}
+    return {name: _major(version) if version else None for name, version in versions.items()}
 
 
 def package_checks(driver: Driver | None, installed: dict[str, str]) -> Iterator[Check]:
     newest, cupys = _newest_release(driver), _providers("CuPy", installed)
     release = next((found for found in cupys.values() if found and 12 <= found <= newest), newest)
-    install = install_command(release)
+    by_conda = cupys.keys() == {"cupy"} and "cuda-version" in installed
     for part in _PARTS:
         providers = _providers(part, installed)
+        install = _conda_command(part, release) if by_conda else _pip("install", *_requirements(release))
         detail = ", ".join(f"{name} {installed[name]}" for name in providers)
         suitable = [name for name, found in providers.items() if found in (release, None)]
         if part == "CuPy" and (len(providers) > 1 or len(suitable) < len(providers)):
             # They all install into one folder, so each has to go.
             cause = "they overwrite each other" if len(providers) > 1 else f"this machine needs CUDA {release}"
-            yield Check(part, "problem", f"{detail}: {cause}", f"{_pip('uninstall', *providers)} && {install}")
+            fix = install if by_conda else f"{_pip('uninstall', *providers)} && {install}"
+            yield Check(part, "problem", f"{detail}: {cause}", fix)
         elif not suitable:
             yield Check(part, "problem", f"{detail}: not for CUDA {release}" if detail else "not installed", install)
-        elif int(installed[suitable[0]].partition(".")[0]) < _OLDEST_VERSIONS.get(part, 0):
+        elif _major(installed[suitable[0]]) < _OLDEST_VERSIONS.get(part, 0):
             yield Check(part, "problem", f"{detail}: too old", install)
         else:
             yield Check(part, "ok", detail)
 
 
-def install_command(release: int) -> str:
-    """Names the packages of our extra, so that it works wherever this library itself was installed from."""
+def _requirements(release: int) -> list[str]:
+    """The packages of our extra. Naming them works wherever this library itself was installed from."""
     requirements = (text.partition(";") for text in metadata.requires("zarr_gpu") or ())
-    return _pip("install", *(name.strip() for name, _, marker in requirements if f'"cuda{release}"' in marker))
+    return [name.strip() for name, _, marker in requirements if f'"cuda{release}"' in marker]
+
+
+def _conda_command(part: str, release: int) -> str:
+    """As in environment.yml. pip's CuPy would overwrite conda's."""
+    if part == "nvCOMP":
+        return _pip("install", *(name for name in _requirements(release) if "nvcomp" in name))
+    packages = f"cupy>={_OLDEST_VERSIONS['CuPy']}", f"cuda-version={release}"
+    return shell_command(["conda", "install", "-p", sys.prefix, "-c", "conda-forge", *packages])
 
 
 def _pip(verb: str, *packages: str) -> str:
