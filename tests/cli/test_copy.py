@@ -78,7 +78,7 @@ def test_codecs_are_kept_or_replaced(cli, words, names, settings):
         (["new", "--compressor", "[1]"], "expected zstd"),
         (["new", "--compressor", '["mystery"]'], "mystery"),
         (["new", "--chunks", "3,3", "--shards", "4,4"], "divide"),
-        (["new", "--zarr-format", "2", "--shards", "auto"], "shard"),
+        (["new", "--zarr-format", "2", "--shards", "auto"], "no shards; use --zarr-format 3"),
         (["new", "--rank", "2", "--world-size", "2"], "rank"),
         (["new", "--device", "cuda:99"], "cuda"),
     ],
@@ -93,7 +93,10 @@ def test_a_mistake_changes_nothing(cli, words, text):
     assert contents(".") == before
 
 
-def test_an_interrupted_copy_is_finished_by_the_same_command(cli, monkeypatch):
+@pytest.fixture(params=[["new"], ["new", "--resume"], ["new.zip"], ["new", "--zarr-format", "2"]], ids=" ".join)
+def interrupted(request, cli, monkeypatch):
+    """The words of a copy of "g" that stopped after its first array."""
+
     def interrupt(done, total):
         if done:
             raise KeyboardInterrupt
@@ -104,10 +107,44 @@ def test_an_interrupted_copy_is_finished_by_the_same_command(cli, monkeypatch):
     with monkeypatch.context() as patch:
         real = copy.copy
         patch.setattr(copy, "copy", lambda *stores, **keywords: real(*stores, **keywords | {"progress": interrupt}))
-        assert cli("copy", "g", "new", "--resume").status == 130
-    assert cli("copy", "g", "new", "--resume").status == 0
+        assert cli("copy", "g", *request.param).status == 130
+    return [word for word in request.param if word != "--resume"]
+
+
+def assert_holds(target, values):
+    group = zarr.open_group(zarr.storage.ZipStore(target) if target.endswith(".zip") else target, mode="r")
+    assert dict(group.attrs) == {}
     for name in "abc":
-        np.testing.assert_array_equal(zarr.open_array(f"new/{name}")[...], VALUES)
+        np.testing.assert_array_equal(group[name][...], values)
+
+
+def test_an_interrupted_copy_is_known_as_such_and_can_be_finished(cli, interrupted):
+    assert [problem["kind"] for problem in cli("verify", interrupted[0], "--json").json["problems"]] == ["unfinished"]
+    result = cli("copy", "g", *interrupted)
+    assert (result.status, "--resume" in result.err) == (1, True)
+    assert cli("copy", "g", *interrupted, "--resume").status == 0
+    assert_holds(interrupted[0], VALUES)
+
+
+def test_overwriting_keeps_nothing_of_an_interrupted_copy(cli, interrupted):
+    for name in "abc":
+        zarr.open_array(f"g/{name}")[...] = VALUES + 1
+    assert cli("copy", "g", *interrupted, "--overwrite").status == 0
+    assert_holds(interrupted[0], VALUES + 1)
+
+
+def test_a_damaged_target_can_be_overwritten(cli):
+    write("a", VALUES)
+    write("b", VALUES + 1)
+    Path("b/zarr.json").write_text("{")
+    assert cli("copy", "a", "b", "--overwrite").status == 0
+    np.testing.assert_array_equal(zarr.open_array("b")[...], VALUES)
+
+
+def test_a_copy_into_a_v2_group_is_a_member_of_it(cli):
+    zarr.open_group("g", mode="w", zarr_format=2).create_array("a", data=VALUES)
+    assert cli("copy", "g/a", "g/b", "--compressor", "gzip").status == 0
+    np.testing.assert_array_equal(zarr.open_group("g")["b"][...], VALUES)
 
 
 def test_jobs_share_a_copy(cli):

@@ -130,7 +130,8 @@ def test_a_plane_of_petabytes_takes_little_memory(cli):
 
 def test_a_group_stands_for_its_largest_array(cli):
     root = zg.create_group("g")
-    root["small"], root["large"] = sample((2, 2)), sample((4, 5))
+    root["small"], root["large"] = sample((2, 2)), sample((4, 5), "uint8")
+    root["wide"], root["text"] = sample((3, 3), "int64"), sample((9, 9), "U2")
     result = cli("preview", "g", "p.png")
     assert "large" in result.err
     assert "5 x 4" in result.out

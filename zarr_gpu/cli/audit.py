@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from zarr_gpu.array import Array
-from zarr_gpu.cli.survey import Node, Survey
+from zarr_gpu.cli.survey import Node, Survey, is_unfinished
 from zarr_gpu.engine.inventory import stored_objects
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import MetadataError, ZarrError
@@ -34,6 +34,8 @@ def failure(path: str, error: Exception) -> Problem:
 def document_problems(survey: Survey) -> Iterator[Problem]:
     paths = sorted(survey.nodes)
     for path, node in survey.nodes.items():
+        if is_unfinished(node.metadata):
+            yield Problem(path, "unfinished", None, "a copy or map_blocks into it was interrupted, or is still running")
         if node.error:
             yield failure(path, node.error)
         elif node.array is None or not path:

@@ -55,9 +55,10 @@ def _gpu_facts(array: Array) -> Facts | None:
         return None
     if not Gpu.holds(array.dtype):
         return {"decodes": False, "chosen": False, "reason": "CuPy cannot hold this type, so reads give NumPy arrays"}
-    forced = large_read_route(array._opened, "device")
-    route = forced if forced.decoder is None else large_read_route(array._opened, "auto")
-    return {"decodes": forced.decoder is not None, "chosen": route.decoder is not None, "reason": route.reason}
+    route = large_read_route(array._opened, "auto")
+    forced = large_read_route(array._opened, "device") if route.decoder is None else route
+    reason = forced.reason if forced.decoder is None else route.reason
+    return {"decodes": forced.decoder is not None, "chosen": route.decoder is not None, "reason": reason}
 
 
 def storage_facts(array: Array, exact: bool, on_listed: Callable[[int], None]) -> Facts:

@@ -47,8 +47,9 @@ def large_read_route(stored: StoredArray, decode: str) -> Route:
     blocks = doublings(tuple(grid.shapes_of(np.zeros((1, len(shape)), np.int64))[0].tolist()), shape)
     block = [next(blocks), *takewhile(is_small, blocks)][-1]
     plan = plan_selection(numpy_index(tuple(map(slice, block)), shape), grid)
-    wished = replace(stored, options=replace(stored.options, decode=decode))
-    return choose_route(None, [Job(wished, plan, Target(np.broadcast_to(np.empty((), dtype), plan.shape)))])
+    if decode != stored.options.decode:
+        stored = replace(stored, options=replace(stored.options, decode=decode))
+    return choose_route(None, [Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype), plan.shape)))])
 
 
 class CropCost(NamedTuple):

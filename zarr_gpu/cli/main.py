@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -58,7 +59,12 @@ def _run(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         raise
     except _MISTAKES as error:
-        return _fail(as_json, type(error).__name__, str(error) or "out of memory", FAILED)
+        return _fail(as_json, type(error).__name__, _with_options(str(error)) or "out of memory", FAILED)
+
+
+def _with_options(message: str) -> str:
+    """The library's advice names keywords."""
+    return re.sub(r"\bzarr_format=(?=[23])", "--zarr-format ", message).replace("overwrite=True", "--overwrite")
 
 
 def _fail(as_json: bool, kind: str, message: str, status: int) -> int:
@@ -72,12 +78,13 @@ def _fail(as_json: bool, kind: str, message: str, status: int) -> int:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("zarr-gpu", description="Read and write Zarr in GPU memory.", epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=__version__)
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for found in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+    subparsers = parser.add_subparsers(title="commands", required=True)
+    names = [found.name for found in pkgutil.iter_modules(commands.__path__)]
+    for name in set(argv[:1]).intersection(names) or names:  # importing the others would only delay it
+        command = importlib.import_module(f"{commands.__name__}.{name}")
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(
-            found.name, help=summary, description=command.__doc__, epilog=_EXIT_CODES, allow_abbrev=False
+            name, help=summary, description=command.__doc__, epilog=_EXIT_CODES, allow_abbrev=False
         )
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print one JSON object, for an error too")

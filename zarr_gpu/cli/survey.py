@@ -13,6 +13,7 @@ from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_nodes, walk
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
+from zarr_gpu.imaging.journal import without_journal
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
@@ -40,6 +41,10 @@ def open_location(location: str, options: Mapping[str, Any], writable: bool = Fa
 
 def place_of(arguments: argparse.Namespace) -> Place:
     return Place(open_location(arguments.store, arguments.storage_option), normal_path(arguments.path))
+
+
+def is_unfinished(metadata: NodeMetadata) -> bool:
+    return len(without_journal(metadata.attributes)) < len(metadata.attributes)
 
 
 @dataclass(frozen=True)
@@ -137,11 +142,11 @@ def _hint(root: Place) -> str:
 
 
 def one_array(arguments: argparse.Namespace) -> Array:
-    """The array that was named, or the largest in the group that was."""
+    """The array that was named, or the one with the most numbers in the group that was."""
     root = place_of(arguments)
     nodes = Survey(root).nodes
     if arrays := [node.array for node in nodes.values() if node.array is not None]:
-        largest = max(arrays, key=lambda array: array.nbytes)
+        largest = max(arrays, key=lambda array: (array.dtype.kind not in "OSTU", array.size))
         if nodes[""].array is None and not arguments.json:
             output.note(f"taking {largest.path}, the largest array in this group; --path names another")
         return largest

@@ -86,23 +86,28 @@ def time_crops(array: Array, places: Table, crop: Shape, seconds: float) -> Timi
     return _time(array, read, takewhile(lambda count: _affordable(array, crop, count), counts), seconds)
 
 
+def timed(array: Array, read: Callable[[], Any]) -> tuple[Any, float]:
+    """The values, and the seconds until they are complete on the array's device."""
+    gpu, start = resolve(array.device), time.perf_counter()
+    values = read()
+    if gpu is not None:
+        gpu.synchronize()
+    return values, time.perf_counter() - start
+
+
 def _time(array: Array, read: Callable[[Size], Any], sizes: Iterable[Size], seconds: float) -> Timing:
     """The growing reads also warm up: they compile kernels, pin memory and open connections."""
-    gpu = resolve(array.device)
 
-    def timed(size: Size) -> Timing:
-        start = time.perf_counter()
-        values = read(size)
-        if gpu is not None:
-            gpu.synchronize()
-        return Timing(values.shape, 1, time.perf_counter() - start, values.nbytes)
+    def once(size: Size) -> Timing:
+        values, elapsed = timed(array, lambda: read(size))
+        return Timing(values.shape, 1, elapsed, values.nbytes)
 
     for size in sizes:
-        if all(timed(size).seconds > seconds * _READ_SHARE for _ in range(2)):  # once may be a compilation
+        if all(once(size).seconds > seconds * _READ_SHARE for _ in range(2)):  # once may be a compilation
             break
-    total = timed(size)
+    total = once(size)
     while total.seconds < seconds:
-        one = timed(size)
+        one = once(size)
         shape = max(total.shape, one.shape, key=math.prod)
         total = Timing(shape, total.reads + 1, total.seconds + one.seconds, total.nbytes + one.nbytes)
     return total

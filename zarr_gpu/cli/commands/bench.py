@@ -14,7 +14,7 @@ from zarr_gpu.cli.layouts import large_read_route
 from zarr_gpu.cli.output import DONE
 from zarr_gpu.cli.survey import one_array
 from zarr_gpu.cli.timing import Timing, check_crop, stored_places, time_blocks, time_crops
-from zarr_gpu.tables import Shape
+from zarr_gpu.tables import Shape, Table
 from zarr_gpu.threads import core_count
 
 # By rank; more axes than these have a length of 1.
@@ -67,7 +67,7 @@ def _routes(array: Array) -> tuple[list[Array], str | None]:
     return routes + [array.with_config({"decode": decode}) for decode in ("host", "device", "auto")], None
 
 
-def _rows(array: Array, places: Any, crop: Shape, seconds: float) -> Iterator[dict[str, Any]]:
+def _rows(array: Array, places: Table, crop: Shape, seconds: float) -> Iterator[dict[str, Any]]:
     def row(kind: str, timing: Timing) -> dict[str, Any]:
         return {
             "read": kind,

@@ -12,9 +12,14 @@ from zarr_gpu.array import Array
 from zarr_gpu.cli import output
 from zarr_gpu.cli.arguments import add_device, add_storage_options, add_store, json_value, lengths, whole_number
 from zarr_gpu.cli.output import DONE
-from zarr_gpu.cli.survey import open_location, place_of
-from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.cli.survey import is_unfinished, open_location, place_of
+from zarr_gpu.errors import MetadataError, NodeExistsError
+from zarr_gpu.hierarchy.creation import format_for
+from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
+from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.copying import copy
+from zarr_gpu.imaging.journal import Journal
+from zarr_gpu.metadata.model import Format
 
 _COMPRESSOR = re.compile(r"(zstd|gzip|blosc-(?:lz4|lz4hc|zstd))(?::(-?[0-9]{1,6}))?")
 _COMPRESSORS = "zstd, gzip, blosc-lz4, blosc-lz4hc or blosc-zstd, each with an optional :LEVEL; none; or JSON"
@@ -31,10 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shards", type=_shards, default=unset, metavar="SHAPE", help=text)
     parser.add_argument("--compressor", type=_compressors, default=unset, metavar="CODEC", help=_COMPRESSORS)
     parser.add_argument("--no-filters", action="store_true", help="drop the source's filters and serializer")
-    parser.add_argument("--zarr-format", type=int, choices=(2, 3), default=3, help="(default: %(default)s)")
+    parser.add_argument("--zarr-format", type=int, choices=(2, 3), help="(default: that of the group above, or 3)")
     parser.add_argument("--overwrite", action="store_true", help="replace an array or group at TARGET")
-    text = "record progress, so that the same command goes on after an interruption; give it the first time too"
-    parser.add_argument("--resume", action="store_true", help=text)
+    parser.add_argument("--resume", action="store_true", help="go on with this copy if it was interrupted")
     parser.add_argument("--rank", type=whole_number, default=0, metavar="N", help="this job's share, from 0")
     parser.add_argument("--world-size", type=whole_number, default=1, metavar="N", help="jobs that share the copy")
     add_device(parser)
@@ -64,27 +68,42 @@ def _compressors(text: str) -> Any:
     return {"name": name, "configuration": ({"cname": inner} if inner else {}) | level}
 
 
-def _layout(arguments: argparse.Namespace, is_array: bool) -> dict[str, Any]:
-    layout = {name: getattr(arguments, name) for name in ("chunks", "shards", "zarr_format") if name in arguments}
+def _layout(arguments: argparse.Namespace, is_array: bool, zarr_format: Format) -> dict[str, Any]:
+    layout = {name: getattr(arguments, name) for name in ("chunks", "shards") if name in arguments}
     if is_array:  # one length is for every axis
         layout |= {name: given[0] for name, given in layout.items() if isinstance(given, tuple) and len(given) == 1}
     if "compressor" in arguments:
         codecs = arguments.compressor
-        wants_checksum = isinstance(codecs, dict) and arguments.zarr_format == 3  # as a new array has by default
+        wants_checksum = isinstance(codecs, dict) and zarr_format == 3  # as a new array has by default
         layout["compressors"] = [codecs, "crc32c"] if wants_checksum else codecs
-    return layout | ({"filters": None, "serializer": "auto"} if arguments.no_filters else {})
+    if arguments.no_filters:
+        layout |= {"filters": None, "serializer": "auto"}
+    return layout | {"zarr_format": zarr_format}
+
+
+def _record_anew(target: Place, overwrite: bool) -> bool:
+    """The `resume` of a first run: it records its progress, but must not build on an earlier run's."""
+    try:
+        node = find_node(target, ZARR_FORMATS)
+    except MetadataError:  # a damaged target can be overwritten, but not asked for its records
+        return False
+    if node and is_unfinished(node):
+        if not overwrite:
+            raise NodeExistsError(f"{target.name} is unfinished; --resume goes on, and --overwrite starts anew")
+        Journal(target, node.zarr_format, "abandoned", 0, 1).begin(continues=False)
+    return node is None or overwrite
 
 
 def run(arguments: argparse.Namespace) -> int:
     origin = place_of(arguments)
     source = open_node(origin.store, path=origin.path, device=arguments.device)
-    target = open_location(arguments.target, arguments.target_option, writable=True)
+    target = Place(open_location(arguments.target, arguments.target_option, writable=True), "")
+    layout = _layout(arguments, isinstance(source, Array), format_for(target, arguments.zarr_format))
     manner = {name: getattr(arguments, name) for name in ("overwrite", "resume", "rank", "world_size")}
-    try:
-        with output.progress("copy") as advance:
-            copy(source, target, progress=advance, **manner, **_layout(arguments, isinstance(source, Array)))
-    except NodeExistsError as error:
-        raise NodeExistsError(str(error).replace("overwrite=True", "--overwrite")) from None
+    if arguments.world_size == 1 and not arguments.resume:
+        manner["resume"] = _record_anew(target, arguments.overwrite)
+    with output.progress("copy") as advance:
+        copy(source, target.store, progress=advance, **manner, **layout)
     share = f"share {arguments.rank} of " if arguments.world_size > 1 else ""
     document = {"source": origin.name, "target": target.name}
     output.show(arguments.json, document, [f"Copied {share}{origin.name} to {target.name}"])

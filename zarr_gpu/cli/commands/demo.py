@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from zarr_gpu.api.opening import open_array
 from zarr_gpu.array import Array
 from zarr_gpu.cli import output
 from zarr_gpu.cli.arguments import add_device
+from zarr_gpu.cli.timing import timed
 from zarr_gpu.errors import ZarrError
 
 SHAPE, SHARDS, CHUNKS = (256, 512, 512), (128, 256, 256), (32, 32, 64)
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             "route": array.explain(...).route,
             "bytes": volume.nbytes,
             "stored_bytes": sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()),
-            "bytes_per_second": volume.nbytes / _time_and_check(array.read, volume),
+            "bytes_per_second": volume.nbytes / _time_and_check(array, array.read, volume),
             "crops_per_second": CROP_COUNT / _time_crops(array, volume),
         }
     output.show(arguments.json, document, _lines(document))
@@ -67,15 +67,13 @@ def _volume() -> np.ndarray:
 def _time_crops(array: Array, volume: np.ndarray) -> float:
     origins = np.random.default_rng(1).integers(0, np.subtract(SHAPE, CROP) + 1, (CROP_COUNT, len(CROP)))
     expected = np.lib.stride_tricks.sliding_window_view(volume, CROP)[tuple(origins.T)]
-    return _time_and_check(lambda: array.read_boxes(origins, CROP, dtype="float32"), expected)
+    return _time_and_check(array, lambda: array.read_boxes(origins, CROP, dtype="float32"), expected)
 
 
-def _time_and_check(read: Callable[[], Any], expected: np.ndarray) -> float:
+def _time_and_check(array: Array, read: Callable[[], Any], expected: np.ndarray) -> float:
     """Times the second read: the first compiles kernels and pins memory."""
     read()
-    start = time.perf_counter()
-    values = read()
-    seconds = time.perf_counter() - start
+    values, seconds = timed(array, read)
     if not np.array_equal(values if isinstance(values, np.ndarray) else values.get(), expected):
         raise ZarrError("the values that were read differ from those that were written")
     return seconds

@@ -76,10 +76,11 @@ def test_ctrl_c_ends_quietly(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_reader_that_leaves_causes_no_traceback():
+def test_a_reader_that_leaves_while_lines_are_printed_causes_no_traceback(tmp_path):
+    zarr_gpu.create_group(tmp_path)
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-u", "-m", "zarr_gpu.cli", "demo"]
+    command = [sys.executable, "-u", "-m", "zarr_gpu.cli", "info", tmp_path]
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, timeout=600)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, "")
