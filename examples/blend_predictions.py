@@ -55,4 +55,6 @@ def predict(image, target, **keywords):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     predict(zg.open_array(sys.argv[1]), sys.argv[2], progress=True, resume=True)

@@ -7,6 +7,8 @@ from tempfile import TemporaryDirectory
 
 import zarr_gpu as zg
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 image = zg.ome.open(sys.argv[1])
 ndimage = import_module("scipy.ndimage" if image[0].device == "cpu" else "cupyx.scipy.ndimage")
 with TemporaryDirectory(dir=Path(sys.argv[2]).parent) as folder:
