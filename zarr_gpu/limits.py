@@ -1,5 +1,7 @@
 """Limits on input. What is past one is refused before memory is taken."""
 
+from typing import Any
+
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 # Consolidated metadata takes about 1 KiB a node, so this holds some 250,000 nodes.
@@ -18,3 +20,12 @@ MAX_VARIABLE_CHUNK_BYTES = 2 * GiB
 MAX_ITEM_BYTES = 64 * MiB
 # Groups within groups. Real hierarchies have under 10 levels, and each costs a round of requests.
 MAX_HIERARCHY_DEPTH = 256
+
+
+def byte_count(value: Any, least: int, what: str) -> int:
+    """A size that the user gave, perhaps as `4e9`."""
+    if not hasattr(value, "__int__") or value % 1:
+        raise TypeError(f"{what} must be a whole number of bytes, not {value!r}")
+    if value < least:
+        raise ValueError(f"{what} must be at least {least:,}, not {value}")
+    return int(value)

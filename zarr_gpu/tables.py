@@ -40,7 +40,7 @@ def expand(counts: Table) -> tuple[Table, Table]:
     return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
 
 
-def sort_rows(columns: Sequence[Table], count: int) -> tuple[Table, Flags]:
+def sort_rows(columns: Sequence[Values], count: int) -> tuple[Table, Flags]:
     """The stable order that sorts `count` rows of non-negative columns, and which sorted rows start a new value."""
     if count <= 1 or not len(columns):
         return (order := np.arange(count)), order == 0

@@ -1,9 +1,8 @@
 """Reading and writing by selection, for arrays and for lazy views of them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.limits import MiB
 from zarr_gpu.options import Options
 from zarr_gpu.plan.boxes import Boxes
-from zarr_gpu.plan.indexing import Indexer, block_index, numpy_index, outer_index, points_index
+from zarr_gpu.plan.indexing import Indexer, numpy_index, outer_index, points_index
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 
@@ -111,7 +110,12 @@ class Indexable:
         A shape shorter than the rank means the trailing axes. With `pad`, boxes may reach outside the array.
         """
         selection = self._selection or Selection.whole(self.shape)
-        boxes = Boxes.within(selection, _on_host(origins), shape, may_overhang=pad is not None)
+        try:
+            boxes = Boxes.within(selection, _on_host(origins), shape, may_overhang=pad is not None)
+        except (IndexError, ValueError) as error:
+            raise (IndexError if isinstance(error, IndexError) else ValueError)(
+                f"{self._stored.name}: {error}"
+            ) from None
         return prepare_boxes(self._stored, boxes, self._field, out, dtype, pad).run()
 
     def explain(self, selection: Any = ...) -> Explanation:
@@ -257,48 +261,6 @@ class LazyAccessor(Accessor):
     @property
     def vindex(self) -> "LazyAccessor":
         return LazyAccessor(self._source, points_index)
-
-
-def _getter(indexer: Callable[["WholeArray"], Indexer]) -> Callable[..., Any]:
-    def get(self: "WholeArray", selection: Any = ..., *, out: Any = None, fields: Field = None) -> Any:
-        return self._get(indexer(self), selection, _listed(fields), out)
-
-    return get
-
-
-def _setter(indexer: Callable[["WholeArray"], Indexer]) -> Callable[..., None]:
-    def assign(self: "WholeArray", selection: Any, value: Any, *, fields: Field = None) -> None:
-        self._set(indexer(self), selection, value, _listed(fields))
-
-    return assign
-
-
-def _listed(fields: Field | tuple[str, ...]) -> Field:
-    return list(fields) if isinstance(fields, tuple) else fields
-
-
-def _by_blocks(array: "WholeArray") -> Indexer:
-    return partial(block_index, grid=array._stored.metadata.grid)
-
-
-class WholeArray(Indexable):
-    """Adds what needs the array's own grid, and zarr-python's methods for each kind of selection."""
-
-    def __bool__(self) -> bool:
-        """True, as in zarr-python, so that `if group.get(name):` tells whether there is an array."""
-        return True
-
-    @property
-    def blocks(self) -> Accessor:
-        """Integers and slices count stored objects: shards, or chunks where there are none."""
-        return Accessor(self, _by_blocks(self))
-
-    get_basic_selection = get_mask_selection = _getter(lambda _: numpy_index)
-    set_basic_selection = set_mask_selection = _setter(lambda _: numpy_index)
-    get_orthogonal_selection, set_orthogonal_selection = _getter(lambda _: outer_index), _setter(lambda _: outer_index)
-    get_coordinate_selection = _getter(lambda _: points_index)
-    set_coordinate_selection = _setter(lambda _: points_index)
-    get_block_selection, set_block_selection = _getter(_by_blocks), _setter(_by_blocks)
 
 
 def read_many(reads: Iterable[tuple[Indexable, Any] | Indexable]) -> list[Any]:

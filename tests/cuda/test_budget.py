@@ -137,5 +137,5 @@ def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(gpu, em
 
 
 def test_a_budget_too_small_for_a_wave_is_refused(set_budget):
-    with pytest.raises(ValueError, match="at least 1,048,576 bytes, not 0"):
+    with pytest.raises(ValueError, match="pinned_bytes must be at least 1,048,576, not 0"):
         set_budget(pinned_bytes=0)

@@ -113,3 +113,11 @@ def test_a_pickled_cache_starts_empty(device, tmp_path):
     array[...]
     assert len(pickle.dumps(array)) < 5000
     assert_same(pickle.loads(pickle.dumps(array))[...], values, device)
+
+
+def test_its_size_may_be_written_as_a_float():
+    array = zg.create_array(None, data=np.arange(4), device="cpu")
+    assert array.cached(1e9)[...].tolist() == [0, 1, 2, 3]
+    for wrong in "1GB", 0.5, float("inf"):
+        with pytest.raises(TypeError, match="max_bytes must be a whole number of bytes"):
+            array.cached(wrong)

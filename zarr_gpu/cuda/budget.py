@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from zarr_gpu.cuda.arenas import roomy
 from zarr_gpu.cuda.startup import forked_after_start
 from zarr_gpu.cuda.workspace import Workspace
-from zarr_gpu.limits import GiB, MiB
+from zarr_gpu.limits import GiB, MiB, byte_count
 
 if TYPE_CHECKING:
     from zarr_gpu.cuda.devices import Gpu
@@ -213,13 +213,10 @@ def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | No
     The defaults are 2 GiB on the device and 512 MiB of pinned host memory. What is left out stays as it is.
     """
     global _limit
-    wanted = (
-        _limit[0] if device_bytes is None else operator.index(device_bytes),
-        _limit[1] if pinned_bytes is None else operator.index(pinned_bytes),
+    _limit = (
+        _limit[0] if device_bytes is None else byte_count(device_bytes, _SMALLEST_BUDGET, "device_bytes"),
+        _limit[1] if pinned_bytes is None else byte_count(pinned_bytes, _SMALLEST_BUDGET, "pinned_bytes"),
     )
-    if min(wanted) < _SMALLEST_BUDGET:
-        raise ValueError(f"a memory budget must be at least {_SMALLEST_BUDGET:,} bytes, not {min(wanted):,}")
-    _limit = wanted
     for lender in _usable_lenders():
         lender.trim()
 

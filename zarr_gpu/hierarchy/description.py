@@ -10,13 +10,13 @@ from zarr_gpu.codecs.registry import find_codec
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.reports import Report, byte_count, table
+from zarr_gpu.hierarchy.whole_array import WholeArray
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.metadata.model import ArrayMetadata
 from zarr_gpu.metadata.v3 import parse_codecs
 from zarr_gpu.tables import Shape
-from zarr_gpu.views import WholeArray
 
 
 class ArrayDescription(WholeArray):

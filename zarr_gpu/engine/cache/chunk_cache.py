@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.cache.shelf import Shelf
+from zarr_gpu.limits import byte_count
 from zarr_gpu.tables import Shape, Table
 from zarr_gpu.threads import PerProcess
 
@@ -32,9 +33,7 @@ class ChunkCache:
     def __init__(self, array_name: str, max_bytes: int, on: str) -> None:
         if on not in ("device", "host"):
             raise ValueError(f'on must be "device" or "host", not {on!r}')
-        if operator.index(max_bytes) < 0:
-            raise ValueError(f"max_bytes cannot be negative: {max_bytes}")
-        self.array_name, self.max_bytes, self.on = array_name, operator.index(max_bytes), on
+        self.array_name, self.max_bytes, self.on = array_name, byte_count(max_bytes, 0, "max_bytes"), on
         # By process too: a forked child must neither use nor free its parent's device memory.
         self._shelves: dict[tuple[int, Gpu | None], Shelf] = {}
 

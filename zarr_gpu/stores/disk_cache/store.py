@@ -1,7 +1,6 @@
 """The store itself: its settings, its origin's name, and all that it passes on."""
 
 import errno
-import operator
 import os
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from zarr_gpu.errors import ReadOnlyError
+from zarr_gpu.limits import byte_count
 from zarr_gpu.stores.base import ANY_VERSION, Answers, Reader, Requests, Store, Writer
 from zarr_gpu.stores.disk_cache.entries import Entries
 from zarr_gpu.stores.disk_cache.folder import Folder
@@ -43,8 +43,7 @@ class DiskCache(Store):
         label: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if (max_bytes := operator.index(max_bytes)) <= 0:
-            raise ValueError(f"max_bytes must be positive, not {max_bytes}")
+        max_bytes = byte_count(max_bytes, 1, "max_bytes")
         if not isinstance(immutable, bool):
             raise TypeError(f"immutable must be True or False, not {immutable!r}")
         if label is not None and not (isinstance(label, str) and label):
