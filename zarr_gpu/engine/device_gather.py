@@ -53,6 +53,7 @@ def prepare_gather(
     """Uploads the tables, and returns the function that gathers once the rows are known.
 
     Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is refused.
+    `shapes` has a row for each chunk, or one for all.
     """
     if not len(plan.row):
         return lambda rows: None
@@ -86,7 +87,7 @@ def scatter(work: Workspace, plan: Plan, values: Any, addresses: Table, shapes: 
 
 
 def _per_piece(shapes: Table, plan: Plan) -> Table:
-    return shapes[:1] if not shapes.strides[0] or (shapes == shapes[0]).all() else shapes[plan.row]
+    return shapes[:1] if len(shapes) == 1 or (shapes == shapes[0]).all() else shapes[plan.row]
 
 
 def _repeated(value: Values) -> tuple[int, ...]:

@@ -17,10 +17,12 @@ from zarr_gpu.engine.device_gather import fill_pieces, prepare_gather
 from zarr_gpu.engine.device_load import Turn, is_direct, is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
-from zarr_gpu.engine.sharing import outlets_of
+from zarr_gpu.engine.piece_table import Column
+from zarr_gpu.engine.sharing import SharedJob
+from zarr_gpu.engine.target import Target
 from zarr_gpu.engine.waves import Costs, run_waves
 from zarr_gpu.plan.pieces import Picks, Plan
-from zarr_gpu.tables import Table, Values, offsets_of
+from zarr_gpu.tables import Flags, Table, Values, offsets_of
 
 # A chunk's rows in the tables of the stages, and its alignment.
 _ROW_BYTES = 256
@@ -31,22 +33,25 @@ def _piece_bytes(plan: Plan) -> int:
     return 64 + 32 * len(plan.dims)
 
 
-def _table_bytes(plan: Plan) -> Table:
+def _table_bytes(plan: Plan) -> Column:
     """For each chunk."""
-    piece_bytes = np.full(len(plan.row), _piece_bytes(plan))
+    piece_bytes: Column = _piece_bytes(plan)
     for dim, kind in enumerate(plan.dims):
         if isinstance(kind, Picks):
-            piece_bytes += plan.count[:, dim] * 8 * (len(kind.axes) + 1)
+            piece_bytes = piece_bytes + plan.count[:, dim] * 8 * (len(kind.axes) + 1)
     if len(plan.row) > len(plan.chunks):
-        piece_bytes = np.add.reduceat(piece_bytes, plan.first_piece[:-1])
+        piece_bytes = np.add.reduceat(np.broadcast_to(piece_bytes, len(plan.row)), plan.first_piece[:-1])
     return piece_bytes + _ROW_BYTES
 
 
 def chunk_costs(job: Job, decoder: DeviceDecoder | None, loaded_bytes: Table) -> Costs:
     """`loaded_bytes` is what crosses the bus for each chunk."""
-    pinned_bytes = loaded_bytes.copy()
-    for outlet, rows in outlets_of(job):
-        pinned_bytes[rows] += _table_bytes(outlet.plan)
+    if isinstance(job, SharedJob):
+        pinned_bytes = loaded_bytes.copy()
+        for outlet, rows in job.outlets:
+            pinned_bytes[rows] += _table_bytes(outlet.plan)
+    else:
+        pinned_bytes = loaded_bytes + _table_bytes(job.plan)
     distinct_bytes = job.decoded_bytes[:1] if job.stored.layout.grid.is_regular else job.decoded_bytes
     scratch_bytes = 0 if decoder is None else decoder.scratch_bytes(distinct_bytes)
     return Costs(job.decoded_bytes, pinned_bytes + scratch_bytes, pinned_bytes)
@@ -58,8 +63,7 @@ class DeviceRead:
     def __init__(self, gpu: Gpu, decoder: DeviceDecoder | None, jobs: Sequence[Located]) -> None:
         jobs = sorted(jobs, key=is_on_device, reverse=True)
         self._gpu, self._decoder, self._jobs = gpu, decoder, jobs
-        counts = np.array([len(located.object) for located in jobs])
-        self._first_rows, self._row_count = offsets_of(counts), int(counts.sum())
+        self._first_rows = offsets_of(np.array([len(located.object) for located in jobs]))
         # A pool may hand out the result's memory while the caller's stream still uses it.
         self._allocated = gpu.mark()
         # One wave at a time has all the cores, which staggers the lanes. Slow stores want all lanes at once.
@@ -67,24 +71,22 @@ class DeviceRead:
         self._loading: Turn = nullcontext() if is_slow else threading.Lock()
 
     def run(self) -> None:
-        costs, units = self._costs()
-        bounds = np.append(units, self._row_count)
-        run_waves(self._gpu, costs, lambda work, begin, end: self._run_wave(work, *bounds[[begin, end]].tolist()))
+        costs = Costs.joined([self._costs(located) for located in self._jobs])
+        if not any(isinstance(located.within, Entries) for located in self._jobs):
+            return run_waves(self._gpu, costs, self._run_wave)
+        # No wave divides a shard that is fetched whole.
+        firsts = np.flatnonzero(np.concatenate([_opens_unit(located) for located in self._jobs]))
+        bounds = [*firsts.tolist(), len(costs.decoded_bytes)]
+        run_waves(self._gpu, costs.summed(firsts), lambda work, a, b: self._run_wave(work, bounds[a], bounds[b]))
 
-    def _costs(self) -> tuple[Costs, Table]:
-        """The costs of the units, and the first row of each. A unit is a chunk, or a shard that is fetched whole."""
-        columns, opens = [], []
-        for located in self._jobs:
-            job = located.job
-            loaded_bytes = job.decoded_bytes if self._decoder is None else located.room_bytes
-            costs = chunk_costs(job, self._decoder, loaded_bytes * (not is_on_device(located)))
-            unpinned_bytes = loaded_bytes * (self._decoder is not None and is_direct(located))
-            columns.append((costs.decoded_bytes, costs.device_bytes, costs.pinned_bytes - unpinned_bytes))
-            whole_shards = isinstance(located.within, Entries)
-            opens.append(located.opens_request if whole_shards else np.ones(len(located.object), bool))
-        units = np.flatnonzero(np.concatenate(opens))
-        table = np.concatenate(columns, axis=1)
-        return Costs(*(table if len(units) == self._row_count else np.add.reduceat(table, units, axis=1))), units
+    def _costs(self, located: Located) -> Costs:
+        job = located.job
+        if self._decoder is None:
+            return chunk_costs(job, None, job.decoded_bytes)
+        if is_on_device(located):
+            return chunk_costs(job, self._decoder, np.zeros_like(job.decoded_bytes))
+        costs = chunk_costs(job, self._decoder, located.room_bytes)
+        return costs._replace(pinned_bytes=costs.pinned_bytes - located.room_bytes) if is_direct(located) else costs
 
     def _parts(self, begin: int, end: int) -> list[Part]:
         low, high = self._first_rows.searchsorted([begin + 1, end]).tolist()
@@ -115,13 +117,27 @@ class DeviceRead:
                 _note_statuses(part, statuses[first_row : first_row + part.end - part.begin])
 
 
+def _opens_unit(located: Located) -> Flags:
+    return located.opens_request if isinstance(located.within, Entries) else np.ones(len(located.object), bool)
+
+
 def _prepare_gathers(work: Workspace, part: Part, first_row: int) -> Iterator[Callable[[Rows], None]]:
-    stored, shapes = part.located.job.stored, part.located.job.shapes[part.rows]
-    for job, rows in outlets_of(part.located.job):
+    stored, chunks = part.located.job.stored, part.located.job.plan.chunks[part.rows]
+    shapes = stored.layout.grid.shapes_of(chunks[:1] if stored.layout.grid.is_regular else chunks)
+    for plan, target in _plans_of(part):
+        yield prepare_gather(work, plan, shapes, stored.layout.chain, stored.metadata.fill, target, first_row)
+
+
+def _plans_of(part: Part) -> Iterator[tuple[Plan, Target]]:
+    """Their rows count from the part's first."""
+    job = part.located.job
+    if not isinstance(job, SharedJob):
+        yield job.plan.part(part.begin, part.end), job.target
+        return
+    for outlet, rows in job.outlets:
         begin, end = rows.searchsorted([part.begin, part.end]).tolist()
-        plan = job.plan.part(begin, end)
-        plan = replace(plan, row=rows[begin:end][plan.row] - part.begin)
-        yield prepare_gather(work, plan, shapes, stored.layout.chain, stored.metadata.fill, job.target, first_row)
+        plan = outlet.plan.part(begin, end)
+        yield replace(plan, row=rows[begin:end][plan.row] - part.begin), outlet.target
 
 
 def _note_statuses(part: Part, statuses: Values) -> None:

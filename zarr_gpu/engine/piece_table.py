@@ -7,7 +7,7 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.plan.pieces import Picks, Plan, Run
-from zarr_gpu.tables import Table, expand, offsets_of, sort_rows
+from zarr_gpu.tables import Flags, Table, expand, offsets_of, sort_rows
 
 # For one warp. 16 turns repay the search for its piece, and a wave still has several warps for each place on the GPU.
 TILE_GROUPS = 512
@@ -144,14 +144,18 @@ def _continues(inner: Dim, outer: Dim) -> bool:
     return (
         inner.plain
         and outer.plain
-        and bool(np.all(outer.target_stride == inner.count * inner.target_stride))
-        and bool(np.all(outer.source_stride == inner.count * inner.source_stride))
+        and _always(outer.target_stride == inner.count * inner.target_stride)
+        and _always(outer.source_stride == inner.count * inner.source_stride)
     )
+
+
+def _always(condition: Flags | bool) -> bool:
+    return condition if isinstance(condition, bool) else bool(condition.all())
 
 
 def is_grouped(moves: Moves, target_itemsize: int) -> bool:
     """Whether neighbours along the first dimension can be stored together."""
-    return moves.dims[0].plain and bool(np.all(moves.dims[0].target_stride == target_itemsize))
+    return moves.dims[0].plain and _always(moves.dims[0].target_stride == target_itemsize)
 
 
 def piece_table(moves: Moves, rows: Table, chunk_bytes: Column, group: int, target_itemsize: int) -> tuple[Table, int]:
@@ -162,20 +166,30 @@ def piece_table(moves: Moves, rows: Table, chunk_bytes: Column, group: int, targ
     table = np.empty((_ROW + len(columns), len(rows)), np.int64)
     for number, column in enumerate(columns, _ROW):
         table[number] = column
-    table = _halve_large_pieces(table)
-    counts = table[_PIECE_COLUMNS + _COUNT :: _DIM_COLUMNS]
-    table[_LINE_GROUPS] = (counts[0] + _lead(moves, table, group, target_itemsize) + group - 1) // group
-    table[_GROUPS] = table[_LINE_GROUPS] * counts[1:].prod(axis=0)
+    _count_groups(moves, table, group, target_itemsize)
+    if table[_GROUPS].max() > MAX_PIECE_ITEMS // group:
+        table = _halve_large_pieces(table)
+        _count_groups(moves, table, group, target_itemsize)
     tiles = (table[_GROUPS] + TILE_GROUPS - 1) // TILE_GROUPS
     table[_FIRST_TILE] = offsets_of(tiles)
     return table, int(tiles.sum())
 
 
+def _count_groups(moves: Moves, table: Table, group: int, itemsize: int) -> None:
+    line, *outer = table[_PIECE_COLUMNS + _COUNT :: _DIM_COLUMNS]
+    np.floor_divide(line + (_lead(moves, table, group, itemsize) + group - 1), group, out=table[_LINE_GROUPS])
+    table[_GROUPS] = table[_LINE_GROUPS]
+    for counts in outer:
+        table[_GROUPS] *= counts
+
+
 def _lead(moves: Moves, table: Table, group: int, itemsize: int) -> Column:
     """The most items by which a piece's lines start past an aligned target address."""
-    if group == 1 or any(dim.picked or np.any(dim.target_stride % (group * itemsize)) for dim in moves.dims[1:]):
+    if group == 1 or any(
+        dim.picked or not _always(dim.target_stride % (group * itemsize) == 0) for dim in moves.dims[1:]
+    ):
         return group - 1
-    return (table[_TARGET] // itemsize + table[_PIECE_COLUMNS + _FIRST]) % group
+    return (table[_TARGET] // itemsize + table[_PIECE_COLUMNS + _FIRST]) & (group - 1)  # a power of two
 
 
 def _halve_large_pieces(table: Table) -> Table:

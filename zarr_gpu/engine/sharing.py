@@ -32,10 +32,6 @@ class SharedJob(Job):
         return replace(self, plan=self.plan.take(rows), outlets=[each for each in outlets if len(each.rows)])
 
 
-def outlets_of(job: Job) -> Sequence[Outlet]:
-    return job.outlets if isinstance(job, SharedJob) else [Outlet(job, np.arange(len(job.plan.chunks)))]
-
-
 def share_chunks(jobs: Sequence[Job]) -> list[Job]:
     """Each of `jobs` has at least one chunk."""
     if len(jobs) < 2:

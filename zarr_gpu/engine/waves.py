@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,20 +22,28 @@ LANES = 3
 _FIXED_BYTES = 64 * KiB
 
 
-@dataclass(frozen=True, eq=False)
-class Costs:
+class Costs(NamedTuple):
     """A row per unit of work, which no wave divides."""
 
     decoded_bytes: Table
     device_bytes: Table
     pinned_bytes: Table
 
+    @staticmethod
+    def joined(parts: Sequence["Costs"]) -> "Costs":
+        return parts[0] if len(parts) == 1 else Costs(*np.concatenate(parts, axis=1))
+
+    def summed(self, firsts: Table) -> "Costs":
+        """For larger units, which start at these rows."""
+        return Costs(*(np.add.reduceat(column, firsts) for column in self))
+
     def weights(self, gpu: Gpu) -> Values:
         """Each unit's share of a full wave."""
         limits = _limits(gpu, int(self.device_bytes.sum()))
         device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in limits)
-        shares = self.decoded_bytes / WAVE_BYTES, self.device_bytes / device_bytes, self.pinned_bytes / pinned_bytes
-        return np.maximum.reduce(shares)
+        shares = self.decoded_bytes / WAVE_BYTES
+        np.maximum(shares, self.device_bytes / device_bytes, out=shares)
+        return np.maximum(shares, self.pinned_bytes / pinned_bytes, out=shares)
 
 
 def _limits(gpu: Gpu | None, device_bytes: int) -> budget.Sizes:
