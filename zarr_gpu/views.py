@@ -164,7 +164,7 @@ class Indexable:
     def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
         check_writable(stored := self._stored)
         check_in_place(stored)
-        if fields is None and not may_refuse_values(stored.metadata) and (mask := self._large_mask(indexer, key)):
+        if fields is None and not may_refuse_values(stored) and (mask := self._large_mask(indexer, key)):
             return mask.write(values)
         view = self._view(indexer, key, fields)
         if view._field is None and goes_in_blocks(stored, view._selection, values):

@@ -8,7 +8,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.values import assert_same
-from tests.writing.support import create, put_on
+from tests.writing.support import create, objects_in, put_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -79,3 +79,11 @@ def test_mapped_blocks_keep_subnormal_results(device):
     values = np.array([1e-40, -1e-44, 1.0])
     result = zg.map_blocks(lambda block: block, create(None, device, data=values, dtype="f8"), None, dtype="f4")
     assert_same(np.asarray(result), values.astype("f4"), "cpu")
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_true_is_stored_as_1_whatever_its_byte(device, tmp_path, on_device):
+    values = np.array([255, 0, 2, 1, 7, 0, 9], "u1").view(bool)
+    array = create(tmp_path, device, shape=8, chunks=4, dtype=bool, compressors=None)
+    array[:7] = put_on(device, values) if on_device else values
+    assert objects_in(tmp_path) == {"c/0": b"\1\0\1\1", "c/1": b"\1\0\1\0"}

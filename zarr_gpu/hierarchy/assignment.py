@@ -30,7 +30,7 @@ def goes_in_blocks(stored: StoredArray, selection: Selection, source: Any) -> bo
         tuple(source.shape) == selection.shape
         and is_strided(selection)
         and (given == wanted or {given.kind, wanted.kind} <= set("biufc"))
-        and not may_refuse_values(stored.metadata)
+        and not may_refuse_values(stored)
         and not is_same_node(place, Place(stored.store, stored.path))
     )
 

@@ -30,10 +30,10 @@ def occupied_boxes(source: StoredArray, tiling: Tiling) -> list[tuple[int, Box]]
 
 def _stored_objects(source: StoredArray) -> Iterator[Table]:
     document, has_document = source.prefix + file_of(source.metadata.format, "array"), False
-    listing = source.store.list_sizes(source.prefix)
+    listing = source.store.list_keys(source.prefix)
     while listed := list(itertools.islice(listing, BATCH_KEYS)):
-        has_document = has_document or any(key == document for key, _ in listed)
-        yield objects_among(source, listed).coordinates
+        has_document = has_document or document in listed
+        yield objects_among(source, listed)
     if not has_document:
         raise UnsupportedError(f"the listing of {source.name} lacks its document, so it may lack chunks too")
 

@@ -66,7 +66,7 @@ def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> 
             route(job, sink)
 
     job = make_job(stored, plan, stored.metadata.shape, whole_items)
-    if len(job.keys) > 1 and may_refuse_values(stored.metadata):
+    if len(job.keys) > 1 and may_refuse_values(stored):
         run(Rehearsal(stored.store))
     with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
         # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.

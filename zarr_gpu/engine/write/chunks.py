@@ -131,7 +131,10 @@ class ChunkEditor:
         return (self._encode_all(stack[kept]) if len(kept) else Encoded.of([])).spread(~empty)
 
     def _encode_all(self, stack: Values) -> Encoded:
-        encoded = Encoded.of([self._chain.encode(stack[at, ...]) for at in range(len(stack))])
+        if len(stack) == 1:
+            encoded = Encoded.of([self._chain.encode(stack[0, ...])])
+        else:
+            encoded = Encoded(*self._chain.encode_many(stack))
         if np.may_share_memory(encoded.data, stack):
             self._local.stack = None  # uncompressed: the caller keeps the memory
         return encoded

@@ -49,14 +49,14 @@ def _affected(stored: StoredArray, cut: Table) -> Iterator[Table]:
     grid = stored.metadata.grid
     counts = grid.counts(stored.metadata.shape)
     intact = np.where(cut == _UNCUT, counts, grid.chunks_at(np.minimum(cut, stored.metadata.shape)[None])[0]).tolist()
-    listing = stored.store.list_sizes(stored.prefix)
+    listing = stored.store.list_keys(stored.prefix)
     room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
     found: list[Table] = []
     while room > 0:
         listed = list(islice(listing, min(room, _BATCH)))
         if not listed:
             return iter(found)
-        objects = objects_among(stored, listed).coordinates
+        objects = objects_among(stored, listed)
         found.append(objects[(objects >= intact).any(axis=1)])
         room -= len(listed)
     return _enumerated(counts, intact)

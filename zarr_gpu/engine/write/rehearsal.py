@@ -3,25 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec
-from zarr_gpu.metadata.v3 import parse_codecs
+from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.stores.base import Buffer, Parts, Store, Upload, Writer
 
-_REFUSING_CODECS = ("cast_value", "scale_offset", "fixedscaleoffset", "zfp", "zfpy")
 
-
-def may_refuse_values(metadata: ArrayMetadata) -> bool:
+def may_refuse_values(stored: StoredArray) -> bool:
     """An array of objects takes anything, and only its codec finds out whether it can be stored."""
-    return metadata.dtype.kind == "O" or any(_refuses(codec, metadata) for codec in metadata.codecs)
-
-
-def _refuses(codec: CodecSpec, metadata: ArrayMetadata) -> bool:
-    name, settings = codec.name.removeprefix("numcodecs."), codec.configuration
-    if name == "sharding_indexed":
-        return any(_refuses(inner, metadata) for inner in parse_codecs(settings["codecs"]))
-    if name == "delta":  # differences of integers wrap around and back, unless they are narrowed
-        return metadata.dtype.kind in "fc" or settings.get("astype") not in (None, settings.get("dtype"))
-    return name in _REFUSING_CODECS
+    return stored.metadata.dtype.kind == "O" or stored.layout.chain.may_refuse_values
 
 
 class Rehearsal(Writer, Upload):

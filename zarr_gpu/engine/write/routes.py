@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from zarr_gpu.codecs.base import Codec
 from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.codecs.device.encoding import DeviceEncoder, device_encoder
@@ -66,7 +68,9 @@ def write_values(values: Any, job: Job, sink: Sink) -> None:
     encoder = _wanted_encoder(job, values, on_device)
     if encoder is not None and (gpu := resolve(job.stored.options.device)) is not None:
         gpu = gpu_of(values) if on_device else gpu
-        if _fits(gpu, maker := WaveMaker(job, values, encoder)):
+        # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
+        numbers = values.view(np.uint8) if values.dtype == job.stored.metadata.dtype == np.bool_ else values
+        if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
             return WaveWriter(gpu, maker, sink).run()
     is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > waves.WAVE_BYTES
     if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):

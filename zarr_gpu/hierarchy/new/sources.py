@@ -62,7 +62,7 @@ def storable(source: Any, stored: StoredArray) -> Any:
     """`source` in memory, as values that the type and the codecs of `stored`, which has its shape, will take."""
     whole = Selection.whole(stored.metadata.shape)
     values = assignable(source, stored.metadata.dtype, whole)
-    if may_refuse_values(stored.metadata):
+    if may_refuse_values(stored):
         write_selection(StoredArray(MemoryStore(), stored.path, stored.metadata, stored.options), whole, values)
     return values
 
