@@ -33,8 +33,10 @@ SLOW_BATCH_SHARE = 4
 BATCHES_PER_CORE = 4
 # Waking a thread takes about as long as decoding this much.
 THREAD_BYTES = 128 * KiB
-# Small chunks are decoded and gathered in groups that fit a core's cache, with no Python for each, if this many fit.
-GROUP_BYTES, LEAST_GROUP_CHUNKS = 1 * MiB, 8
+# Chunks up to this size are decoded and gathered in groups, with no Python for each. Larger ones gain nothing.
+SMALL_CHUNK_BYTES = 128 * KiB
+# A group stays in the processor's caches, and costs about as much to start as this many single chunks.
+GROUP_BYTES, LEAST_GROUP_CHUNKS = 2 * MiB, 8
 # Fewer threads work on chunks so large that all of them together would hold more.
 SCRATCH_BYTES = 2 * GiB
 # Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
@@ -140,10 +142,8 @@ class _Chunks(NamedTuple):
 
 def _group_size(job: Job) -> int:
     """How many of the job's chunks are decoded together."""
-    if not job.stored.layout.grid.is_regular or job.stored.metadata.dtype.hasobject:
-        return 1
-    count = GROUP_BYTES // job.largest_bytes()
-    return count if count >= LEAST_GROUP_CHUNKS else 1
+    are_alike = job.stored.layout.grid.is_regular and not job.stored.metadata.dtype.hasobject
+    return GROUP_BYTES // job.largest_bytes() if are_alike and job.largest_bytes() <= SMALL_CHUNK_BYTES else 1
 
 
 def _decode_groups(located: Located, chunks: _Chunks, sink: Sink, scratch: Bytes) -> None:
