@@ -47,6 +47,11 @@ def ranges(request):
     return lambda key: [(key, start, 1) for start in range(request.param)]
 
 
+@pytest.fixture(params=[0, 1, 40], ids=["whole", "few ranges", "a table"])
+def rows_of(request):
+    return lambda key: [(key, start, 1) for start in range(request.param)] or [whole(key)]
+
+
 def names_in(folder):
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 
@@ -84,6 +89,8 @@ def test_short_reads_and_writes_are_continued(store, monkeypatch):
     with store.writing() as writer:
         writer.replace("a", [b"abc", noise(100), b"de"])
     assert fetch(store, [whole("a")])[0] == [b"abc" + noise(100) + b"de"]
+    monkeypatch.setattr(files, "MAX_CALL_BYTES", 20)
+    assert store.read(["a"], LIMIT) == [b"abc" + noise(100) + b"de"]
 
 
 def test_offsets_past_4_gib(store, tmp_path):
@@ -123,28 +130,28 @@ def test_more_files_than_descriptors(store):
     ],
     ids=["folder", "dangling link", "dangling folder", "file as folder", "link loop", "pipe"],
 )
-def test_something_else_in_a_chunks_place_is_not_missing(store, tmp_path, ranges, key, make):
+def test_something_else_in_a_chunks_place_is_not_missing(store, tmp_path, rows_of, key, make):
     (tmp_path / "c").mkdir()
     make(tmp_path / "c/0")
     with pytest.raises(StoreError, match=key):
-        fetch(store, [*ranges("c/absent"), *ranges(key)])
+        fetch(store, [*rows_of("c/absent"), *rows_of(key)])
 
 
-def test_a_vanished_root_is_not_missing(tmp_path, ranges):
+def test_a_vanished_root_is_not_missing(tmp_path, rows_of):
     store = LocalStore(tmp_path / "gone")
     assert store.read(["zarr.json"], LIMIT) == [None]
     with pytest.raises(StoreError, match="folder is gone"):
-        fetch(store, ranges("c/0"))
+        fetch(store, rows_of("c/0"))
 
 
 @pytest.mark.parametrize(("call", "number"), [("open", errno.EACCES), ("preadv", errno.EIO), ("open", errno.EMFILE)])
-def test_system_errors_are_not_missing(store, monkeypatch, ranges, call, number):
+def test_system_errors_are_not_missing(store, monkeypatch, rows_of, call, number):
     put(store, {"a": bytes(50), "b": bytes(50)})
     monkeypatch.setattr(linux, "_take_queue", lambda: None)
     with monkeypatch.context() as patch:
         patch.setattr(os, call, failing(number))
         with pytest.raises(StoreError, match=f"/b: {os.strerror(number)}") as caught:
-            fetch(store, ranges("b"))
+            fetch(store, rows_of("b"))
     assert caught.value.errno == number
 
 
@@ -376,3 +383,23 @@ def test_deleting_a_tree_follows_no_link(tmp_path):
     store.delete_tree("")
     assert (os.listdir(store.root), names_in(tmp_path)) == ([], ["outside/kept"])
     assert fetch(store, [whole("a/c/0/0")])[0] == [MISSING]
+
+
+def test_whole_files_are_found_beside_absent_folders_and_through_links(tmp_path):
+    put(store := LocalStore(tmp_path), {"c/10/0": b"a", "c/2/1": b"b"})
+    (tmp_path / "c/2/2").symlink_to("1")
+    (tmp_path / "c/3").symlink_to("2")
+    keys = ["c/1/0", "c/1/1/0", "c/10/0", "c/2/0", "c/2/1", "c/2/2", "c/3/0", "c/3/2", "d/0"]
+    found, _ = fetch(store, [whole(key) for key in keys])
+    assert found == [MISSING, MISSING, b"a", MISSING, b"b", b"b", MISSING, b"b", MISSING]
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs Linux")
+@pytest.mark.parametrize("is_cold", [False, True])
+def test_reads_that_must_wait_for_the_disk_are_announced_together(tmp_path, monkeypatch, is_cold):
+    put(store := LocalStore(tmp_path), objects := {"a": noise(100), "b": noise(50)})
+    announced, rows = [], [("a", 0, 0), ("a", 5, 10), ("a", -4, 4), ("a", 90, 50), whole("b")]
+    monkeypatch.setattr(linux, "must_wait_for", lambda *_: is_cold)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, advice: announced.append((start, size)))
+    assert fetch(store, [*rows, whole("absent")])[0] == [*expected(objects, rows), MISSING]
+    assert announced == [(5, 10), (96, 4), (90, 10), (0, 50)] * is_cold

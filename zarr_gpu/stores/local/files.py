@@ -10,6 +10,7 @@ import numpy as np
 
 from zarr_gpu.errors import AccessDeniedError, StoreError
 from zarr_gpu.limits import GiB, KiB, MiB
+from zarr_gpu.stores.base import check_size
 from zarr_gpu.stores.local import linux
 from zarr_gpu.tables import Bytes, Table, expand, offsets_of, run_starts
 from zarr_gpu.threads import parallel_map
@@ -23,6 +24,7 @@ FEW_READS = 16
 # macOS refuses a read or write of 2 GiB.
 MAX_CALL_BYTES = 1 * GiB
 
+_OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # a named pipe would block
 # The kernel's file times move in ticks of up to 10 ms; some file systems keep only every second second.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_020_000_000
 
@@ -44,7 +46,8 @@ class OpenFile(NamedTuple):
     unsettled_ns: int  # how long other content could still get the same version
 
 
-def describe(descriptor: int) -> OpenFile:
+def facts_of(descriptor: int) -> tuple[int, int, int, int]:
+    """The other fields of its `OpenFile`."""
     now = time.time_ns()
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
@@ -52,11 +55,29 @@ def describe(descriptor: int) -> OpenFile:
     size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     tick = _TICK_NS if changed % 10_000_000 else _COARSE_TICK_NS
     version = hash((status.st_dev, status.st_ino, size, modified, changed)) or 1
-    return OpenFile(descriptor, size, modified, version, min(tick, max(0, changed + tick - now)))
+    return size, modified, version, 0 if changed + tick <= now else min(tick, changed + tick - now)
 
 
-def open_file(path: str) -> OpenFile:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would block
+def describe(descriptor: int) -> OpenFile:
+    return OpenFile(descriptor, *facts_of(descriptor))
+
+
+def open_descriptor(path: str) -> int | None:
+    """None if nothing has the name, not even a link to nothing. `absent_folder_of` checks the way there."""
+    try:
+        return os.open(path, _OPEN_FLAGS | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno == errno.ENOENT:
+            return None
+        if error.errno != errno.ELOOP:
+            raise
+    check_link(path)
+    return os.open(path, _OPEN_FLAGS)
+
+
+def open_file(path: str) -> OpenFile | None:
+    if (descriptor := open_descriptor(path)) is None:
+        return None
     try:
         return describe(descriptor)
     except BaseException:
@@ -64,25 +85,29 @@ def open_file(path: str) -> OpenFile:
         raise
 
 
-def confirm_absent(path: str, root: str, sound_folders: set[str]) -> None:
-    """Raises if `path` was not found for any reason but that it was never written or was deleted.
+def check_link(path: str) -> None:
+    if not os.path.exists(path) and os.path.islink(path):
+        raise OSError(errno.ENOENT, f"{path} is a link to nothing")
 
-    `root`, unless empty, has to exist. `sound_folders` remembers what has been looked at.
+
+def absent_folder_of(path: str, root: str, sound_folders: set[str]) -> str | None:
+    """The outermost one above a file that was not found, with its slash. Raises if a link to nothing is the cause.
+
+    `root`, unless empty, has to exist. `sound_folders` remembers the folders that do.
     """
-    walked = []
-    while path not in sound_folders:
+    absent, folder = None, path.rpartition("/")[0]
+    while folder and folder not in sound_folders:
         try:
-            is_link = stat.S_ISLNK(os.lstat(path).st_mode)
+            is_link = stat.S_ISLNK(os.lstat(folder).st_mode)
         except FileNotFoundError:
-            if path == root:
+            if folder == root:
                 raise OSError(errno.ENOENT, "the store's folder is gone") from None
-            path = os.path.dirname(path)
-            walked.append(path)
+            absent, folder = f"{folder}/", folder.rpartition("/")[0]
             continue
-        if is_link and not os.path.exists(path):
-            raise OSError(errno.ENOENT, f"{path} is a link to nothing") from None
-        break
-    sound_folders.update(walked)
+        if is_link:
+            check_link(folder)
+        sound_folders.add(folder)
+    return absent
 
 
 def read_into(descriptor: int, start: int, target: Bytes, threads: int = 1) -> None:
@@ -98,9 +123,14 @@ def read_into(descriptor: int, start: int, target: Bytes, threads: int = 1) -> N
         done += count
 
 
-def read_whole(file: OpenFile) -> Bytes:
-    data = np.empty(file.size, np.uint8)
-    read_into(file.descriptor, 0, data)
+def read_whole(descriptor: int, key: str, limit_bytes: int) -> bytes:
+    size = facts_of(descriptor)[0]
+    check_size(key, size, limit_bytes)
+    data = os.pread(descriptor, min(size, MAX_CALL_BYTES), 0)
+    if len(data) < size:
+        rest = np.empty(size - len(data), np.uint8)
+        read_into(descriptor, len(data), rest)
+        data += rest.data
     return data
 
 

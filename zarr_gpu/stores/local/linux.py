@@ -117,6 +117,16 @@ def link_unnamed(descriptor: int, path: str) -> None:
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
 
 
+def must_wait_for(descriptor: int, position: int) -> bool:
+    """Whether this byte has yet to come from the disk. False where that cannot be told."""
+    try:
+        if hasattr(os, "RWF_NOWAIT"):
+            os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
 def is_open_elsewhere(descriptor: int) -> bool:
     """Whether anything else has the file open, which is when a lease is refused. False where that cannot be told."""
     if sys.platform != "linux":

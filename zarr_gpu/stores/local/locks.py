@@ -52,7 +52,7 @@ class _Descriptors:
                 os.close(descriptor)
 
 
-_descriptors = _Descriptors()
+lock_descriptors = _Descriptors()
 
 
 class Held(NamedTuple):
@@ -74,7 +74,7 @@ def _acquire(path: str, wait: bool) -> Held | None:
     flags = os.O_RDONLY  # replacing a file takes no right to write to it
     while True:
         try:
-            descriptor = _descriptors.open(path, flags)
+            descriptor = lock_descriptors.open(path, flags)
         except FileNotFoundError:
             return None
         try:
@@ -86,9 +86,9 @@ def _acquire(path: str, wait: bool) -> Held | None:
             if number == errno.EBADF and flags == os.O_RDONLY:
                 flags = os.O_RDWR  # NFS locks only what is open for writing
             elif number not in (errno.ENOENT, errno.ESTALE):
-                _descriptors.close(descriptor)
+                lock_descriptors.close(descriptor)
                 raise
-        _descriptors.close(descriptor)
+        lock_descriptors.close(descriptor)
 
 
 @contextmanager
@@ -102,4 +102,4 @@ def locked(path: str, wait: bool = True) -> Iterator[Held | None]:
         yield held
     finally:
         if held:
-            _descriptors.close(held.descriptor)
+            lock_descriptors.close(held.descriptor)

@@ -9,7 +9,7 @@ import os
 import struct
 from contextlib import suppress
 
-from zarr_gpu.stores.local.locks import _descriptors
+from zarr_gpu.stores.local.locks import lock_descriptors
 
 # struct flock: type, whence, start, length, pid.
 _LOCK = struct.Struct("hhqqi4x")
@@ -22,7 +22,7 @@ class FolderMarks:
         self._descriptor = -1
         if hasattr(fcntl, "F_OFD_SETLK"):
             with suppress(OSError):
-                self._descriptor = _descriptors.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                self._descriptor = lock_descriptors.open(folder, os.O_RDONLY | os.O_DIRECTORY)
 
     def set(self, mark: int) -> None:
         self._call("F_OFD_SETLK", fcntl.F_RDLCK, mark)
@@ -38,4 +38,4 @@ class FolderMarks:
         return fcntl.F_UNLCK
 
     def close(self) -> None:
-        _descriptors.close(self._descriptor)
+        lock_descriptors.close(self._descriptor)

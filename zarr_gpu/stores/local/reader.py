@@ -13,12 +13,16 @@ from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, 
 from zarr_gpu.stores.filling import Copy, Filling
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local.ahead import look_ahead
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
+from zarr_gpu.stores.local.wholes import fetch_wholes
 from zarr_gpu.tables import Bytes, offsets_of
 from zarr_gpu.threads import PerProcess, parallel_map
 
 # Files that one fetch has open at once, beyond those that its snapshot holds.
 _PASSING_FILES = 32
+# A look ahead costs as much as one more row.
+_FEW_ROWS = 4
 # However high the limit on descriptors, no more are held.
 _MAX_HELD_FILES = 4096
 
@@ -56,28 +60,23 @@ class LocalReader(Reader):
 
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
-        if len(requests.object) > len(requests.keys) + FEW_READS and requests.size.min() != WHOLE:
+        keys, rows = requests.keys, len(requests.object)
+        row_bytes = look_ahead(self._root, requests) if rows > (1 if threads > 1 else _FEW_ROWS) else None
+        if rows > len(keys) + FEW_READS and requests.size.min() != WHOLE:
             return self._fetch_table(requests, buffer, threads)
+        if row_bytes is not None and row_bytes < SHORT_READ_BYTES:
+            threads = 1
+        is_plain = threads <= 1 and requests.version is None and not self._held and rows == len(keys)
+        if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
+            return fetch_wholes(self._root, requests, buffer, self._sound_folders)
         filling = Filling(requests, buffer)
-        keys = requests.keys
         if threads <= 1 or len(keys) <= 1:
             for index, key in enumerate(keys):
                 self._fetch_key(key, index, filling, threads)
-            return filling.answers()
-        row_bytes = self._typical_row_bytes(requests, buffer)
-        if row_bytes < SHORT_READ_BYTES:
-            threads = 2 if len(keys) > 4 * FEW_READS else 1
-        each = -(-threads // len(keys))
-        parallel_map(lambda index: self._fetch_key(keys[index], index, filling, each), range(len(keys)), threads)
+        else:
+            each = -(-threads // len(keys))
+            parallel_map(lambda index: self._fetch_key(keys[index], index, filling, each), range(len(keys)), threads)
         return filling.answers()
-
-    def _typical_row_bytes(self, requests: Requests, buffer: Bytes) -> int:
-        if requests.size[0] != WHOLE:
-            return int(requests.size.sum()) // len(requests.size)
-        try:
-            return os.stat(f"{self._root}/{requests.keys[len(requests.keys) // 2]}").st_size
-        except OSError:  # reported when it is opened
-            return len(buffer) // len(requests.keys)
 
     def _open(self, key: str, ranged: bool, expected: int) -> tuple[OpenFile | None, bool]:
         """The file, and whether the caller has to close it."""
@@ -88,10 +87,8 @@ class LocalReader(Reader):
                 file = self._held[key] = now
             return file, False
         path = f"{self._root}/{key}"
-        try:
-            file = files.open_file(path)
-        except FileNotFoundError:
-            files.confirm_absent(path, self._root, self._sound_folders)
+        if (file := files.open_file(path)) is None:
+            files.absent_folder_of(path, self._root, self._sound_folders)
             return None, False
         if not (ranged and self._holding):
             return file, True

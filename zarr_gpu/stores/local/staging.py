@@ -164,6 +164,8 @@ class StagedFile:
 
     def publish(self, guard: Guard | None) -> None:
         """Takes the name, in turn with other writers."""
+        if guard is None and self.publish_new():
+            return
         while True:
             with locked(self.path) as held:
                 if guard:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from zarr_gpu.limits import KiB
-from zarr_gpu.stores.base import Answers, Reader, Requests, Store, Writer, check_size
+from zarr_gpu.stores.base import Answers, Reader, Requests, Store, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.reader import LocalReader
@@ -56,16 +56,13 @@ class LocalStore(Store):
         """Unlike a chunk, a document is looked for where there may be no store, or under a stray file."""
         path = f"{self._root}/{key}"
         try:
-            try:
-                file = files.open_file(path)
-            except FileNotFoundError:
-                files.confirm_absent(path, "", sound_folders)
+            if (descriptor := files.open_descriptor(path)) is None:
+                files.absent_folder_of(path, "", sound_folders)
                 return None
             try:
-                check_size(key, file.size, limit_bytes)
-                return files.read_whole(file).tobytes()
+                return files.read_whole(descriptor, key, limit_bytes)
             finally:
-                os.close(file.descriptor)
+                os.close(descriptor)
         except OSError as error:
             if error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG):
                 return None

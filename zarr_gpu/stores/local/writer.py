@@ -2,10 +2,10 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, check_size
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.locks import Held, locked
@@ -17,14 +17,18 @@ from zarr_gpu.threads import parallel_map
 _SYNC_THREADS = 16
 
 
-@contextmanager
-def reporting(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:  # one of ours, or the caller's own
-            raise
-        raise files.failure(path, error) from None
+class reporting:
+    """Turns the system's errors into ours. A generator would take as long as one of the calls within."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno is not None:  # else it is one of ours, or the caller's own
+            raise files.failure(self._path, error) from None
 
 
 def sync_folders(folders: set[str]) -> None:
@@ -74,7 +78,8 @@ class LocalWriter(UploadingWriter):
                     if held:
                         self._rewrite(path, change(_read_held(key, held, limit_bytes)))
                         return
-                files.confirm_absent(path, "", set())
+                files.check_link(path)
+                files.absent_folder_of(path, "", set())
                 if (parts := change(None)) is None or self.create(key, parts):
                     return
 
@@ -98,21 +103,22 @@ class LocalWriter(UploadingWriter):
             os.unlink(path)
         self.changed_folders.add(os.path.dirname(path))
 
-    @contextmanager
-    def _staged(self, path: str, parts: Parts) -> Iterator[StagedFile]:
-        with closing(StagedFile(path, self.changed_folders)) as staged:
+    def _staged(self, path: str, parts: Parts) -> "closing[StagedFile]":
+        staged = StagedFile(path, self.changed_folders)
+        try:
             self.write_at(staged.descriptor, parts, 0)
             staged.flush(self.durable)
-            self.changed_folders.add(staged.folder)
-            yield staged
+        except BaseException:
+            staged.close()
+            raise
+        self.changed_folders.add(staged.folder)
+        return closing(staged)
 
 
 def _read_held(key: str, held: Held, limit_bytes: int) -> Buffer:
     if not held.exclusive:
         raise OSError(errno.ENOLCK, "changing part of a file needs locks; mount the file system with flock support")
-    file = files.describe(held.descriptor)
-    check_size(key, file.size, limit_bytes)
-    return files.read_whole(file).data
+    return files.read_whole(held.descriptor, key, limit_bytes)
 
 
 class _LocalUpload(Upload):

@@ -67,6 +67,12 @@ def _stat_reference(filesystem: Any, path: str) -> Stat | None:
     return Stat(int(type(filesystem).info(filesystem, path)["size"]))
 
 
+def _stat_in_memory(filesystem: Any, path: str) -> Stat | None:
+    """`info` would look at every other file first."""
+    file = filesystem.store.get(filesystem._strip_protocol(path))
+    return None if file is None else Stat(file.size, digest(file.size, file.created))
+
+
 def _stat_cached(filesystem: Any, path: str) -> Stat:
     """Of the copy, which this makes. fsspec keeps a download that failed, and takes any failure for absence."""
     try:
@@ -158,6 +164,8 @@ class FileSystemStore(ForeignStore):
         with self._at(key) as (filesystem, path):
             if _is(filesystem, "ReferenceFileSystem"):
                 return _stat_reference(filesystem, path)
+            if type(filesystem).__name__ == "MemoryFileSystem":
+                return _stat_in_memory(filesystem, path)
             with _unless_absent():
                 return (
                     _stat_cached(filesystem, path) if _is(filesystem, "CachingFileSystem") else _stat(filesystem, path)
