@@ -136,3 +136,13 @@ def test_a_small_shard_that_is_padded_is_read_and_one_that_is_damaged_is_named(t
             shard.write_bytes(damaged)
             with pytest.raises(CorruptChunkError, match="shard c/1/1"):
                 array[:]
+
+
+def test_a_long_read_takes_a_few_requests_for_each_core(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
+    zarr.create_array(tmp_path, shape=(128, 1 << 20), dtype="u1", chunks=(1, 1 << 18), shards=(64, 1 << 20))[:] = 1
+    with serve(tmp_path) as server:
+        array = zarr_gpu.open_array(server.url, device="cpu")
+        server.requests.clear()
+        assert array[:].all()
+    assert len(server.requests) <= 10  # with the two indexes

@@ -17,9 +17,11 @@ import zarr
 
 import zarr_gpu
 from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, noise, put, whole
+from tests.stores.http_server import serve
 from zarr_gpu.errors import CorruptChunkError, StoreError, ZarrError
 from zarr_gpu.stores import ZipStore
 from zarr_gpu.stores.base import CHANGED, NO_ROOM
+from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.stores.zip import format
 
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
@@ -223,6 +225,15 @@ def test_another_kind_of_file_is_neither_read_nor_overwritten(path):
         with pytest.raises(StoreError, match="not a sound zip file"):
             use(ZipStore(path))
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"precious", [path.name])
+
+
+def test_a_remote_entry_that_is_read_whole_costs_one_request_unless_its_header_is_longer(path):
+    padded = zipfile.ZipInfo("padded")
+    padded.extra = struct.pack("<2H3x", 0xD935, 3)
+    make_zip(path, {"a": b"1", padded: b"2", "z": b"3"})
+    with serve(path.parent) as server, open_store(f"{server.url}/{path.name}").snapshot() as reader:
+        assert fetch(reader, [whole("a"), whole("padded"), whole("z")])[0] == [b"1", b"2", b"3"]
+        assert len(server.requests) == 1 + 1 + 3  # the directory, one header, the entries
 
 
 def test_a_damaged_entry_fails_its_checksum(path):

@@ -64,9 +64,12 @@ class MemoryStore(Store):
         return children(list(self.objects), prefix)
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for key in list(self.objects):
-            if key.startswith(prefix) and (value := self.objects.get(key)) is not None:
+        for key in self.list_keys(prefix):
+            if (value := self.objects.get(key)) is not None:
                 yield key, len(_as_bytes(value))
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        return iter([key for key in list(self.objects) if key.startswith(prefix)])
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         writable = isinstance(self.objects, MutableMapping)

@@ -7,7 +7,7 @@ import io
 import struct
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
@@ -90,6 +90,13 @@ def directory_bytes(headers: Collection[bytes], offset: int, comment: bytes = b"
         large += struct.pack("<4sIQI", b"PK\6\7", 0, offset + size, 1)
     count, size, offset = min(count, 0xFFFF), min(size, _IN_ZIP64), min(offset, _IN_ZIP64)
     return joined + large + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, offset, len(comment)) + comment
+
+
+def evident_data_offset(name: str, entry: Entry, record_offsets: Container[int]) -> int | None:
+    """Where an entry's bytes start, if the next record leaves its local header room for nothing but the name."""
+    start = entry.offset + LOCAL_HEADER.size + len(name)
+    is_plain = name.isascii() and not entry.flags & _ENCRYPTED
+    return start if is_plain and start + entry.stored_size in record_offsets else None
 
 
 def data_offset(name: str, entry: Entry, header: Buffer) -> int:

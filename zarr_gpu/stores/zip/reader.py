@@ -1,8 +1,10 @@
 """Reading entries through ranges of the object that holds the zip file."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -31,9 +33,22 @@ class _ReplacedError(Exception):
 @dataclass(eq=False)
 class Directory:
     entries: dict[str, Entry]
+    offset: int  # its own, where the entries end
     version: int
     settled: bool
-    data_offsets: dict[str, int] = field(default_factory=dict)
+    data_offsets: dict[str, int] = field(default_factory=dict)  # as their local headers state them
+
+    @cached_property
+    def record_offsets(self) -> set[int]:
+        return {self.offset, *(entry.offset for entry in self.entries.values())}
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.entries)
+
+    def names_under(self, prefix: str) -> list[str]:
+        names, length = self._sorted_names, len(prefix)
+        return names[bisect_left(names, prefix) : bisect_right(names, prefix, key=lambda name: name[:length])]
 
 
 class DirectoryCache:
@@ -98,8 +113,8 @@ class ZipReader(Reader):
                 else self._read(version, start, count)
             )
 
-        entries = format.read_directory(self._name, size, read)[0]
-        self._cache.last = directory = Directory(entries, version, bool(answers.settled[0]))
+        entries, offset, _ = format.read_directory(self._name, size, read)
+        self._cache.last = directory = Directory(entries, offset, version, bool(answers.settled[0]))
         return directory
 
     def with_directory(self, use: Callable[[Directory], T]) -> T | None:
@@ -124,27 +139,37 @@ class ZipReader(Reader):
             found = {name: directory.entries[name] for key in keys if (name := self._prefix + key) in directory.entries}
             for name, entry in found.items():
                 check_size(name, entry.size, limit_bytes)
-            self._locate(directory, list(found))
+            starts = self._locate(directory, dict.fromkeys(found, True))
             values = parallel_map(
-                lambda name: b"".join(self._expand(directory, name)), list(found), self._concurrency or 1
+                lambda name: b"".join(self._expand(directory, name, starts[name])), list(found), self._concurrency or 1
             )
             contents = dict(zip(found, values, strict=True))
             return [contents.get(self._prefix + key) for key in keys]
 
         return self.with_directory(read) or [None] * len(keys)
 
-    def _locate(self, directory: Directory, names: Sequence[str]) -> None:
-        if names := [name for name in names if name in directory.entries and name not in directory.data_offsets]:
-            headers = np.empty((len(names), LOCAL_HEADER.size), np.uint8)
-            starts = [directory.entries[name].offset for name in names]
-            self._read_into(directory.version, starts, [LOCAL_HEADER.size] * len(names), headers.reshape(-1), 1)
-            for name, header in zip(names, headers, strict=True):
-                directory.data_offsets[name] = format.data_offset(
-                    f"{self._name}/{name}", directory.entries[name], header
-                )
+    def _locate(self, directory: Directory, is_whole: Mapping[str, bool]) -> dict[str, int]:
+        """Where the bytes of each entry start. A header costs a request, which a checksum makes needless for most."""
+        starts, unknown = {}, []
+        for name, will_be_checked in is_whole.items():
+            start = directory.data_offsets.get(name)
+            if start is None and will_be_checked:
+                start = format.evident_data_offset(name, directory.entries[name], directory.record_offsets)
+            if start is None:
+                unknown.append(name)
+            else:
+                starts[name] = start
+        if unknown:
+            headers = np.empty((len(unknown), LOCAL_HEADER.size), np.uint8)
+            offsets = [directory.entries[name].offset for name in unknown]
+            self._read_into(directory.version, offsets, [LOCAL_HEADER.size] * len(unknown), headers.reshape(-1), 1)
+            for name, header in zip(unknown, headers, strict=True):
+                start = format.data_offset(f"{self._name}/{name}", directory.entries[name], header)
+                starts[name] = directory.data_offsets[name] = start
+        return starts
 
-    def _expand(self, directory: Directory, name: str) -> Iterator[bytes]:
-        entry, start = directory.entries[name], directory.data_offsets[name]
+    def _expand(self, directory: Directory, name: str, start: int) -> Iterator[bytes]:
+        entry = directory.entries[name]
         if entry.size > MAX_CHUNK_BYTES:
             raise StoreError(f"{self._name}/{name} expands to {entry.size} bytes; the limit is {MAX_CHUNK_BYTES}")
         end = start + entry.stored_size
@@ -156,8 +181,9 @@ class ZipReader(Reader):
     def _fetch(self, directory: Directory, requests: Requests, buffer: Bytes, threads: int) -> Answers:
         filling = Filling(requests, buffer)
         names = [self._prefix + key for key in requests.keys]
-        self._locate(directory, names)
         entries = [directory.entries.get(name) for name in names]
+        is_whole = {name: not filling.is_ranged(index) for index, name in enumerate(names) if entries[index]}
+        data_offsets = self._locate(directory, is_whole)
 
         def place(index: int, entry: Entry) -> list[Copy]:
             copies = filling.found(index, entry.size, hash(entry) or 1, settled=True)
@@ -170,7 +196,7 @@ class ZipReader(Reader):
                 filling.missing(index)
             elif entry.method == STORED:
                 for start, target in place(index, entry):
-                    starts.append(directory.data_offsets[name] + start)
+                    starts.append(data_offsets[name] + start)
                     sizes.append(len(target))
                     if len(target) == entry.size:
                         whole.append((f"{self._name}/{name}", entry, target))
@@ -180,10 +206,10 @@ class ZipReader(Reader):
         parallel_map(lambda row: format.check_entry(*row[:2], len(row[2]), format.checksum(row[2])), whole, checkers)
         # An entry that claims to be empty has nothing to copy, but is checked like any other.
         compressed = [
-            (names[index], copies)
+            (self._expand(directory, names[index], data_offsets[names[index]]), copies)
             for index, entry in enumerate(entries)
             if entry and entry.method != STORED and ((copies := place(index, entry)) or not entry.size)
         ]
         expanders = max(threads, self._concurrency)
-        parallel_map(lambda row: copy_from_stream(self._expand(directory, row[0]), row[1]), compressed, expanders)
+        parallel_map(lambda row: copy_from_stream(*row), compressed, expanders)
         return filling.answers()

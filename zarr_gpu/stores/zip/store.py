@@ -10,8 +10,7 @@ from zarr_gpu.errors import ReadOnlyError
 from zarr_gpu.stores.base import Answers, Requests, Store, Writer
 from zarr_gpu.stores.keys import check_prefix, children
 from zarr_gpu.stores.local import LocalStore
-from zarr_gpu.stores.zip.format import Entry
-from zarr_gpu.stores.zip.reader import DirectoryCache, ZipReader
+from zarr_gpu.stores.zip.reader import Directory, DirectoryCache, ZipReader
 from zarr_gpu.stores.zip.writer import Archive, ZipWriter, archive_at, written_directory
 from zarr_gpu.tables import Bytes
 
@@ -86,19 +85,22 @@ class ZipStore(Store):
         with self.snapshot() as reader:
             return reader.read(keys, limit_bytes)
 
-    def _entries(self) -> dict[str, Entry]:
+    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
+        return children(self._sizes_under(prefix), self._prefix + prefix)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for name, size in self._sizes_under(prefix).items():
+            if not name.endswith("/"):
+                yield name[len(self._prefix) :], size
+
+    def _sizes_under(self, prefix: str) -> dict[str, int]:
+        def sizes(directory: Directory) -> dict[str, int]:
+            return {name: directory.entries[name].size for name in directory.names_under(self._prefix + prefix)}
+
         if self._lacks_folder():
             return {}
         with self.snapshot() as reader:
-            return reader.with_directory(lambda directory: directory.entries) or {}
-
-    def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
-        return children(self._entries(), self._prefix + prefix)
-
-    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for name, entry in self._entries().items():
-            if name.startswith(self._prefix + prefix) and not name.endswith("/"):
-                yield name[len(self._prefix) :], entry.size
+            return reader.with_directory(sizes) or {}
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         if not isinstance(self._source, LocalStore):

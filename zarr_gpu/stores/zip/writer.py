@@ -171,7 +171,8 @@ class Change:
             self._staged.publish_over(exclusive=True)
         else:
             os.rename(source, self._path)
-        kept.directory = Directory(dict(draft.entries), files.describe(published.descriptor).version, settled=True)
+        version = files.describe(published.descriptor).version
+        kept.directory = Directory(dict(draft.entries), draft.end, version, settled=True)
 
     def _link_spare(self) -> bool:
         try:
