@@ -67,7 +67,8 @@ _LAZY = {
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        hint = "; options such as device= are keywords of the call that opens or creates" if name == "config" else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
     module = import_module(f"{__name__}.{_LAZY[name]}")
     return module if name == "ome" else getattr(module, name)
 

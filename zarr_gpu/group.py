@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.deletions import deletion_count
 from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
@@ -79,25 +79,29 @@ class Group(Handle):
             return self._catalog.walk(self._place, max_depth)
         return walk(self._place, self.zarr_format, max_depth)
 
-    def _stored_array(self, place: Place, node: NodeMetadata) -> StoredArray:
-        stored = stored_array(place, node, self._options)
-        if self._catalog:
-            stored.last_look.deletions = self._catalog.deletions
-        return stored
+    def _deletions(self) -> int:
+        """To be taken before a member's document is read."""
+        return self._catalog.deletions if self._catalog else deletion_count()
 
-    def _open(self, place: Place, node: NodeMetadata) -> "Array | Group":
+    def _open(self, place: Place, node: NodeMetadata, deletions: int) -> Any:
         if node.node_type == "array":
-            return Array(self._stored_array(place, node))
+            return Array(stored_array(place, node, self._options, deletions))
         return Group(place, node, self._options, self._catalog)
+
+    def _members(self, max_depth: int | None, node_type: str | None = None) -> Iterator[tuple[str, Any]]:
+        deletions, child = self._deletions(), self._place.child
+        for path, node in self._walk(max_depth).items():
+            if node_type in (None, node.node_type):
+                yield path, self._open(child(path), node, deletions)
 
     def get(self, path: str, default: Any = None) -> Any:
         """The member at `path`, which may lie several levels down, or else `default`."""
-        place = self._place.child(normal_path(path))
+        place, deletions = self._place.child(normal_path(path)), self._deletions()
         if (node := self._find(place)) is None:
             return default
-        if node.node_type == "array":
-            return Array(with_codecs_checked(self._stored_array(place, node)))
-        return self._open(place, node)
+        if isinstance(member := self._open(place, node, deletions), Array):
+            with_codecs_checked(member._opened)
+        return member
 
     def __getitem__(self, path: str) -> "Array | Group":
         member: Array | Group | None = self.get(path)
@@ -133,21 +137,20 @@ class Group(Handle):
 
     def members(self, max_depth: int | None = 0) -> "tuple[tuple[str, Array | Group], ...]":
         """Each member's path from here, and the member. Depth 0 is the direct members, and None all."""
-        return tuple((path, self._open(self._place.child(path), node)) for path, node in self._walk(max_depth).items())
+        return tuple(self._members(max_depth))
 
     def keys(self) -> Iterator[str]:
         return iter(self)
 
-    def _of_type(self, node_type: str) -> Nodes:
-        return {name: node for name, node in self._walk(0).items() if node.node_type == node_type}
+    def _of_type(self, node_type: str) -> list[str]:
+        return [name for name, node in self._walk(0).items() if node.node_type == node_type]
 
     def array_keys(self) -> Iterator[str]:
         return iter(self._of_type("array"))
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """The direct members that are arrays, with their names."""
-        for name, node in self._of_type("array").items():
-            yield name, Array(self._stored_array(self._place.child(name), node))
+        return self._members(0, "array")
 
     def array_values(self) -> Iterator[Array]:
         return (array for _, array in self.arrays())
@@ -157,8 +160,7 @@ class Group(Handle):
 
     def groups(self) -> "Iterator[tuple[str, Group]]":
         """The direct members that are groups, with their names."""
-        for name, node in self._of_type("group").items():
-            yield name, Group(self._place.child(name), node, self._options, self._catalog)
+        return self._members(0, "group")
 
     def group_values(self) -> "Iterator[Group]":
         return (group for _, group in self.groups())

@@ -8,6 +8,7 @@ import zarr
 import zarr_gpu
 from tests.hierarchy.helpers import CountingStore, contents, together
 from tests.metadata.documents import V2, V3, store_of
+from zarr_gpu.hierarchy.consolidation import refreshing_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 
@@ -39,6 +40,21 @@ def test_both_libraries_read_either_ones_copy(tmp_path, zarr_format, library):
     library.consolidate_metadata(tmp_path)
     assert summary(zarr_gpu.open_consolidated(tmp_path)) == expected
     assert_copies_are_current(tmp_path)
+
+
+def test_changes_made_together_refresh_each_copy_at_the_end(tmp_path, zarr_format):
+    build(zarr_gpu, tmp_path, zarr_format)
+    for folder in (tmp_path / "g", tmp_path):
+        zarr_gpu.consolidate_metadata(folder)
+    before, root = summary(zarr_gpu.open_consolidated(tmp_path)), zarr_gpu.open_group(tmp_path, "r+")
+    with refreshing_once(durable=False):
+        root["g/h/b"].resize((1, 1))
+        del root["g/h"]
+        root.create_array("g/h/i/d", data=[1])
+        root["g/c"].append([1])
+        root["a"].attrs["unit"] = "km"
+        assert summary(zarr_gpu.open_consolidated(tmp_path)) == before
+    assert_copies_are_current(tmp_path, tmp_path / "g")
 
 
 def test_a_hierarchy_opens_in_one_request(zarr_format):

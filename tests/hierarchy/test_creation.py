@@ -130,7 +130,8 @@ def test_rectilinear_arrays_grow_and_zarr_python_reads_them(tmp_path, layout):
         {"zarr_format": 4},
         {"compressors": "nonsense"},
         {"compressors": named("zstd", level="high")},
-        {"compressors": numcodecs.Pickle(), "zarr_format": 2},
+        {"compressors": {"id": "pickle"}, "zarr_format": 2},
+        {"compressors": {"name": "zstd", "level": 9}},
         {"compressors": 3},
         {"filters": ["zstd"]},
         {"compressor": "zstd", "compressors": "gzip"},
@@ -178,6 +179,14 @@ def test_names_cannot_escape_the_store_or_shadow_its_files(tmp_path, name):
     with pytest.raises(ValueError, match=r"name|path"):
         group.create_array(name, data=VALUES, overwrite=True)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["...", "__zarr", "g/__zarr_x/a"])
+def test_names_that_v3_reserves_are_refused(name):
+    with pytest.raises(ValueError, match="reserves"):
+        zarr_gpu.create_group(objects := {}, path=name)
+    assert not objects
+    assert zarr_gpu.create_group(objects, path=name, zarr_format=2).path == name
 
 
 def test_an_absolute_name_stays_inside_the_store(tmp_path):

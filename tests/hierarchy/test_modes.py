@@ -21,6 +21,15 @@ def test_only_an_explicit_mode_creates(tmp_path, function, keywords):
     assert contents(tmp_path) == {}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "hint"),
+    [((), {"shape": 3}, 'mode="a"'), (("r+",), {}, r"mode='r\+'"), (("a/zarr.json",), {}, "give the folder")],
+)
+def test_a_likely_mistake_in_opening_gets_a_hint(tmp_path, arguments, keywords, hint):
+    with pytest.raises(zarr_gpu.NodeNotFoundError, match=hint):
+        zarr_gpu.open_array(tmp_path, *arguments, **keywords)
+
+
 def test_opening_is_read_only_by_default(tmp_path, zarr_format):
     zarr.create_array(tmp_path, name="a", data=VALUES, zarr_format=zarr_format)
     before, group = contents(tmp_path), zarr_gpu.open(tmp_path)

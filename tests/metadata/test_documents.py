@@ -137,6 +137,14 @@ def test_a_missing_field_is_named(field):
         {"chunk_key_encoding": "novel"},
         {"storage_transformers": [{"name": "novel"}]},
         {"codecs": [*V3["codecs"], "novel"]},
+        {"codecs": [V3["codecs"][0] | {"novel": 1}]},
+        {"data_type": named("int16", novel=1)},
+        {"data_type": named("numpy.datetime64", unit="s", scale_factor=1, novel=1)},
+        {"data_type": named("struct", fields=[{"name": "a", "data_type": "int16", "novel": 1}])},
+        {"chunk_grid": named("regular", chunk_shape=[2], novel=[1])},
+        {"chunk_grid": named("rectilinear", kind="inline", chunk_shapes=[2], novel=[1])},
+        {"chunk_key_encoding": named("default", novel=".")},
+        {"chunk_key_encoding": {"name": "default", "novel": "."}},
     ],
     ids=str,
 )
@@ -145,9 +153,13 @@ def test_an_extension_that_must_be_understood_is_refused_by_name(fields):
         open_v3(**fields)
 
 
-def test_a_group_is_refused_for_a_field_that_must_be_understood():
-    with pytest.raises(UnsupportedError, match="novel"):
-        zarr_gpu.open_group(store_of({"zarr.json": {"zarr_format": 3, "node_type": "group", "novel": {}}}))
+@pytest.mark.parametrize(("field", "value"), [("novel", {}), ("consolidated_metadata", {"kind": "remote"})])
+def test_a_group_is_refused_for_a_field_that_must_be_understood(field, value):
+    group = {"zarr_format": 3, "node_type": "group", "consolidated_metadata": None}
+    with pytest.raises(UnsupportedError, match=field):
+        zarr_gpu.open_group(store_of({"zarr.json": group | {field: value}}))
+    optional = group | {field: value | {"must_understand": False}}
+    assert list(zarr_gpu.open_group(store_of({"zarr.json": optional, "a/zarr.json": V3}))) == ["a"]
 
 
 def test_records_of_objects_are_refused():

@@ -5,16 +5,17 @@ something is there; "w" creates, in place of an array or group that is there. On
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, cast
 
 from zarr_gpu.api.creating import WRITABLE, create_group, place_in, refuse_unknown
 from zarr_gpu.api.shortcuts import create
 from zarr_gpu.array import Array
+from zarr_gpu.engine.deletions import deletion_count
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.consolidation import consolidate
+from zarr_gpu.hierarchy.deletion import ZARR_FILES
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new.array import KEYWORDS
 from zarr_gpu.hierarchy.new.sources import empty_like
@@ -26,6 +27,7 @@ from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
 from zarr_gpu.options import Options
 
 _MODES = ("r", "r+", "a", "w", "w-")
+_READ_ONLY = Options()
 _ARRAY_KEYWORDS = KEYWORDS | {"codecs", "chunk_shape"}
 _GROUP_KEYWORDS = {"attributes", "overwrite"}
 
@@ -128,7 +130,7 @@ def _open(
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     if zarr_format not in (None, *ALL_FORMATS):
         raise ValueError(f'zarr_format must be 2, 3 or "n5", not {zarr_format!r}')
-    options = take_options(keywords, replace(WRITABLE, read_only=mode == "r"))
+    options = take_options(keywords, _READ_ONLY if mode == "r" else WRITABLE)
     allowed = _GROUP_KEYWORDS if kind == "group" else _ARRAY_KEYWORDS
     refuse_unknown(dict.fromkeys(keywords.keys() - allowed), f"open_{kind}" if kind else "open")
     if keywords.pop("overwrite", False) and mode != "w":
@@ -137,9 +139,9 @@ def _open(
     if mode in ("r", "r+", "a"):
         try:
             return _existing(kind, place, zarr_format, options, use_consolidated)
-        except NodeNotFoundError:
+        except NodeNotFoundError as error:
             if mode != "a" or use_consolidated:
-                raise
+                raise NodeNotFoundError(f"{error}{_hint(place, mode, keywords)}") from None
     keywords |= {"path": place.path, "zarr_format": zarr_format, "overwrite": mode == "w", **vars(options)}
     del keywords["read_only"]
     try:
@@ -150,6 +152,15 @@ def _open(
         if mode != "a" or not _is_kind(_find(place, zarr_format, options, False)[0], kind):
             raise
     return _existing(kind, place, zarr_format, options, False)  # another writer was quicker
+
+
+def _hint(place: Place, mode: str, keywords: Mapping[str, Any]) -> str:
+    """For the likeliest mistakes in a call that has found nothing."""
+    if place.path in _MODES:
+        return f"; to give a mode, write mode={place.path!r}"
+    if (file := place.name.rpartition("/")[2]) in ZARR_FILES:
+        return f"; give the folder that holds {file}"
+    return f'; mode {mode!r} creates nothing, and mode="a" does' if keywords and mode != "a" else ""
 
 
 def _is_kind(node: NodeMetadata | None, kind: str | None) -> bool:
@@ -169,6 +180,7 @@ def _find(
 def _existing(
     kind: str | None, place: Place, zarr_format: Format | None, options: Options, use_consolidated: bool | str | None
 ) -> Array | Group:
+    deletions = deletion_count()
     node, catalog = _find(place, zarr_format, options, use_consolidated)
     if node is None:
         version = f"v{zarr_format} " if zarr_format in (2, 3) else ""
@@ -179,7 +191,7 @@ def _existing(
         found = "an array; open it with open_array" if kind == "group" else "a group; open it with open_group"
         raise NodeNotFoundError(f"{place.name} is {found}")
     if node.node_type == "array":
-        return Array(with_codecs_checked(stored_array(place, node, options)))
+        return Array(with_codecs_checked(stored_array(place, node, options, deletions)))
     if use_consolidated and catalog is None:
         raise NodeNotFoundError(f"{place.name} has no consolidated metadata; consolidate_metadata writes it")
     return Group(place, node, options, catalog if options.read_only else None)

@@ -1,13 +1,13 @@
 """Opens a node, and looks its members up in consolidated metadata where that may be used."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from zarr_gpu.engine.deletions import deletion_count
 from zarr_gpu.hierarchy.nodes import find_node
-from zarr_gpu.hierarchy.place import Place, join
-from zarr_gpu.metadata import consolidated
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.metadata import consolidated, v3
 from zarr_gpu.metadata.consolidated import Nodes
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
@@ -20,50 +20,50 @@ class Catalog:
 
     root: Place
     nodes: Nodes
-    deletions: int = field(default_factory=deletion_count)  # of this process, when it was read
+    deletions: int  # of this process, before it was read
 
     def find(self, place: Place) -> NodeMetadata | None:
         return self.nodes.get(place.relative_to(self.root))
 
     def walk(self, group: Place, max_depth: int | None) -> Nodes:
         """As `nodes.walk`."""
-        start = group.relative_to(self.root)
+        start = len(prefix := group.prefix[len(self.root.prefix) :])
         found: Nodes = {}
-        parents, depth = [""], 0
+        parents, depth = [prefix.removesuffix("/")], 0
         while parents and (max_depth is None or depth <= max_depth):
-            paths = [join(parent, name) for parent in parents for name in self._members.get(join(start, parent), ())]
-            found |= {path: self.nodes[join(start, path)] for path in paths}
-            parents, depth = [path for path in paths if found[path].node_type == "group"], depth + 1
+            level = {path: self.nodes[path] for parent in parents for path in self._members.get(parent, ())}
+            found |= {path[start:]: node for path, node in level.items()} if start else level
+            parents, depth = [path for path, node in level.items() if node.node_type == "group"], depth + 1
         return found
 
     @cached_property
     def _members(self) -> dict[str, list[str]]:
         members: dict[str, list[str]] = {}
         for path in sorted(filter(None, self.nodes)):
-            parent, _, name = path.rpartition("/")
-            members.setdefault(parent, []).append(name)
+            members.setdefault(path.rpartition("/")[0], []).append(path)
         return members
 
 
 def find_with_catalog(
     place: Place, formats: Sequence[Format], v2_file: str = V2_CONSOLIDATED_FILE
 ) -> tuple[NodeMetadata | None, Catalog | None]:
+    deletions = deletion_count()
     for zarr_format in formats:
-        catalog = _v2_catalog(place, v2_file) if zarr_format == 2 else None
+        catalog = _v2_catalog(place, v2_file, deletions) if zarr_format == 2 else None
         root = catalog.nodes.get("") if catalog else None
         # An array's own document is as quick to read as a copy, and never stale.
         node = root if root and root.node_type == "group" else find_node(place, [zarr_format])
         if node is None:
             continue
-        if zarr_format == 3 and node.node_type == "group" and consolidated.has_v3_copy(node.document):
+        if zarr_format == 3 and node.node_type == "group" and v3.has_copy(node.document):
             with naming(f"{place.name}/{V3_FILE}"):
-                catalog = Catalog(place, consolidated.parse_v3(node.document))
+                catalog = Catalog(place, consolidated.parse_v3(node.document), deletions)
         return node, catalog
     return None, None
 
 
-def _v2_catalog(place: Place, file: str) -> Catalog | None:
+def _v2_catalog(place: Place, file: str, deletions: int) -> Catalog | None:
     if (document := place.read(file)) is None:
         return None
     with naming(f"{place.name}/{file}"):
-        return Catalog(place, consolidated.parse_v2(document))
+        return Catalog(place, consolidated.parse_v2(document), deletions)

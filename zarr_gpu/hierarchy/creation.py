@@ -1,5 +1,6 @@
 """Puts a new node in a store. Everything that can refuse it is checked before anything changes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,12 +12,14 @@ from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, find_nodes, from_t
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH, MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document, as_object
-from zarr_gpu.metadata.json_text import dump_document, to_json
+from zarr_gpu.metadata.json_text import dump_on_one_line, to_json
 from zarr_gpu.metadata.model import ArrayMetadata, Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ATTRIBUTES_FILE, file_of, parse_array
 
 # What file systems allow. It holds for every store, so that a hierarchy can be copied to a disk.
 _MAX_NAME_BYTES = 255
+# The specification reserves all that starts with "__", but xarray stores an array without a name under such a one.
+_RESERVED_IN_V3 = re.compile(r"\.+|__zarr.*", re.DOTALL)
 
 
 def group_node(zarr_format: Format, given_attributes: Mapping[str, Any] | None) -> NodeMetadata:
@@ -37,9 +40,9 @@ def format_for(place: Place, zarr_format: Format | None) -> Format:
 
 def create_node(place: Place, node: NodeMetadata, overwrite: bool, durable: bool) -> None:
     """Of several that create a node at once without `overwrite`, at most one succeeds."""
-    _check_names(place)
+    _check_names(place, node.zarr_format)
     for document in (node.document, node.attributes):
-        dump_document(document, place.name)
+        dump_on_one_line(document, place.name)
     with turn(place.store, place.path, to_delete=overwrite):
         parents = _missing_parents(place)
         old = _room_for(place, node, overwrite)
@@ -51,13 +54,15 @@ def create_node(place: Place, node: NodeMetadata, overwrite: bool, durable: bool
             _claim(place, node, durable)
 
 
-def _check_names(place: Place) -> None:
+def _check_names(place: Place, zarr_format: Format) -> None:
     names = place.path.split("/")
     if len(names) > MAX_HIERARCHY_DEPTH:
         raise ValueError(f"a path has {len(names)} parts; the limit is {MAX_HIERARCHY_DEPTH}")
     for name in names:
         if name in (*ZARR_FILES, N5_FILE):
             raise ValueError(f"{name!r} is the name of a metadata file, so it cannot name an array or a group")
+        if zarr_format == 3 and _RESERVED_IN_V3.fullmatch(name):
+            raise ValueError(f'{name!r} cannot name a node: Zarr v3 reserves "__zarr..." and names of periods alone')
         if len(name.encode()) > _MAX_NAME_BYTES:
             raise ValueError(f"the name {name[:40]!r}... is longer than the limit of {_MAX_NAME_BYTES} bytes")
 
@@ -77,17 +82,16 @@ def _room_for(place: Place, node: NodeMetadata, overwrite: bool) -> Contents | N
         if not overwrite:
             raise _exists(place)
     elif overwrite:
-        if first := next(iter(place.store.list_sizes(place.prefix)), None):
-            raise NodeExistsError(
-                f"{place.name} is no Zarr array or group, and is not overwritten: it holds {first[0]!r}"
-            )
+        if first := next(iter(place.store.list_keys(place.prefix)), None):
+            raise NodeExistsError(f"{place.name} is no Zarr array or group, and is not overwritten: it holds {first!r}")
         return None
     if node.node_type == "group":
         return survey(place) if overwrite else None
     contents = survey(place)
     if contents.documents and not overwrite:
         raise _exists(place)
-    _check_no_clash(place, parse_array(node, place.name), contents.foreign)
+    if contents.foreign:
+        _check_no_clash(place, parse_array(node, place.name), contents.foreign)
     return contents if overwrite else None
 
 

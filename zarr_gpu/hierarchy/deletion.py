@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import compress, filterfalse, groupby
 
 from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.deletions import note_deletion
@@ -21,7 +23,7 @@ from zarr_gpu.metadata.parse import (
 )
 from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.stores.local import LocalStore
-from zarr_gpu.threads import core_count, parallel_map
+from zarr_gpu.threads import parallel_map
 
 NODE_FILES = (V3_FILE, V2_ARRAY_FILE, V2_GROUP_FILE)
 ZARR_FILES = (*NODE_FILES, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE)
@@ -45,59 +47,70 @@ class Contents:
     def delete(self, durable: bool) -> None:
         """Documents go last and the outermost at the very end, so what an interruption leaves can be deleted again."""
         note_deletion(self.place.name)  # for the reads that are under way
-        kept = {folder for key in self.foreign for folder in _folders_of(key)}
+        kept = _folders_above(self.foreign)
         with changing(self.place.name):
-            self._delete(self.chunks, kept | {folder for key in self.documents for folder in _folders_of(key)}, durable)
-        inner = [key for key in self.documents if "/" in key]
-        self._delete(inner, kept | {""}, durable)
+            self._delete(self.chunks, kept | _folders_above(self.documents), durable)
+        self._delete([key for key in self.documents if "/" in key], kept | {""}, durable)
         self._delete([key for key in self.documents if key in ZARR_FILES and key not in NODE_FILES], {""}, durable)
         self._delete([key for key in self.documents if key in NODE_FILES], kept, durable)
         note_deletion(self.place.name)  # for the handles that were opened meanwhile
 
     def _delete(self, keys: list[str], kept_folders: set[str], durable: bool) -> None:
-        """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""
+        """On a disk, takes whole folders where nothing stays. A link to a folder goes, and what it leads to stays."""
         store, prefix = self.place.store, self.place.prefix
-        kept_folders = {folder for folder in kept_folders if not self._is_link(folder)}
-        owners = [next((folder for folder in _folders_of(key) if folder not in kept_folders), None) for key in keys]
-        for folder in sorted({folder for folder in owners if folder is not None}):
-            store.delete_tree(prefix + folder, durable)
-        if single := [prefix + key for key, folder in zip(keys, owners, strict=True) if folder is None]:
-            with store.writing(durable) as writer:
-                parallel_map(lambda key: writer.replace(key, None), single, store.concurrency or core_count())
+        if keys and isinstance(store.uncached, LocalStore):
+            stays = cache(lambda folder: folder in kept_folders and not os.path.islink(self._on_disk(folder)))
+            trees = {folder: next(filterfalse(stays, _line_to(folder)), None) for folder in set(map(_folder_of, keys))}
+            for tree in sorted({tree for tree in trees.values() if tree is not None}):
+                store.delete_tree(prefix + tree, durable)
+            keys = [key for key in keys if trees[_folder_of(key)] is None] if None in trees.values() else []
+        if keys:
+            store.delete([prefix + key for key in keys], durable)
 
-    def _is_link(self, folder: str) -> bool:
-        store = self.place.store.uncached
-        return isinstance(store, LocalStore) and os.path.islink(store.root / self.place.path / folder)
+    def _on_disk(self, folder: str) -> str:
+        return f"{self.place.store.uncached.name}/{self.place.prefix}{folder}".rstrip("/")
 
 
-def _folders_of(key: str) -> Iterator[str]:
-    """The prefixes of a key, from the empty one."""
+def _folder_of(key: str) -> str:
+    """Empty, or with a slash at its end."""
+    return key[: key.rfind("/") + 1]
+
+
+def _line_to(folder: str) -> Iterator[str]:
+    """The folders from the empty one down to this."""
     yield ""
-    for slash in re.finditer("/", key):
-        yield key[: slash.end()]
+    for slash in re.finditer("/", folder):
+        yield folder[: slash.end()]
+
+
+def _folders_above(keys: list[str]) -> set[str]:
+    return {above for folder in set(map(_folder_of, keys)) for above in _line_to(folder)}
 
 
 def survey(place: Place) -> Contents:
-    keys = [key[len(place.prefix) :] for key, _ in place.store.list_sizes(place.prefix)]
+    skipped = len(place.prefix)
+    keys = [key[skipped:] for key in place.store.list_keys(place.prefix)]
     files: dict[str, set[str]] = {}
     for key in keys:
-        if (file := key.rpartition("/")[2]) in NODE_FILES:
-            files.setdefault(key.removesuffix(file), set()).add(file)
+        if key.endswith(NODE_FILES) and (file := key.rpartition("/")[2]) in NODE_FILES:
+            files.setdefault(_folder_of(key), set()).add(file)
+    documents = {folder + file for folder in files for file in ZARR_FILES}
+    contents = Contents(place, [], [key for key in keys if key in documents], [])
+    others = [key for key in keys if key not in documents]
+    holders = list(_folders_above(others) & files.keys())
     patterns = parallel_map(
-        lambda folder: list(_chunk_patterns(place.child(folder[:-1]), files[folder])),
-        list(files),
+        lambda folder: [(pattern, len(folder)) for pattern in _chunk_patterns(place.child(folder[:-1]), files[folder])],
+        holders,
         place.store.concurrency or 1,
     )
-    nodes = dict(zip(files, patterns, strict=True))
-    contents = Contents(place, [], [], [])
-    for key in keys:
-        file = key.rpartition("/")[2]
-        if file in ZARR_FILES and key.removesuffix(file) in nodes:
-            contents.documents.append(key)
-        elif any(chunk.fullmatch(key, len(folder)) for folder in _folders_of(key) for chunk in nodes.get(folder, ())):
-            contents.chunks.append(key)
-        else:
-            contents.foreign.append(key)
+    by_node = dict(zip(holders, patterns, strict=True))
+    for folder, inside in groupby(others, _folder_of):
+        rest = list(inside)
+        for pattern, start in (each for above in _line_to(folder) for each in by_node.get(above, ())):
+            matches = [pattern.fullmatch(key, start) for key in rest]
+            contents.chunks.extend(compress(rest, matches))
+            rest = [key for key, match in zip(rest, matches, strict=True) if not match]
+        contents.foreign.extend(rest)
     return contents
 
 

@@ -2,11 +2,13 @@
 
 import math
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.codecs.registry import find_codec
+from zarr_gpu.engine.inventory import BATCH_KEYS, objects_among
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.reports import Report, byte_count, table
@@ -98,15 +100,12 @@ class ArrayDescription(WholeArray):
     @property
     def nchunks_initialized(self) -> int:
         """The chunks that are stored, counting every chunk of a stored shard. Lists the store."""
-        stored, grid = self._stored, self.metadata.grid
-        pattern, counts = stored.metadata.key_encoding.pattern(self.ndim), grid.counts(self.shape)
-        matches = (pattern.fullmatch(key, len(stored.prefix)) for key, _ in stored.store.list_sizes(stored.prefix))
-        step = -1 if self.metadata.format == "n5" else 1
-        found = (tuple(map(int, match.groups()))[::step] for match in matches if match)
-        inside = [row for row in found if all(map(int.__lt__, row, counts))]
-        if not (stored.layout.levels and inside):
-            return len(inside)
-        return int((grid.shapes_of(np.array(inside, np.int64)) // np.array(self.chunks, np.int64)).prod(axis=1).sum())
+        stored, chunks = self._stored, 0
+        listing = ((key, 0) for key in stored.store.list_keys(stored.prefix))
+        while listed := list(islice(listing, BATCH_KEYS)):
+            shapes = stored.metadata.grid.shapes_of(objects_among(stored, listed).coordinates)
+            chunks += int((shapes // np.array(self.chunks)).prod(axis=1).sum()) if stored.layout.levels else len(shapes)
+        return chunks
 
     def nbytes_stored(self) -> int:
         """Of everything under the array's path, documents included. Lists the store."""

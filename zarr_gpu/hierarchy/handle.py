@@ -26,6 +26,8 @@ _CONFIG_WITHOUT_EFFECT = ("order", "sharding_coalesce_max_gap_bytes", "sharding_
 
 def take_options(keywords: dict[str, Any], base: Options) -> Options:
     """Removes from `keywords` those that say how a node is opened, zarr-python's `config` among them."""
+    if keywords.keys().isdisjoint(OPTION_KEYWORDS):
+        return base
     config = keywords.pop("config", None) or {}
     given = dict(config if isinstance(config, Mapping) else vars(config))
     if "read_missing_chunks" in given:

@@ -1,13 +1,13 @@
 """Finds nodes by their own documents, in few rounds of requests."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from zarr_gpu.engine.turns import with_groups_around
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.hierarchy.place import Place, join, read_documents
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH
 from zarr_gpu.metadata import n5, v2, v3
-from zarr_gpu.metadata.fields import naming
+from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.stores.base import DeniedError, Store
@@ -26,37 +26,40 @@ def find_node(place: Place, formats: Sequence[Format]) -> NodeMetadata | None:
 
 
 def find_nodes(places: Sequence[Place], formats: Sequence[Format]) -> list[NodeMetadata | None]:
-    found: dict[str, NodeMetadata] = {}
-    for zarr_format in formats:
-        found.update(_READERS[zarr_format]([place for place in places if place.path not in found]))
-    return [found.get(place.path) for place in places]
+    nodes = _READERS[formats[0]](places)
+    if formats[1:] and None in nodes:
+        others = iter(find_nodes([place for place, node in zip(places, nodes, strict=True) if not node], formats[1:]))
+        return [node or next(others) for node in nodes]
+    return nodes
 
 
-def _read_v3(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
-    for place, (document,) in zip(places, read_documents(places, [V3_FILE]), strict=True):
-        if document is not None:
-            with naming(f"{place.name}/{V3_FILE}"):
-                node = v3.parse_node(document)
-            yield place.path, node
+def _read_v3(places: Sequence[Place]) -> list[NodeMetadata | None]:
+    return list(map(_v3_node, places, read_documents(places, V3_FILE)))
 
 
-def _read_v2(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
+def _v3_node(place: Place, document: Document | None) -> NodeMetadata | None:
+    with naming(f"{place.name}/{V3_FILE}"):
+        return None if document is None else v3.parse_node(document)
+
+
+def _read_v2(places: Sequence[Place]) -> list[NodeMetadata | None]:
     """Most nodes are arrays, so a group's document is asked for only where there is none."""
-    rows = read_documents(places, [V2_ARRAY_FILE, V2_ATTRIBUTES_FILE])
-    others = [place for place, (array, _) in zip(places, rows, strict=True) if array is None]
-    groups = iter(read_documents(others, [V2_GROUP_FILE]))
-    for place, (array, attributes) in zip(places, rows, strict=True):
-        document = next(groups)[0] if array is None else array
-        if document is not None:
-            with naming(f"{place.name}/{V2_GROUP_FILE if array is None else V2_ARRAY_FILE}"):
-                node = v2.parse_node("group" if array is None else "array", document, attributes or {})
-            yield place.path, node
+    documents = read_documents(places, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE)
+    arrays, attributes = documents[: len(places)], documents[len(places) :]
+    others = [place for place, array in zip(places, arrays, strict=True) if array is None]
+    groups = iter(read_documents(others, V2_GROUP_FILE))
+
+    def node(place: Place, array: Document | None, attributes: Document | None) -> NodeMetadata | None:
+        if (document := next(groups) if array is None else array) is None:
+            return None
+        with naming(f"{place.name}/{V2_GROUP_FILE if array is None else V2_ARRAY_FILE}"):
+            return v2.parse_node("group" if array is None else "array", document, attributes or {})
+
+    return list(map(node, places, arrays, attributes))
 
 
-def _read_n5(places: Sequence[Place]) -> Iterator[tuple[str, NodeMetadata]]:
-    for place, (document,) in zip(places, read_documents(places, [N5_FILE]), strict=True):
-        if document is not None:
-            yield place.path, n5.parse_node(document)
+def _read_n5(places: Sequence[Place]) -> list[NodeMetadata | None]:
+    return [None if document is None else n5.parse_node(document) for document in read_documents(places, N5_FILE)]
 
 
 _READERS = {3: _read_v3, 2: _read_v2, "n5": _read_n5}
@@ -125,7 +128,7 @@ def _folders_in(group: Place, parents: list[str]) -> list[str]:
     store = group.store
     listings = parallel_map(lambda path: store.list_dir(group.child(path).prefix)[1], parents, store.concurrency or 1)
     return [
-        join(parent, name)
+        f"{parent}/{name}" if parent else name
         for parent, names in zip(parents, listings, strict=True)
         for name in sorted(names)
         if name not in DOCUMENT_NAMES and name not in (".", "..")

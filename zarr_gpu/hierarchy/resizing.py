@@ -22,30 +22,35 @@ class _ShapeChangedError(Exception):
     """Another writer has resized the array since we read its document."""
 
 
+class _NothingToWriteError(Exception):
+    """The document was held only to keep others from changing it."""
+
+
 def resize(stored: StoredArray, shape: Shape) -> StoredArray:
     """Chunks go after the metadata has shrunk. Whatever an interruption leaves of them goes before it grows."""
 
-    def choose(current: StoredArray) -> Shape:
+    def choose(current: StoredArray) -> StoredArray:
         now, known = current.metadata.shape, stored.metadata.shape
         if any(length > max(new, seen) for length, new, seen in zip(now, shape, known, strict=True)):
             raise ValueError(
                 f"{stored.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
                 "would cut off values that this handle has not seen; open it again"
             )
-        _clear_margin(current, reshaped(current, shape).metadata.shape)
+        _clear_margin(current, resized := reshaped(current, shape))
         if current.store.hides_outside_shape:  # Icechunk, where nobody sees a change before the commit
             discard_outside(current, shape, lambda: None)
-        return shape
+        return resized
 
     before, after = _change_shape(stored, choose)
     if any(new < old for new, old in zip(shape, before.metadata.shape, strict=True)):
 
         def clear(document: Document | None) -> Document | None:
-            _clear_margin(_current(after, document), before.metadata.shape)
-            return document
+            _clear_margin(_current(after, document), before)
+            raise _NothingToWriteError
 
         try:
-            _update(stored, clear)
+            with suppress(_NothingToWriteError):
+                _update(stored, clear)
         except Exception as error:
             error.add_note(f"{stored.name} now has shape {shape}, but not all that was cut off has been removed")
             raise
@@ -55,16 +60,16 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
 def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
     """Grows the array by a block, which no other appender gets: the last `block[axis]` places of the result."""
 
-    def choose(current: StoredArray) -> Shape:
+    def choose(current: StoredArray) -> StoredArray:
         now = current.metadata.shape
         if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
             raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
-        return (*now[:axis], now[axis] + block[axis], *now[axis + 1 :])
+        return reshaped(current, (*now[:axis], now[axis] + block[axis], *now[axis + 1 :]))
 
     return _change_shape(stored, choose)[1]
 
 
-def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], Shape]) -> tuple[StoredArray, StoredArray]:
+def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], StoredArray]) -> tuple[StoredArray, StoredArray]:
     place = Place(stored.store, stored.path)
     if nczarr.dimension_names(stored.metadata) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: netCDF shares its dimensions with other arrays")
@@ -75,7 +80,7 @@ def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], Shape]) -
     def change(document: Document | None) -> Document:
         nonlocal before, after
         before = _current(stored, document)
-        after = reshaped(before, choose(before))
+        after = choose(before)
         return after.metadata.document
 
     with refreshing_copies(place, stored.options.durable):
@@ -90,8 +95,8 @@ def _update(stored: StoredArray, change: Callable[[Document | None], Document | 
             return place.update(file_of(stored.metadata.format, "array"), change, stored.options.durable)
 
 
-def _clear_margin(current: StoredArray, extent: Shape) -> None:
-    """Resets what is stored outside the array's shape and inside `extent`."""
+def _clear_margin(current: StoredArray, other: StoredArray) -> None:
+    """Resets what is stored outside the array's shape and inside that of `other`."""
     shape, document = current.metadata.shape, current.metadata.document
 
     def check_unchanged() -> None:
@@ -100,10 +105,13 @@ def _clear_margin(current: StoredArray, extent: Shape) -> None:
         if now is None or now.get("shape") != document["shape"]:
             raise _ShapeChangedError
 
-    discard_outside(reshaped(current, tuple(map(max, shape, extent))), shape, check_unchanged)
+    if (extent := tuple(map(max, shape, other.metadata.shape))) != shape:
+        discard_outside(other if extent == other.metadata.shape else reshaped(current, extent), shape, check_unchanged)
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:
+    if document == stored.metadata.document:
+        return stored
     check_document(stored, document)
     return with_documents(stored, document or {}, stored.metadata.attributes)
 

@@ -38,7 +38,7 @@ def _encoding_in_use(stored: StoredArray) -> KeyEncoding:
         if stored.store.holds_any(encoding.keys(stored.prefix, np.zeros((1, rank), np.int64))):
             return encoding
     patterns = {encoding: encoding.pattern(rank) for encoding in (_FLAT, _NESTED)}
-    for key, _ in stored.store.list_sizes(stored.prefix):
+    for key in stored.store.list_keys(stored.prefix):
         for encoding, pattern in patterns.items():
             if pattern.fullmatch(key, len(stored.prefix)):
                 return encoding
@@ -92,6 +92,9 @@ class _EitherSeparator(Store):
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         return self._origin.list_sizes(prefix)
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        return self._origin.list_keys(prefix)
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         cause = "it has no dimension_separator, and its store cannot be listed to find which is in use"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from zarr_gpu.engine.deletions import LastLook
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.place import Place
@@ -12,8 +13,10 @@ from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.options import Options
 
 
-def stored_array(place: Place, node: NodeMetadata, options: Options) -> StoredArray:
-    return StoredArray(place.store, place.path, parse_array(node, place.name), options)
+def stored_array(place: Place, node: NodeMetadata, options: Options, deletions: int | None = None) -> StoredArray:
+    """`deletions` is this process's `deletion_count` from before `node` was read."""
+    last_look = LastLook() if deletions is None else LastLook(deletions)
+    return StoredArray(place.store, place.path, parse_array(node, place.name), options, last_look=last_look)
 
 
 def with_codecs_checked(stored: StoredArray) -> StoredArray:
@@ -31,4 +34,7 @@ def with_documents(stored: StoredArray, document: Document, attributes: Document
     metadata = parse_array(NodeMetadata(stored.metadata.format, "array", document, attributes), stored.name)
     if may_have_nested_keys(metadata):
         metadata = replace(metadata, key_encoding=stored.metadata.key_encoding)
-    return replace(stored, metadata=metadata)
+    changed, old = replace(stored, metadata=metadata), stored.metadata
+    if "layout" in vars(stored) and (metadata.grid, metadata.codecs) == (old.grid, old.codecs):
+        vars(changed)["layout"] = stored.layout  # binding the codecs takes longer than all the rest
+    return changed

@@ -10,13 +10,7 @@ from zarr_gpu.metadata.parse import V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_
 #: By path from the group that holds the copy. In v2 that group is among them, with an empty path.
 Nodes: TypeAlias = dict[str, NodeMetadata]
 
-V3_FIELD = "consolidated_metadata"
-
-
-def has_v3_copy(document: Document) -> bool:
-    """A copy of another kind is ignored, as the nodes' own documents say the same."""
-    copy = document.get(V3_FIELD)
-    return isinstance(copy, dict) and copy.get("kind") == "inline"
+_NO_NAMES = {"", ".", ".."}
 
 
 def _entries(value: object, field: str) -> Document:
@@ -24,17 +18,17 @@ def _entries(value: object, field: str) -> Document:
     for key, entry in entries.items():
         if not isinstance(entry, dict):
             raise invalid(f"{field}[{key[:200]!r}]", "an object", entry)
-        if {"", ".", ".."} & set(key.split("/")):
+        if not _NO_NAMES.isdisjoint(key.split("/")):
             raise invalid(f"each key of {field}", "a path inside the group", key)
     return entries
 
 
 def parse_v3(document: Document) -> Nodes:
     nodes = {}
-    for path, entry in _entries(document[V3_FIELD].get("metadata"), f"{V3_FIELD}.metadata").items():
-        with naming(f"{V3_FIELD}, {path}"):
+    for path, entry in _entries(document[v3.COPY_FIELD].get("metadata"), f"{v3.COPY_FIELD}.metadata").items():
+        with naming(f"{v3.COPY_FIELD}, {path}"):
             nodes[path] = v3.parse_node(entry)
-        if entry["node_type"] == "group" and has_v3_copy(entry):  # a writer may nest what zarr-python flattens
+        if entry["node_type"] == "group" and v3.has_copy(entry):  # a writer may nest what zarr-python flattens
             for name, node in parse_v3(entry).items():
                 nodes.setdefault(f"{path}/{name}", node)
     return nodes
@@ -63,10 +57,11 @@ def _write_v3(document: Document, nodes: Nodes) -> Document:
     """zarr-python expects paths by depth, and an empty copy in each group below."""
     empty = {"kind": "inline", "must_understand": False, "metadata": {}}
     entries = {
-        path: nodes[path].document | ({V3_FIELD: empty} if nodes[path].node_type == "group" else {})
+        path: nodes[path].document | ({v3.COPY_FIELD: empty} if nodes[path].node_type == "group" else {})
         for path in sorted(filter(None, nodes), key=lambda path: (path.count("/"), path))
     }
-    return document | {V3_FIELD: (document[V3_FIELD] if has_v3_copy(document) else empty) | {"metadata": entries}}
+    old = document[v3.COPY_FIELD] if v3.has_copy(document) else empty
+    return document | {v3.COPY_FIELD: old | {"metadata": entries}}
 
 
 def _write_v2(document: Document, nodes: Nodes) -> Document:

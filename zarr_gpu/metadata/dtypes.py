@@ -10,7 +10,16 @@ import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_ITEM_BYTES
-from zarr_gpu.metadata.fields import Document, as_extension, as_integer, as_list, as_shape, invalid, unsupported
+from zarr_gpu.metadata.fields import (
+    Document,
+    as_extension,
+    as_integer,
+    as_list,
+    as_shape,
+    check_understood,
+    invalid,
+    unsupported,
+)
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -31,6 +40,12 @@ _SMALL_COMPLEX = {"complex_float16": "complex32", "complex_bfloat16": "bcomplex3
 # Each one's NumPy kind, and bytes per character.
 _SIZED = {"fixed_length_utf32": ("U", 4), "null_terminated_bytes": ("S", 1), "raw_bytes": ("V", 1)}
 _TIMES = {"numpy.datetime64": "M8", "numpy.timedelta64": "m8"}
+_RECORDS = ("struct", "structured")
+_SETTINGS = (
+    dict.fromkeys(_SIZED, frozenset({"length_bytes"}))
+    | dict.fromkeys(_TIMES, frozenset({"unit", "scale_factor"}))
+    | dict.fromkeys(_RECORDS, frozenset({"fields"}))
+)
 _TIME_UNITS = ("Y", "M", "W", "D", "h", "m", "s", "ms", "us", "μs", "ns", "ps", "fs", "as", "generic")
 _V2_TYPE = re.compile(r"[<>|=]?([biufcSUV][0-9]{1,10}|O8?|[Mm]8(\[([1-9][0-9]{0,9})?[a-zA-Zμ]{1,7}\])?)")
 
@@ -100,6 +115,12 @@ def _v2_field(entry: object) -> tuple[Any, DType, tuple[int, ...]]:
 
 def parse_v3_dtype(value: object) -> DType:
     name, configuration = as_extension(value, "data_type")
+    dtype = _v3_type(name, configuration)
+    check_understood(configuration, _SETTINGS.get(name, frozenset()), "data_type.")
+    return dtype
+
+
+def _v3_type(name: str, configuration: Document) -> DType:
     if name in _NAMED:
         return _NAMED[name]
     if name in _SIZED:
@@ -110,7 +131,7 @@ def parse_v3_dtype(value: object) -> DType:
         return np.dtype(f"{kind}{size // unit}")
     if name in _TIMES:
         return _time_type(_TIMES[name], configuration)
-    if name in ("struct", "structured"):
+    if name in _RECORDS:
         fields = as_list(configuration.get("fields"), "data_type.fields")
         return _record([_v3_field(entry) for entry in fields], "data_type")
     if re.fullmatch(r"r[0-9]{1,18}", name) and int(name[1:]) % 8 == 0:
@@ -143,6 +164,7 @@ def _time_type(code: str, configuration: Document) -> DType:
 
 def _v3_field(entry: object) -> tuple[Any, DType, tuple[int, ...]]:
     if isinstance(entry, dict):
+        check_understood(entry, {"name", "data_type"}, "data_type.fields.")
         return entry.get("name"), parse_v3_dtype(entry.get("data_type")), ()
     if not isinstance(entry, list) or len(entry) != 2:
         raise invalid("each of data_type.fields", "an object with a name and a data_type", entry)

@@ -1,8 +1,7 @@
 """Checked access to the fields of a JSON document."""
 
 import reprlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Set
 from typing import Any, TypeAlias
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
@@ -14,14 +13,21 @@ Document: TypeAlias = dict[str, Any]
 # A position plus a chunk length has to fit in 64 signed bits.
 MAX_LENGTH = (1 << 62) - 1
 
+_EXTENSION_FIELDS = {"name", "configuration", "must_understand"}
 
-@contextmanager
-def naming(file: str) -> Iterator[None]:
+
+class naming:
     """Puts the file's name before the message of a parser's error."""
-    try:
-        yield
-    except (MetadataError, UnsupportedError) as error:
-        raise type(error)(f"{file}: {error}") from None
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, MetadataError | UnsupportedError):
+            raise type(error)(f"{self._file}: {error}") from None
 
 
 def invalid(field: str, expected: str, value: object) -> MetadataError:
@@ -69,7 +75,10 @@ def as_shape(value: object, field: str) -> Shape:
     lengths = as_list(value, field)
     if len(lengths) > MAX_RANK:
         raise MetadataError(f"{field} has {len(lengths)} axes; the limit is {MAX_RANK}")
-    return tuple(as_integer(length, f"each length in {field}", 0) for length in lengths)
+    for length in lengths:
+        if type(length) is not int or not 0 <= length <= MAX_LENGTH:
+            return tuple(as_integer(length, f"each length in {field}", 0) for length in lengths)
+    return tuple(lengths)
 
 
 def as_chunk_shape(value: object, field: str, shape: Shape) -> Shape:
@@ -77,6 +86,8 @@ def as_chunk_shape(value: object, field: str, shape: Shape) -> Shape:
     lengths = as_shape(value, field)
     if len(lengths) != len(shape):
         raise invalid(field, f"a list of {len(shape)} lengths, one for each axis", value)
+    if 0 not in lengths:
+        return lengths
     if any(size and not length for length, size in zip(lengths, shape, strict=True)):
         raise invalid(field, "a list of positive lengths", value)
     return tuple(length or 1 for length in lengths)
@@ -92,9 +103,21 @@ def as_extension(value: object, field: str) -> tuple[str, Document]:
     """The name and configuration of a v3 extension, in its full or its short-hand form."""
     if isinstance(value, str):
         return value, {}
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
         raise invalid(field, "a name, or an object with a name", value)
-    return value["name"], as_object(value.get("configuration"), f"{field}.configuration")
+    if not _EXTENSION_FIELDS.issuperset(value):
+        with naming(f'{field} {name!r:.80} has its settings under "configuration"'):
+            check_understood(value, _EXTENSION_FIELDS)
+    configuration = value.get("configuration")
+    return name, configuration if type(configuration) is dict else as_object(configuration, f"{field}.configuration")
+
+
+def check_understood(document: Document, known: Set[str], within: str = "") -> None:
+    """An unknown field may change what the chunks mean, so Zarr v3 has a reader refuse it."""
+    for field in document:
+        if field not in known and not may_ignore(document[field]):
+            name = within + field[:100]
+            raise UnsupportedError(f'the field {name!r} is unknown, and not marked "must_understand": false')
 
 
 def may_ignore(value: object) -> bool:

@@ -13,6 +13,7 @@ from zarr_gpu.metadata.fields import as_integer, invalid
 from zarr_gpu.tables import Values
 
 _NOT_A_TIME = -(1 << 63)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def parse_fill(value: Any, dtype: DType) -> Values:
@@ -116,6 +117,8 @@ def _parse_float(value: Any, dtype: DType) -> Values:
     except (TypeError, ValueError, OverflowError):
         expected = f'a number, "NaN", "Infinity", "-Infinity" or "0x" and {2 * dtype.itemsize} digits'
         raise invalid("fill_value", expected, value) from None
+    if dtype.itemsize >= 4 and not abs(number) > _LARGEST_FLOAT32:  # nearly all, and no cast of theirs can warn
+        return np.array(number, dtype)
     with np.errstate(all="ignore"):
         fill = np.array(number).astype(dtype)
     if not math.isfinite(number) and str(float(fill)) != str(number):

@@ -11,6 +11,7 @@ from zarr_gpu.metadata.fields import (
     as_extension,
     as_integer,
     as_list,
+    check_understood,
     invalid,
     unsupported,
 )
@@ -23,11 +24,13 @@ _FIELD = "chunk_grid.chunk_shapes"
 def parse_grid(value: object, shape: Shape) -> ChunkGrid:
     name, configuration = as_extension(value, "chunk_grid")
     if name == "regular":
+        check_understood(configuration, {"chunk_shape"}, "chunk_grid.")
         return ChunkGrid.regular(as_chunk_shape(configuration.get("chunk_shape"), "chunk_grid.chunk_shape", shape))
     if name != "rectilinear":
         raise unsupported("chunk_grid", name)
     if configuration.get("kind") != "inline":
         raise unsupported("chunk_grid.kind", configuration.get("kind"))
+    check_understood(configuration, {"kind", "chunk_shapes"}, "chunk_grid.")
     axes = as_list(configuration.get("chunk_shapes"), _FIELD)
     if len(axes) != len(shape):
         raise invalid(_FIELD, f"a list of {len(shape)} entries, one for each axis", axes)

@@ -1,5 +1,6 @@
 """JSON text to documents and back. Bare NaN and Infinity are read and written, as zarr-python does."""
 
+import gc
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError
-from zarr_gpu.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
+from zarr_gpu.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH, KiB
 from zarr_gpu.metadata.fields import Document, invalid, naming
 
 # A value that we write must stay readable inside a document inside a consolidated copy.
 _MAX_VALUE_DEPTH = MAX_METADATA_DEPTH - 10
+# People read small documents. Indenting takes five times as long, and can triple the size.
+_MAX_INDENTED_BYTES = 16 * KiB
 _TOO_DEEP = f"the JSON nests deeper than the limit of {MAX_METADATA_DEPTH}"
 
 
@@ -29,7 +32,7 @@ def load_document(data: bytes, file: str) -> Document:
     if not isinstance(document, dict):
         with naming(file):
             raise invalid("the document", "a JSON object", document)
-    if data.count(b"[") + data.count(b"{") > MAX_METADATA_DEPTH and _nests_too_deep(document):
+    if _nests_too_deep(document):
         raise MetadataError(f"{file}: {_TOO_DEEP}")
     return document
 
@@ -37,17 +40,18 @@ def load_document(data: bytes, file: str) -> Document:
 def _nests_too_deep(document: Document) -> bool:
     level: list[Any] = [document]
     for _ in range(MAX_METADATA_DEPTH):
-        level = [
-            child
-            for value in level
-            for child in (value.values() if type(value) is dict else value)
-            if type(child) is dict or type(child) is list
-        ]
-    return bool(level)
+        if not (level := gc.get_referents(*level)):  # what the lists and objects hold, with no loop turn for each
+            return False
+    return any(isinstance(value, dict | list) for value in level)
 
 
-def dump_document(document: Document, file: str, indent: int | None = 2) -> bytes:
-    data = json.dumps(document, indent=indent).encode()
+def dump_document(document: Document, file: str) -> bytes:
+    data = dump_on_one_line(document, file)
+    return data if len(data) > _MAX_INDENTED_BYTES else json.dumps(document, indent=2).encode()
+
+
+def dump_on_one_line(document: Document, file: str) -> bytes:
+    data = json.dumps(document).encode()
     if len(data) > MAX_METADATA_BYTES:
         raise too_large(file)
     return data

@@ -1,8 +1,8 @@
 """Zarr v3 documents: https://zarr-specs.readthedocs.io/en/latest/v3/core/."""
 
+from types import NoneType
 from typing import Any
 
-from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.metadata.dtypes import parse_v3_dtype
 from zarr_gpu.metadata.fields import (
     Document,
@@ -11,6 +11,7 @@ from zarr_gpu.metadata.fields import (
     as_object,
     as_separator,
     as_shape,
+    check_understood,
     invalid,
     may_ignore,
     required,
@@ -20,8 +21,9 @@ from zarr_gpu.metadata.fill import parse_fill
 from zarr_gpu.metadata.grid_json import parse_grid
 from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec, KeyEncoding, NodeMetadata
 
+COPY_FIELD = "consolidated_metadata"
+
 _COMMON_FIELDS = {"zarr_format", "node_type", "attributes"}
-_GROUP_FIELDS = _COMMON_FIELDS | {"consolidated_metadata"}
 _ARRAY_FIELDS = _COMMON_FIELDS | {
     "shape",
     "data_type",
@@ -32,6 +34,7 @@ _ARRAY_FIELDS = _COMMON_FIELDS | {
     "dimension_names",
     "storage_transformers",
 }
+_KEY_ENCODINGS = {(name, separator): KeyEncoding(name, separator) for name in ("default", "v2") for separator in "./"}
 
 
 def parse_node(document: Document) -> NodeMetadata:
@@ -43,18 +46,20 @@ def parse_node(document: Document) -> NodeMetadata:
 
 
 def check_group(node: NodeMetadata) -> None:
-    _check_understood(node.document, _GROUP_FIELDS)
+    copy = node.document.get(COPY_FIELD)  # zarr-python has written null
+    is_known = copy is None or has_copy(node.document)
+    check_understood(node.document, _COMMON_FIELDS | {COPY_FIELD} if is_known else _COMMON_FIELDS)
 
 
-def _check_understood(document: Document, known: set[str]) -> None:
-    for field in document.keys() - known:
-        if not may_ignore(document[field]):
-            raise UnsupportedError(f'the field {field[:100]!r} is unknown, and not marked "must_understand": false')
+def has_copy(document: Document) -> bool:
+    """Of its members' documents. A copy of another kind is not used, as the members' own documents say the same."""
+    copy = document.get(COPY_FIELD)
+    return isinstance(copy, dict) and copy.get("kind") == "inline"
 
 
 def parse_array(node: NodeMetadata) -> ArrayMetadata:
     document = node.document
-    _check_understood(document, _ARRAY_FIELDS)
+    check_understood(document, _ARRAY_FIELDS)
     for transformer in as_list(document.get("storage_transformers") or [], "storage_transformers"):
         if not may_ignore(transformer):
             raise unsupported("storage_transformers:", as_extension(transformer, "storage_transformers")[0])
@@ -78,8 +83,8 @@ def parse_array(node: NodeMetadata) -> ArrayMetadata:
 
 
 def parse_codecs(value: object, field: str = "codecs") -> tuple[CodecSpec, ...]:
-    codecs = as_list(value, field)
-    return tuple(CodecSpec(*as_extension(codec, f"each of {field}"), not may_ignore(codec)) for codec in codecs)
+    each = f"each of {field}"
+    return tuple([CodecSpec(*as_extension(codec, each), not may_ignore(codec)) for codec in as_list(value, field)])
 
 
 def _byte_order(codecs: tuple[CodecSpec, ...]) -> Any:
@@ -96,16 +101,15 @@ def parse_key_encoding(value: object) -> KeyEncoding:
     name, configuration = as_extension(value, "chunk_key_encoding")
     if name not in ("default", "v2"):
         raise unsupported("chunk_key_encoding", name)
+    check_understood(configuration, {"separator"}, "chunk_key_encoding.")
     separator = configuration.get("separator", "/" if name == "default" else ".")
-    return KeyEncoding(
-        "default" if name == "default" else "v2", as_separator(separator, "chunk_key_encoding.separator")
-    )
+    return _KEY_ENCODINGS[name, as_separator(separator, "chunk_key_encoding.separator")]
 
 
 def _parse_dimension_names(value: object, rank: int) -> tuple[str | None, ...] | None:
     if value is None:
         return None
     names = as_list(value, "dimension_names")
-    if len(names) != rank or not all(name is None or isinstance(name, str) for name in names):
+    if len(names) != rank or not {str, NoneType}.issuperset(map(type, names)):
         raise invalid("dimension_names", f"a list of {rank} strings or nulls", value)
     return tuple(names)

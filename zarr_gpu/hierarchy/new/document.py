@@ -99,6 +99,7 @@ class Blueprint:
             value = dict(zip(("name", "separator"), value, strict=True))
         elif not isinstance(value, Mapping):
             value = {"name": value} if isinstance(value, str) else {"name": value.name, "separator": value.separator}
+        value = {key: item for key, item in value.items() if item is not None}
         if separator := self.dimension_separator or value.get("separator"):
             value = {"name": value.get("name"), "configuration": {"separator": separator}}
         return parse_key_encoding(to_json(value, "chunk_key_encoding"))
