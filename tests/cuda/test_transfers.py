@@ -1,3 +1,8 @@
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -96,6 +101,56 @@ def test_a_foreign_array_is_viewed_after_its_producer(gpu):
         view = as_array(foreign)
         assert (view.data.ptr, view.tolist()) == (array.data.ptr, [7] * 8)
     assert [is_device_array(x) for x in (foreign, array, np.zeros(1), [1], 1.0)] == [True, True, False, False, False]
+
+
+class Tensor(Foreign):
+    """With the refusals of PyTorch's `__dlpack__`. PyTorch may have a current device of its own."""
+
+    is_cuda, is_conj, is_neg, current_device = True, bool, bool, None
+
+    def detach(self):
+        self.device = self._array.device.id
+        return self
+
+    def __dlpack__(self, stream, **options):
+        if stream == 2 or Tensor.current_device != self.device:
+            raise BufferError
+        return super().__dlpack__(stream=stream, **options)
+
+
+def test_a_tensor_is_viewed_whatever_stream_and_device_are_current(gpu, monkeypatch):
+    cuda = SimpleNamespace(device=partial(mock.patch.object, Tensor, "current_device"))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    with busy_stream(gpu) as producer:
+        array = gpu.empty(8, "i4")
+        array.fill(7)
+    with gpu.xp.cuda.Stream.ptds:
+        assert as_array(Tensor(array, producer)).tolist() == [7] * 8
+
+
+def test_jax_gets_values_that_outlast_our_array(gpu, monkeypatch):
+    """Its queued work does not keep another library's memory alive."""
+    stream, runtime = gpu.xp.cuda.Stream(non_blocking=True), gpu.xp.cuda.runtime
+
+    class Array:
+        def __init__(self, array):
+            self.address = array.data.ptr
+            stream.wait_event(gpu.mark().event)
+
+        def copy(self):
+            runtime.memcpyAsync(own.data.ptr, self.address, own.nbytes, runtime.memcpyDeviceToDevice, stream.ptr)
+            return Array(own)
+
+        def block_until_ready(self):
+            stream.synchronize()
+            return self
+
+    dtypes = SimpleNamespace(canonicalize_dtype=np.dtype)
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(dtypes=dtypes, numpy=SimpleNamespace(from_dlpack=Array)))
+    own, ours = gpu.empty(8, "i4"), gpu.upload(np.full(8, 7, "i4"))
+    exported = export(ours, "jax")
+    ours.fill(0)  # as its next owner might
+    assert (ours.tolist(), exported.address, own.tolist()) == ([0] * 8, own.data.ptr, [7] * 8)
 
 
 def test_export_moves_between_numpy_and_cupy(gpu):

@@ -1,6 +1,6 @@
 """Every kernel compiles under the real NVRTC, for the oldest GPU that we support and for an H100."""
 
-import importlib.resources
+import importlib
 import pkgutil
 import re
 
@@ -13,7 +13,7 @@ import zarr_gpu.engine
 from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
 from zarr_gpu.cuda.numbers import number_code
-from zarr_gpu.cuda.program import OPTIONS, PROGRAMS
+from zarr_gpu.cuda.program import FOLDER, OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
 from zarr_gpu.engine.write import casts
 from zarr_gpu.imaging.ome import downsample
@@ -47,7 +47,8 @@ def all_programs():
 
 def compile_to_ptx(source, architecture):
     """With the options that CuPy adds. Asking for a real architecture also runs the assembler."""
-    options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch={architecture}")]
+    added = "-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"
+    options = [option.encode() for option in (*OPTIONS, *added)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -70,8 +71,7 @@ def test_program_compiles(program, architecture):
 
 
 def test_every_kernel_file_is_compiled():
-    folder = importlib.resources.files("zarr_gpu.kernels")
-    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu")}
+    files = {path.relative_to(FOLDER).as_posix() for path in FOLDER.rglob("*.cu")}
     assert files == {name for program in all_programs() for name in program.files}
 
 

@@ -1,4 +1,4 @@
-"""Arrays of NumPy, CuPy, PyTorch and JAX, taken in and handed over without a copy."""
+"""Arrays of NumPy, CuPy, PyTorch and JAX, taken in and handed over."""
 
 import sys
 from collections.abc import Iterator
@@ -65,9 +65,10 @@ def export(array: Any, framework: str | None) -> Any:
     if framework == "numpy":
         return gpu.download(array)
     with gpu.activate():  # CuPy orders an export after the current stream of the current device
-        return (
-            import_framework("torch").from_dlpack(array) if framework == "torch" else _jax_for(array).from_dlpack(array)
-        )
+        if framework == "torch":
+            return import_framework("torch").from_dlpack(array)
+        # JAX lets go of another library's memory while its kernels are still queued, and CuPy would reuse it.
+        return _jax_for(array).from_dlpack(array).copy().block_until_ready()
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def consumer_stream(gpu: Gpu | None, framework: str | None) -> Iterator[None]:
     """Makes the framework's stream the current one, for allocating what will be exported to it.
 
     CuPy reuses an array's memory as soon as it is dropped, which is safe only on the stream that allocated it.
-    JAX needs nothing: it holds an array until its work is done.
+    JAX needs nothing, since it gets a copy.
     """
     if gpu is None or framework != "torch":
         yield
@@ -94,9 +95,12 @@ def import_framework(name: str) -> Any:
 def _from_torch(tensor: Any) -> Any:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("this tensor is a lazy conjugate or negative; call resolve_conj() and resolve_neg() on it")
-    if tensor.is_cuda:
-        return startup.start().from_dlpack(tensor)
     torch = sys.modules["torch"]
+    if tensor.is_cuda:
+        gpu = numbered(tensor.__dlpack_device__()[1])
+        # PyTorch refuses a per-thread default stream, and a tensor that is not on its own current device.
+        with gpu.using(gpu.current_stream()), torch.cuda.device(gpu.number):
+            return gpu.xp.from_dlpack(tensor)
     if tensor.dtype == torch.bfloat16:  # PyTorch and NumPy share it only as bits
         return tensor.view(torch.int16).numpy().view(import_module("ml_dtypes").bfloat16)
     return tensor.numpy()

@@ -153,7 +153,8 @@ class Gpu:
         return self.wrap_stream(cuda.runtime.streamLegacy) if stream.ptr == cuda.runtime.streamPerThread else stream
 
     def wrap_stream(self, pointer: int) -> Any:
-        """Another library's stream as CuPy's."""
+        """Another library's stream as CuPy's, which may take 0 for the per-thread default stream."""
+        pointer = pointer or self.xp.cuda.runtime.streamLegacy
         return self.xp.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
 
     def mark(self) -> Mark:

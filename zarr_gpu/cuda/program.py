@@ -5,6 +5,7 @@ import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zarr_gpu.errors import DeviceError
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 # CuPy adds -ftz=true: plain float32 arithmetic flushes subnormals to zero. `kernels/numbers.cu` does not.
 OPTIONS = ("--std=c++17",)
+
+# A wheel has the kernels within the package, and a checkout beside it.
+_PACKAGE = Path(__file__).parents[1]
+FOLDER = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 
 # Every program of the modules imported so far.
 PROGRAMS: list["Program"] = []
@@ -41,11 +46,8 @@ class Program:
         return self.kernels.setdefault(name, Kernel(self, name, arguments, prefer_shared))
 
     def source(self) -> str:
-        from importlib.resources import files
-
-        folder = files("zarr_gpu.kernels")
         lines = [f"constexpr unsigned {name}{{{int(value)}}};" for name, value in self.constants.items()]
-        lines += [f'#line 1 "{name}"\n{folder.joinpath(name).read_text("utf-8")}' for name in self.files]
+        lines += [f'#line 1 "{name}"\n{(FOLDER / name).read_text("utf-8")}' for name in self.files]
         for name, kernel in sorted(self.kernels.items()):
             size = ctypes.sizeof(kernel.arguments)
             lines.append(f'static_assert(ArgumentOf<decltype({name})>::bytes == {size}, "the host struct differs");')
