@@ -52,28 +52,31 @@ class Case:
 def race(row: Row, size: Size) -> dict[str, Timing]:
     """Each library's best run. Trials take turns, so that a slow spell of the machine hits them alike."""
     timings: dict[Trial, list[Timing]] = {trial: [] for trial in row.trials}
-    running = list(row.trials)
+    spent, running = dict.fromkeys(row.trials, 0.0), list(row.trials)
     gc.collect()
     gc.freeze()  # or each collection would walk every imported package, and empty the processor's caches
     try:
         while running:
             for trial in running:
+                start = time.perf_counter()
                 timings[trial].append(_time(row, trial))
+                spent[trial] += time.perf_counter() - start
             best = _best_by_library(timings)
-            running = [trial for trial in reversed(running) if _goes_on(timings[trial], best[trial.library], size)]
+            running = [t for t in reversed(running) if _goes_on(timings[t], spent[t], best[t.library], size)]
     finally:
         gc.unfreeze()
     return _best_by_library(timings)
 
 
-def _goes_on(runs: list[Timing], best: Timing, size: Size) -> bool:
+def _goes_on(runs: list[Timing], spent_seconds: float, best: Timing, size: Size) -> bool:
+    """`spent_seconds` includes preparing and checking."""
     seconds = [run.seconds for run in runs]
     repeats = size.repeats * (QUICK_REPEATS if sum(seconds[1:]) < QUICK_SECONDS else 1)
     if len(runs) > repeats:
         return False
     if len(runs) == 1:
         return seconds[0] < TOO_SLOW_TO_REPEAT * size.trial_seconds
-    return sum(seconds) < size.trial_seconds and min(seconds) <= CLEARLY_SLOWER * best.seconds
+    return spent_seconds < size.trial_seconds and min(seconds) <= CLEARLY_SLOWER * best.seconds
 
 
 def _time(row: Row, trial: Trial) -> Timing:

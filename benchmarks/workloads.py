@@ -86,20 +86,20 @@ WHOLE_READS = {
 }
 
 MANY_FILES = "100,000 files of 512 bytes"
-# Unless the name says otherwise, a chunk is a file of 1 MiB of zstd.
+# Unless the name says otherwise, a chunk is a file of 1 MiB of zstd. Most of these arrays are 32 MiB.
 ODD_LAYOUTS = {
-    "1-D": Layout(weather, (1 << 24,), (1 << 18,), "zstd"),
-    "5-D": Layout(microscopy, (8, 4, 16, 256, 256), (2, 2, 8, 128, 128), "zstd"),
-    "uint8": Layout(photographs, (64, 1024, 1024), (16, 256, 256), "zstd"),
-    "float64": Layout(simulation, (32, 512, 512), (8, 128, 128), "zstd"),
+    "1-D": Layout(weather, (1 << 23,), (1 << 18,), "zstd"),
+    "5-D": Layout(microscopy, (4, 4, 16, 256, 256), (2, 2, 8, 128, 128), "zstd"),
+    "uint8": Layout(photographs, (32, 1024, 1024), (16, 256, 256), "zstd"),
+    "float64": Layout(simulation, (16, 512, 512), (8, 128, 128), "zstd"),
     "4 KiB chunks in shards": Layout(microscopy, (32, 256, 512), (8, 16, 16), "zstd", (32, 256, 256)),
     "64 MiB chunks": Layout(microscopy, (64, 1024, 1024), (32, 1024, 1024), "zstd"),
-    "5,000 files of 512 bytes": Layout(microscopy, (800, 1600), (16, 16), "zstd"),
+    "2,000 files of 512 bytes": Layout(microscopy, (640, 800), (16, 16), "zstd"),
     MANY_FILES: Layout(microscopy, (4000, 6400), (16, 16), "zstd"),
     "mostly missing": Layout(rare_frames, (2048, 128, 128), (1, 128, 128), "zstd"),
-    "incompressible": Layout(noise, (128, 512, 512), (32, 128, 128), "zstd"),
-    "uncompressed": Layout(microscopy, (128, 512, 512), (32, 128, 128), "none"),
-    "order F": Layout(microscopy, (128, 512, 512), (32, 128, 128), "blosc-lz4", zarr_format=2, order="F"),
+    "incompressible": Layout(noise, (64, 512, 512), (32, 128, 128), "zstd"),
+    "uncompressed": Layout(microscopy, (64, 512, 512), (32, 128, 128), "none"),
+    "order F": Layout(microscopy, (64, 512, 512), (32, 128, 128), "blosc-lz4", zarr_format=2, order="F"),
 }
 
 # What goes through each interface: 32 KiB in four chunks, and 32 MiB in chunks of 256 KiB.

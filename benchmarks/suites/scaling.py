@@ -35,7 +35,7 @@ def cases(bench: Bench) -> Iterator[Case]:
         "mask read": partial(selection_row, mask),
         "read_boxes": lambda bench, layout: boxes_row(bench, bench.dataset(layout), arrays.small_boxes(bench, layout)),
         "whole write": write_row,
-        **arrays.WAYS,
+        **{name: make for name, make in arrays.WAYS.items() if name != "one element"},
         "loader": _loader_row,
         "map_blocks": _map_blocks_row,
         **libraries.installed_ways(),

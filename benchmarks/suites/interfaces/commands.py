@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -87,24 +88,26 @@ def _bench_row(bench: Bench, layout: str) -> Row:
     return _row(bench, arguments, lambda report: min(row["reads"] for row in report["results"]) > 0)
 
 
-def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+def _python(bench: Bench, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """The first run leaves bytecode, as an installer would."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.folder / "bytecode")}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, check=False)
 
 
 def _import_row(bench: Bench) -> Row:
     @cache
     def own_share() -> str:
-        seconds = min(float(_python("-c", OWN_MODULES).stdout) for _ in range(1 + bench.size.repeats // 2))
+        seconds = min(float(_python(bench, "-c", OWN_MODULES).stdout) for _ in range(1 + bench.size.repeats // 2))
         return f"{1e3 * seconds:.0f} ms in its own modules"
 
     peers = [library for library in IMPORTS if any(peer.library == library for peer in bench.peers)]
-    trials = [Trial(OURS, "", partial(_python, "-c", IMPORTS[OURS]), remark=own_share)]
-    trials += [Trial(library, "", partial(_python, "-c", IMPORTS[library])) for library in peers]
+    trials = [Trial(OURS, "", partial(_python, bench, "-c", IMPORTS[OURS]), remark=own_share)]
+    trials += [Trial(library, "", partial(_python, bench, "-c", IMPORTS[library])) for library in peers]
     return Row(trials, lambda process: process.returncode == 0)
 
 
 def _process_row(command: str, statuses: tuple[int, ...], bench: Bench) -> Row:
-    run = partial(_python, "-m", "zarr_gpu.cli", command)
+    run = partial(_python, bench, "-m", "zarr_gpu.cli", command)
     return Row([Trial(OURS, "", run)], lambda process: process.returncode in statuses)
 
 

@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import numpy as np
 
 import zarr_gpu
 from benchmarks.bench import Bench, stored_files
@@ -22,6 +24,8 @@ from zarr_gpu.limits import MiB
 
 class Medium(ABC):
     """One kind of store, for each library, that starts with a folder's objects."""
+
+    tensorstore_modes: tuple[str, ...] = ()
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
@@ -38,12 +42,20 @@ class Medium(ABC):
     @abstractmethod
     def for_zarr(self, writable: bool) -> Any: ...
 
+    def for_tensorstore(self) -> Any:
+        raise NotImplementedError
+
 
 class InMemory(Medium):
+    tensorstore_modes = ("r", "r+")
+
     def fill(self, objects: dict[str, bytes]) -> None:
         self._objects: dict[str, Any] = dict(objects)
+        self._kvstore: Any = None
 
     def objects(self) -> dict[str, bytes]:
+        if self._kvstore is not None:
+            return {key.decode(): self._kvstore[key] for key in self._kvstore.list().result()}
         return {key: value if isinstance(value, bytes) else value.to_bytes() for key, value in self._objects.items()}
 
     def for_us(self) -> Any:
@@ -56,8 +68,18 @@ class InMemory(Medium):
         self._objects |= {key: Buffer.from_bytes(value) for key, value in self._objects.items()}
         return MemoryStore(self._objects)
 
+    def for_tensorstore(self) -> Any:
+        from tensorstore import KvStore
+
+        self._kvstore = KvStore.open("memory://").result()
+        for key, value in self._objects.items():
+            self._kvstore[key] = value
+        return self._kvstore
+
 
 class Zipped(Medium):
+    tensorstore_modes = ("r",)
+
     def fill(self, objects: dict[str, bytes]) -> None:
         with zipfile.ZipFile(self.scratch / "array.zip", "w") as archive:
             for key, value in objects.items():
@@ -74,6 +96,11 @@ class Zipped(Medium):
         from zarr.storage import ZipStore
 
         return ZipStore(self.scratch / "array.zip", mode="a" if writable else "r")
+
+    def for_tensorstore(self) -> Any:
+        from tensorstore import KvStore
+
+        return KvStore.Spec({"driver": "zip", "base": (self.scratch / "array.zip").as_uri()})
 
 
 class Fsspec(Medium):
@@ -102,7 +129,7 @@ def _read_row(kind: type[Medium], bench: Bench, layout: str) -> Row:
     memory, dataset, medium = bench.memory, bench.dataset(layout), kind(Path(bench.target.url))
 
     def theirs(array: Any) -> Any:
-        return memory.from_host(array[...])
+        return memory.from_host(np.asarray(array[...]))
 
     trials = _trials(bench, medium, _objects(dataset.location), False, lambda array: memory.wait(array[...]), theirs)
     return Row(trials, partial(memory.equal, expected=dataset.values))
@@ -150,30 +177,53 @@ def _trials(
     def run_ours() -> Any:
         return ours(zarr_gpu.open_array(stores.pop(), mode=mode, device=bench.memory.device, durable=False))
 
-    def run_theirs() -> Any:
+    def run_tensorstore() -> Any:
+        import tensorstore
+
+        return theirs(tensorstore.open({"driver": "zarr3"}, kvstore=stores.pop()).result())
+
+    def run_zarr() -> Any:
         import zarr
 
         with closing(stores.pop()) as store:
             return theirs(zarr.open_array(store, mode=mode, zarr_format=3))
 
-    peers = bench.through_zarr({"": run_theirs}, partial(prepare, partial(medium.for_zarr, writable)))
-    return [Trial(OURS, "", run_ours, partial(prepare, medium.for_us)), *(t for t in peers if t.library != "zarrs")]
+    trials = [Trial(OURS, "", run_ours, partial(prepare, medium.for_us))]
+    trials += _zarr_python_trials(bench, run_zarr, partial(prepare, partial(medium.for_zarr, writable)))
+    if mode in medium.tensorstore_modes and any(peer.library == "tensorstore" for peer in bench.peers):
+        trials.append(Trial("tensorstore", "", run_tensorstore, partial(prepare, medium.for_tensorstore)))
+    return trials
+
+
+def _zarr_python_trials(bench: Bench, run: Callable[[], Any], prepare: Callable[[], Any]) -> list[Trial]:
+    return [trial for trial in bench.through_zarr({"": run}, prepare) if trial.library != "zarrs"]
 
 
 def _disk_cache_row(bench: Bench, layout: str, is_filled: bool) -> Row:
-    """In front of a local folder, so there is no download to save: this is the cache's own cost."""
+    """Beside zarr-python's `CacheStore`. The origin is a local folder, so this is the caches' own cost."""
     memory, dataset, folder = bench.memory, bench.dataset(layout), bench.folder / "disk-cache"
 
-    def read() -> Any:
+    def ours() -> Any:
         store = zarr_gpu.DiskCache(dataset.location.url, folder, 4 * dataset.values.nbytes + MiB, immutable=True)
         return memory.wait(zarr_gpu.open_array(store, device=memory.device)[...])
 
-    def prepare() -> None:
+    def theirs() -> Any:
+        import zarr
+        from zarr.experimental.cache_store import CacheStore
+        from zarr.storage import LocalStore
+
+        store = CacheStore(LocalStore(dataset.location.url, read_only=True), cache_store=LocalStore(folder))
+        return memory.from_host(zarr.open_array(store, mode="r", zarr_format=3)[...])
+
+    def prepare(read: Callable[[], Any]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if is_filled:
             read()
 
-    return Row([Trial(OURS, "", read, prepare)], partial(memory.equal, expected=dataset.values))
+    trials = [Trial(OURS, "", ours, partial(prepare, ours))]
+    if find_spec("zarr") and find_spec("zarr.experimental") and find_spec("zarr.experimental.cache_store"):
+        trials += _zarr_python_trials(bench, theirs, partial(prepare, theirs))
+    return Row(trials, partial(memory.equal, expected=dataset.values))
 
 
 WAYS = {
