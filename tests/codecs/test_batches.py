@@ -124,6 +124,15 @@ def test_a_long_zstd_chunk_does_not_make_up_for_a_short_one(declares_size):
         decode_many(v3_chain([LITTLE, ZSTD], "uint8", (1000,)), stored, (1000,))
 
 
+def test_a_blosc_stream_cannot_run_on_into_the_next_chunk():
+    chain = v3_chain(CHAINS["blosc lz4 shuffle 0"], "uint16", SHAPE)
+    chunks = np.random.default_rng(0).integers(0, 256, (COUNT, *SHAPE), "u2") << 8  # a raw last stream
+    stored = [bytes(chain.encode(chunk)) for chunk in chunks]
+    stored[3] = stored[3][:12] + (len(stored[3]) - 5).to_bytes(4, "little") + stored[3][16:-5]
+    with pytest.raises(CorruptChunkError):
+        decode_many(chain, stored)
+
+
 @pytest.mark.parametrize("size", [1, 255, 256, 65791, 65792, 131072, 131073])
 @pytest.mark.parametrize("declares_size", [True, False])
 def test_zstd_chunks_of_any_framing_need_no_second_try(size, declares_size, monkeypatch):

@@ -160,6 +160,17 @@ def test_blosc_blocks_that_split_unevenly_are_corrupt():
         decode(chain_for("blosc"), frame, (COUNT,))
 
 
+@pytest.mark.parametrize(
+    "stream",
+    [zlib.compress(bytes(size)) for size in (19_999, 20_001)] + [zlib.compress(bytes(20_000))[:-1]],
+    ids=["short", "long", "cut"],
+)
+def test_a_zlib_stream_in_blosc_must_hold_its_block(stream):
+    frame = struct.pack("<4B5i", 2, 1, 0x70, 1, 20_000, 20_000, 24 + len(stream), 20, len(stream)) + stream
+    with pytest.raises(CorruptChunkError, match="zlib stream"):
+        decode(v2_chain([{"id": "blosc"}], "|u1", [20_000]), frame, (20_000,))
+
+
 def test_written_streams_have_the_standard_framing():
     frame = chain_for("zstd").encode(VALUES).tobytes()
     assert zstandard.frame_content_size(frame) == len(RAW)

@@ -45,8 +45,8 @@ class ScaleOffset(Arithmetic):
         values = values.ravel()
         if items.is_integer(self.dtype):
             wide = widen(values)
-            shifted = [int(end) - self._offset for end in (wide.min(), wide.max())]
-            self._check_range(*shifted, *(end * self._scale for end in shifted))
+            ends = [int(end) - self._offset for end in (wide.min(), wide.max())]
+            self._check_range(*ends, *(end * self._scale for end in ends))
             return ((wide - self._offset) * self._scale).astype(self.dtype)
         if self.dtype.itemsize == 1:  # some of these floats saturate, which would hide an overflow
             shifted = cast(widen(values) - self._offset, self.dtype, "nearest-even", None)

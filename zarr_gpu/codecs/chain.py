@@ -1,8 +1,7 @@
 """A list of codecs, bound to a data type: chunks to bytes and back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -38,7 +37,10 @@ class Chain:
         self.stored_dtype = stored_dtype
         self.stages = tuple(stages)
         self._to_array_axes = unpermute(tuple(range(len(axes))), axes)
-        self.forms = lru_cache(CACHED_SHAPES)(self._find_forms)
+
+    @cached_property
+    def forms(self) -> Callable[[Shape], tuple[Form, ...]]:
+        return lru_cache(CACHED_SHAPES)(self._find_forms)
 
     @cached_property
     def signature(self) -> Hashable:
@@ -171,7 +173,9 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
     if source.format == 2 and Raw.has_unused_bits(stored_dtype):
         specs = [CodecSpec("bytes"), *specs]
     for position, spec in enumerate(specs):
-        codec = bind_codec(spec, replace(source, later=specs[position + 1 :]))
+        codec = bind_codec(
+            spec, Source(source.form, source.fill, source.format, source.serialized, specs[position + 1 :])
+        )
         if source.format == 3:
             _check_place(codec, source, spec)
         if isinstance(codec, Transpose) and not stages:
@@ -192,7 +196,7 @@ def source_after(codec: Codec, source: Source) -> Source:
     with naming(f"codec {codec.name!r}"):
         fill = codec.encoded_fill(source.fill)
     serialized = source.serialized or codec.kind == "serializer"
-    return replace(source, form=_form_after(codec, source.form), fill=fill, serialized=serialized)
+    return Source(_form_after(codec, source.form), fill, source.format, serialized, source.later)
 
 
 def _check_place(codec: Codec, source: Source, spec: CodecSpec) -> None:

@@ -107,9 +107,8 @@ class Delta(Filter):
         if self.dtype.kind in "fc":
             # A running sum never recovers from NaN or infinity, nor from a difference that wrapped around.
             if self.encoded_dtype.kind not in "fc":
-                return encoded, np.logical_or.accumulate(
-                    encoded != np.trunc(np.diff(values.real, prepend=values.real.dtype.type(0)))
-                )
+                differences = np.diff(values.real, prepend=values.real.dtype.type(0))
+                return encoded, np.logical_or.accumulate(encoded != np.trunc(differences))
             return encoded, _became_infinite(values, self._codec.decode(encoded))
         return encoded, _differ(self._codec.decode(encoded), values) if self.may_refuse_values else None
 

@@ -116,6 +116,7 @@ def find_codec(name: str) -> type[Codec] | None:
     return _registered.get(name)
 
 
+@cache
 def _load_built_in(path: str) -> type[Codec]:
     module, _, attribute = path.partition(".")
     return getattr(importlib.import_module(f"zarr_gpu.codecs.{module}"), attribute)

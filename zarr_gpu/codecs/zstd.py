@@ -52,7 +52,7 @@ class Zstd(Codec):
         # Builds against the system's libzstd lack the call that keeps off the GIL for a whole batch.
         if "multi_compress_to_buffer" not in zstandard.backend_features:
             return super().encode_many(batch, form)
-        chunks = zstandard.BufferWithSegments(batch.buffer, np.stack([batch.offsets, batch.sizes], axis=1))
+        chunks = zstandard.BufferWithSegments(batch.buffer.data, np.stack([batch.offsets, batch.sizes], axis=1).data)
         return Batch.join(self._with_encoder(lambda context: context.multi_compress_to_buffer(chunks)))
 
     def _with_encoder(self, use: Callable[[Any], Any]) -> Any:
