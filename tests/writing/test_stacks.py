@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import zarr_gpu as zg
 from tests.keys import numpy_key, outer_key, outer_oracle
 from tests.values import assert_same
-from tests.writing.support import assert_others_read, create, objects_in
+from tests.writing.support import WatchedStore, assert_others_read, create, objects_in
 
 LAYOUTS = [
     {"chunks": (2, 3, 2)},
@@ -54,3 +55,28 @@ def test_chunks_that_lie_whole_in_the_values(device, tmp_path, key, stride):
     values = np.random.default_rng(0).integers(0, 1 << 16, abs(stride) * len(model[key]), "uint16")
     array[key], model[key] = values[::stride], values[::stride]
     assert_others_read(tmp_path, model)
+
+
+@pytest.mark.parametrize("before", [0, 5], ids=["absent", "stored"])
+def test_chunks_that_change_after_they_were_read_are_merged_again(before):
+    store = WatchedStore()
+    array = create(store, data=np.full((2, 400), before, "uint16"), chunks=(2, 2))
+
+    def write_other_row(key):
+        store.before_change = lambda key: None
+        zg.open_array(store, mode="r+")[1] = 9
+
+    store.before_change = write_other_row
+    array[0] = 7
+    assert array[...].tolist() == [[7] * 400, [9] * 400]
+
+
+@pytest.mark.parametrize("shards", [None, 1600])
+@pytest.mark.parametrize("damage", [b"?", bytes(1 << 17)], ids=["torn", "too large"])
+def test_damage_among_many_chunks_is_named(tmp_path, shards, damage):
+    array = create(tmp_path, data=np.ones(1600, "uint16"), chunks=4, shards=shards, compressors="crc32c")
+    file = tmp_path / ("c/0" if shards else "c/7")
+    data = file.read_bytes()
+    file.write_bytes(data[:84] + damage[:1] + data[85:] if shards else damage)
+    with pytest.raises(zg.CorruptChunkError, match=r"chunk (c/7|\(7,\)):"):
+        array[::2] = 3

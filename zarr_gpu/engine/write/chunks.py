@@ -46,6 +46,10 @@ class Encoded:
     def parts(self) -> list[Bytes]:
         return [self.data] if len(self.data) else []
 
+    def parts_of(self, row: int) -> list[Bytes] | None:
+        low, high = self.offsets.item(row), self.offsets.item(row + 1)
+        return [self.data[low:high]] if low < high else None
+
     def rows(self, begin: int, end: int) -> "Encoded":
         if end - begin == len(self.sizes):
             return self
@@ -68,9 +72,9 @@ class OldChunks:
     sizes: Table  # NOT_STORED for one that is absent
 
     @classmethod
-    def one(cls, data: Bytes | None) -> "OldChunks":
-        size = NOT_STORED if data is None else len(data)
-        return cls(_NOTHING if data is None else data, np.zeros(1, np.int64), np.array([size]))
+    def of(cls, chunks: Sequence[Bytes | bytes | None]) -> "OldChunks":
+        joined = Encoded.of([None if chunk is None else np.frombuffer(chunk, np.uint8) for chunk in chunks])
+        return cls(joined.data, joined.offsets[:-1], joined.sizes)
 
 
 def keeps_empty_chunks(stored: StoredArray) -> bool:

@@ -120,7 +120,7 @@ class _Trimmer:
 
     def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
         coordinates = self._stored.layout.grid.chunks_at(origin[None])
-        stack = self._editor.opened(OldChunks.one(old), tuple(shape.tolist()), coordinates)
+        stack = self._editor.opened(OldChunks.of([old]), tuple(shape.tolist()), coordinates)
         kept = (self._cut - origin).tolist()
         margins = [stack[(slice(None),) * axis + (slice(length, None),)] for axis, length in enumerate(kept, 1)]
         if all(self._editor.is_fill(margin)[0] for margin in margins):

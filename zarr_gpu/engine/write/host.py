@@ -12,6 +12,7 @@ from zarr_gpu.engine.write.chunks import Encoded
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.sink import Sink, Task
+from zarr_gpu.engine.write.small_objects import SmallObjects, has_small_objects
 from zarr_gpu.limits import KiB
 from zarr_gpu.threads import check_cancelled, core_count
 
@@ -34,8 +35,18 @@ def thread_count(stored: StoredArray) -> int:
 
 def write_on_host(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> None:
     """Encodes and stores these rows."""
-    stretches = _stretches(job, begin, end)
-    run_tasks(job, sink, (partial(_write_stretch, job, sink, painter, *stretch) for stretch in stretches))
+
+    def put(first: int, chunks: Encoded) -> None:
+        for number, low, high in job.units(0, first, first + len(chunks.sizes)):
+            check_cancelled()
+            sink.put(number, low, chunks.rows(low - first, high - first), painter)
+
+    def write(first: int, last: int) -> None:
+        chunks = _covered_chunks(job, sink, painter, first, last)
+        (small.put if small and last - first > 1 else put)(first, chunks)
+
+    small = SmallObjects(job, sink, painter) if has_small_objects(job) else None
+    run_tasks(job, sink, (partial(write, *stretch) for stretch in _stretches(job, begin, end)))
 
 
 def run_tasks(job: Job, sink: Sink, tasks: Iterator[Task]) -> None:
@@ -47,7 +58,8 @@ def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
     """Each is a few small objects or a part of a large one, so that no shard waits for another to be stored."""
     share_bytes = int(job.chunk_bytes[begin:end].sum()) // (_STRETCHES_PER_THREAD * core_count())
     rows, units = job.stack_rows(max(share_bytes, _LEAST_STRETCH_BYTES)), list(job.units(0, begin, end))
-    most_objects = len(units) // (_STRETCHES_PER_THREAD * thread_count(job.stored))
+    turns = _STRETCHES_PER_THREAD if job.stored.store.concurrency else 1  # a last turn on its own costs a whole latency
+    most_objects = len(units) // (turns * thread_count(job.stored))
     low, objects = begin, 0
     for _, first, last in units:
         if objects and (objects >= most_objects or last - low > rows):
@@ -62,12 +74,8 @@ def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
         yield low, end
 
 
-def _write_stretch(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> None:
+def _covered_chunks(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> Encoded:
     covered = job.covered[-1][begin:end]
     rows = begin + np.flatnonzero(covered)
     chunks = painter.encode_covered(rows, sink.editor) if len(rows) else Encoded.of([])
-    if len(rows) < len(covered):
-        chunks = chunks.spread(covered)
-    for number, first, last in job.units(0, begin, end):
-        check_cancelled()
-        sink.put(number, first, chunks.rows(first - begin, last - begin), painter)
+    return chunks if len(rows) == len(covered) else chunks.spread(covered)

@@ -58,6 +58,12 @@ class Job:
     def shape_of(self, row: int) -> Shape:
         return tuple(self.shapes[row].tolist())
 
+    def object_shape(self, row: int) -> Shape:
+        grid = self.stored.metadata.grid
+        if grid.is_regular:
+            return grid.largest_shape
+        return tuple(grid.shapes_of(self.placement.objects[row : row + 1])[0].tolist())
+
     def index_shape(self, depth: int, row: int) -> Shape:
         """The entries along each axis of the row's shard of that depth."""
         return tuple(self.placement.index_shapes[depth][row].tolist())

@@ -1,6 +1,7 @@
 """Merges new chunks and values into what a store holds."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from zarr_gpu.threads import core_count, parallel_map
 _BYTES_PER_THREAD = 128 * KiB
 
 Change = Callable[[Bytes | None], list[Bytes] | None]
+
+
+class Merged(NamedTuple):
+    """What a chunk becomes, if its stored bytes are still `old`."""
+
+    old: bytes | None
+    new: list[Bytes] | None
 
 
 def update_object(stored: StoredArray, writer: Writer, key: str, shape: Shape, change: Change) -> None:

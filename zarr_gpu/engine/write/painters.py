@@ -46,22 +46,22 @@ class ValuePainter(Painter):
         super().__init__(job)
         self._copier, self._values = PieceCopier(job.plan, values), values
         self._may_hold_chunks = self._copier.may_hold_chunks(job.stored.metadata.dtype)
-        self._is_constant = not any(values.strides)
-        self._constants: dict[Shape, Bytes | None] = {}  # by a chunk's shape, and its extent inside the array
+        self._is_constant = not any(values.strides) and job.stored.layout.grid.is_regular
+        self._constants: dict[Shape, Bytes | None] = {}  # by a chunk's extent inside the array
 
     def paint(self, rows: Table, stack: Values) -> None:
         self._copier.scatter(rows, stack)
 
     def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
-        if self._is_constant:
+        # The edges make up to 2 ** rank kinds of chunk, which are kept only if they are small.
+        if self._is_constant and (self._job.stack_rows() > 1 or not self._job.needs_fill[rows].any()):
             return self._encode_constant(rows, editor)
         stack = self._in_place(rows)
         return super().encode_covered(rows, editor) if stack is None else editor.encode(stack)
 
     def _encode_constant(self, rows: Table, editor: ChunkEditor) -> Encoded:
         """One value makes the same bytes of all chunks that are alike."""
-        shape = self._job.shape_of(rows[0])
-        kinds = [(*shape, *inside) for inside in self._job.inside[rows].tolist()]
+        kinds = list(map(tuple, self._job.inside[rows].tolist()))
         for at, kind in enumerate(kinds):
             if kind not in self._constants:
                 encoded = super().encode_covered(rows[at : at + 1], editor)

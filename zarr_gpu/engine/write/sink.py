@@ -9,7 +9,7 @@ import numpy as np
 from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, OldChunks
 from zarr_gpu.engine.write.growth import ShapeWatch
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
-from zarr_gpu.engine.write.merging import Change, Draft, merged, update_object
+from zarr_gpu.engine.write.merging import Change, Draft, Merged, merged, update_object
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.streaming import ShardStream
 from zarr_gpu.stores.base import Writer
@@ -63,16 +63,24 @@ class Sink:
 
     def put(self, number: int, begin: int, chunks: Encoded, painter: Painter) -> None:
         """Rows of object `number` from `begin` on. `painter` has the values of those that are not covered."""
-        job = self._job
-        if job.stored.layout.levels:
+        if self._job.stored.layout.levels:
             self._put_in_shard(number, begin, chunks, painter)
-        elif job.covered[0][begin]:
-            self._writer.replace(job.keys[number], chunks.parts or None, self._guard(number))
         else:
-            self._update(number, partial(self._merged_chunk, painter, begin))
+            self.put_chunk(begin, chunks.parts or None, painter)
 
-    def _merged_chunk(self, painter: Painter, row: int, old: Bytes | None) -> list[Bytes] | None:
-        return merged(self._job, self.editor, painter, np.array([row]), OldChunks.one(old)).parts or None
+    def put_chunk(self, row: int, parts: list[Bytes] | None, painter: Painter, ahead: Merged | None = None) -> None:
+        """One that is in no shard."""
+        job = self._job
+
+        def merge(old: Bytes | None) -> list[Bytes] | None:
+            if ahead is not None and ahead.old == (None if old is None else old.tobytes()):
+                return ahead.new
+            return merged(job, self.editor, painter, np.array([row]), OldChunks.of([old])).parts or None
+
+        if job.covered[0][row]:
+            self._writer.replace(job.keys[row], parts, self._guard(row))
+        else:
+            self._update(row, merge)
 
     def _put_in_shard(self, number: int, begin: int, chunks: Encoded, painter: Painter) -> None:
         job, (first, end) = self._job, self._firsts[number : number + 2]
@@ -105,9 +113,8 @@ class Sink:
                 guard()
             return change(old)
 
-        (shape,) = job.stored.metadata.grid.shapes_of(job.placement.objects[self._firsts[number]][None]).tolist()
         with self._merges:
-            update_object(job.stored, self._writer, job.keys[number], tuple(shape), guarded)
+            update_object(job.stored, self._writer, job.keys[number], job.object_shape(self._firsts[number]), guarded)
 
     def _guard(self, number: int) -> Task | None:
         if not self._is_guarded[number]:
