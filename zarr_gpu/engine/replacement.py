@@ -51,7 +51,7 @@ def writing_in_place(stored: StoredArray, selection: Selection) -> Iterator[None
 def _check_within(stored: StoredArray, selection: Selection, shape: Shape) -> None:
     """Nobody would see values outside the array, and its next growth would clear them."""
     for axis, (length, known) in enumerate(zip(shape, stored.metadata.shape, strict=True)):
-        if length < known and selection.size and _last_position(selection, axis) >= length:
+        if length < known and stored.metadata.is_stored and _last_position(selection, axis) >= length:
             raise IndexError(
                 f"{stored.name} has shrunk from {stored.metadata.shape} to {shape} since it was opened, "
                 "and this write reaches outside it; open it again"

@@ -89,7 +89,7 @@ def _room_for(place: Place, node: NodeMetadata, overwrite: bool) -> Contents | N
         return survey(place) if overwrite else None
     contents = survey(place)
     if contents.documents and not overwrite:
-        raise _exists(place)
+        raise NodeExistsError(f"{place.name} cannot be an array: it holds other nodes ({contents.documents[0]!r})")
     if contents.foreign:
         _check_no_clash(place, parse_array(node, place.name), contents.foreign)
     return contents if overwrite else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from zarr_gpu.engine.replacement import check_document
 from zarr_gpu.engine.stored import StoredArray
@@ -36,7 +37,7 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
                 f"{stored.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
                 "would cut off values that this handle has not seen; open it again"
             )
-        _clear_margin(current, resized := reshaped(current, shape))
+        _clear_margin(current, resized := _reshaped(current, shape))
         if current.store.hides_outside_shape:  # Icechunk, where nobody sees a change before the commit
             discard_outside(current, shape, lambda: None)
         return resized
@@ -64,7 +65,7 @@ def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
         now = current.metadata.shape
         if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
             raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
-        return reshaped(current, (*now[:axis], now[axis] + block[axis], *now[axis + 1 :]))
+        return _reshaped(current, (*now[:axis], now[axis] + block[axis], *now[axis + 1 :]))
 
     return _change_shape(stored, choose)[1]
 
@@ -106,7 +107,7 @@ def _clear_margin(current: StoredArray, other: StoredArray) -> None:
             raise _ShapeChangedError
 
     if (extent := tuple(map(max, shape, other.metadata.shape))) != shape:
-        discard_outside(other if extent == other.metadata.shape else reshaped(current, extent), shape, check_unchanged)
+        discard_outside(other if extent == other.metadata.shape else _reshaped(current, extent), shape, check_unchanged)
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:
@@ -117,7 +118,12 @@ def _current(stored: StoredArray, document: Document | None) -> StoredArray:
 
 
 def reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
-    """Changes nothing in the store."""
+    """With a shape that the store does not learn of, so that values can be written before the array grows."""
+    result = _reshaped(stored, shape)
+    return replace(result, metadata=replace(result.metadata, is_stored=False))
+
+
+def _reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
     metadata, grids = stored.metadata, stored.layout.grids
     with naming(stored.name):
         document = metadata.document | {"shape": list(as_shape(list(shape), "shape"))}

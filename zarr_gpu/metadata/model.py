@@ -57,6 +57,7 @@ class ArrayMetadata:
     dimension_names: tuple[str | None, ...] | None
     attributes: dict[str, Any]
     document: dict[str, Any]  # as stored, so that a rewrite keeps what we do not know
+    is_stored: bool = True  # False while the shape is only planned
 
     @property
     def zarr_format(self) -> Format:
