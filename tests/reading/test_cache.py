@@ -121,3 +121,15 @@ def test_its_size_may_be_written_as_a_float():
     for wrong in "1GB", 0.5, float("inf"):
         with pytest.raises(TypeError, match="max_bytes must be a whole number of bytes"):
             array.cached(wrong)
+
+
+@places
+def test_a_chunk_that_an_old_index_lacks_is_not_kept_as_fill(device, tmp_path, on, monkeypatch):
+    monkeypatch.setattr("zarr_gpu.stores.local.files._TICK_NS", 0)  # so that the index of a new shard is kept
+    array = zg.create_array(tmp_path, shape=(12,), chunks=(4,), shards=(12,), dtype="uint8", device=device)
+    hot = array.cached(1 << 20, on=on)
+    array[4:] = 1
+    hot[...]
+    array[:8] = 2
+    for _ in range(2):
+        assert_same(hot[...], np.repeat(np.uint8([2, 2, 1]), 4), device)

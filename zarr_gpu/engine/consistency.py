@@ -8,6 +8,7 @@ from zarr_gpu.engine import routes
 from zarr_gpu.engine.cache.lookup import split_by_cache
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, locate
+from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.engine.sharing import share_chunks
 from zarr_gpu.engine.whole_shards import split_whole_shards
 from zarr_gpu.errors import StoreError
@@ -45,13 +46,13 @@ def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None,
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]
         cached, rest = split_by_cache(job, reader, decoding_gpu)
-        whole = None
+        whole, trust = None, Trust.IF_ALL_PRESENT if job.stored.options.missing == "raise" else Trust.IF_ANY_PRESENT
         if rest is not None and decoding_gpu is None and is_first_try:
             whole, rest = split_whole_shards(rest)
         return [
             cached,
-            None if whole is None else locate(whole, reader, whole_shards=True),
-            None if rest is None else locate(rest, reader, is_first_try, whole_shards),
+            None if whole is None else locate(whole, reader, trust, whole_shards=True),
+            None if rest is None else locate(rest, reader, trust if is_first_try else Trust.NEVER, whole_shards),
         ]
 
     in_flight = max(1, *(store.concurrency for store in stores.values()))

@@ -9,6 +9,7 @@ from zarr_gpu.engine import routes
 from zarr_gpu.engine.job import Field, Job, field_dtype
 from zarr_gpu.engine.locate import Located, Ranges, locate
 from zarr_gpu.engine.results import gpu_for
+from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
 from zarr_gpu.plan.planner import plan_selection
@@ -51,7 +52,7 @@ def explain(stored: StoredArray, selection: Selection, field: Field) -> Explanat
     if len(plan.chunks):
         route = route if gpu is None else routes.choose_route(gpu, [job])
         with stored.store.snapshot() as reader:
-            found, requests, stored_bytes = _traffic(locate(job, reader, use_cache=False))
+            found, requests, stored_bytes = _traffic(locate(job, reader, Trust.NEVER))
     return Explanation(
         device="cpu" if gpu is None else repr(gpu),
         route=route.name,

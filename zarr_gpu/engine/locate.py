@@ -9,7 +9,7 @@ import numpy as np
 from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.placement import describe_chunk
-from zarr_gpu.engine.shard_indexes import IndexWalk
+from zarr_gpu.engine.shard_indexes import IndexWalk, Trust
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
 from zarr_gpu.stores.base import Reader
 from zarr_gpu.tables import Flags, Table, rows_where, run_starts, sort_rows
@@ -111,7 +111,7 @@ class Part(NamedTuple):
         return slice(self.begin, self.end)
 
 
-def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool = False) -> Located:
+def locate(job: Job, reader: Reader, trust: Trust, whole_shards: bool = False) -> Located:
     stored, count = job.stored, len(job.plan.chunks)
     if not stored.layout.levels:
         return Located(job, reader, stored.keys(job.plan.chunks), np.arange(count), np.zeros(count, bool))
@@ -121,7 +121,7 @@ def locate(job: Job, reader: Reader, use_cache: bool = True, whole_shards: bool 
     if whole_shards:
         entries = Entries(placement.entries[0][order], placement.entry_counts[0][order])
         return Located(job.take(order), reader, keys, object_of, np.zeros(len(keys), bool), entries)
-    walk = IndexWalk(stored, reader, keys, object_of, use_cache)
+    walk = IndexWalk(stored, reader, keys, object_of, trust)
     order = _walk_levels(walk, job)
     by_start = np.lexsort((walk.start, object_of))
     start = walk.start[by_start]

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,15 @@ CACHE_BYTES = 128 * MiB
 _ENTRY_OVERHEAD_BYTES = 500
 # Indexes are fetched and dropped in batches, so that a read of many shards does not hold them all.
 _BATCH_BYTES = 32 * MiB
+
+
+class Trust(Enum):
+    """When a cached index may stand in for the stored one. Only a fetch of a chunk tests its version."""
+
+    NEVER = auto()
+    #: For callers who act on an absent chunk before they know whether its shard has changed.
+    IF_ALL_PRESENT = auto()
+    IF_ANY_PRESENT = auto()
 
 
 class _Index(NamedTuple):
@@ -72,13 +82,10 @@ class _Shard(NamedTuple):
 
 
 class IndexWalk:
-    """Narrows each chunk's byte range from its whole object, one level of sharding at a time.
+    """Narrows each chunk's byte range from its whole object, one level of sharding at a time."""
 
-    A cached index is trusted only as far as the fetch of a chunk, which names its version, will test it.
-    """
-
-    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table, use_cache: bool) -> None:
-        self._stored, self._reader, self._use_cache = stored, reader, use_cache
+    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table, trust: Trust) -> None:
+        self._stored, self._reader, self._trust = stored, reader, trust
         self._keys, self._object = keys, object_of
         self.start, self.size = np.zeros(len(object_of), np.int64), np.full(len(object_of), WHOLE)
         self.version = np.full(len(keys), ANY_VERSION)
@@ -101,12 +108,12 @@ class IndexWalk:
         return self._stored.identity, self._keys[shard.object], shard.start, shard.size, shard.index_shape
 
     def _from_cache(self, shard: _Shard, entries: Table) -> bool:
-        index = _cache().get(self._name(shard)) if self._use_cache else None
+        index = None if self._trust is Trust.NEVER else _cache().get(self._name(shard))
         if index is None or (shard.size != WHOLE and index.version != self.version[shard.object]):
             return False
         found = index.entries.take(entries[shard.rows], axis=0)
         present = np.count_nonzero(found[:, 0] != ABSENT)
-        if present < (len(found) if self._stored.options.missing == "raise" else 1):
+        if present < (len(found) if self._trust is Trust.IF_ALL_PRESENT else 1):
             return False
         self._narrow(shard, index.version, found)
         return True
@@ -156,7 +163,7 @@ class WholeIndexWalk(IndexWalk):
     """Has a row per shard and keeps all of its index, or what is wrong with it. The cache is left alone."""
 
     def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table) -> None:
-        super().__init__(stored, reader, keys, object_of, use_cache=False)
+        super().__init__(stored, reader, keys, object_of, Trust.NEVER)
         self.tables: dict[int, Table] = {}
         self.damage: dict[int, str] = {}
 

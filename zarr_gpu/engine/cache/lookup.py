@@ -10,6 +10,7 @@ from zarr_gpu.engine.fetch import fetch_part
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, Part, Ranges, locate
 from zarr_gpu.engine.scratch import host_scratch
+from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, NO_ROOM, Reader
 from zarr_gpu.tables import Table, cut_by_weight, run_starts
@@ -47,7 +48,7 @@ def _on_shelf(shelf: Shelf, job: Job, rows: Table, entries: Table) -> Located:
 
 def _load(shelf: Shelf, job: Job, reader: Reader) -> None:
     generation = shelf.generation
-    located = locate(job, reader)
+    located = locate(job, reader, Trust.IF_ALL_PRESENT)
     for begin, end in cut_by_weight(located.room_bytes, _LOAD_BYTES):
         check_cancelled()
         if not shelf.is_full:
