@@ -11,6 +11,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.cli.helpers import sample, write
+from zarr_gpu import View
 from zarr_gpu.cli import planes
 from zarr_gpu.cli.arguments import selection
 
@@ -126,6 +127,21 @@ def test_a_plane_of_petabytes_takes_little_memory(cli):
         tracemalloc.stop()
     pixels = imagecodecs.png_decode(Path("p.png").read_bytes())
     assert (pixels.shape, pixels[0, 0], pixels.sum()) == ((40, 40), 255, 255)
+
+
+@pytest.mark.parametrize("shards", [None, (2, 4, 4)])
+@pytest.mark.parametrize("written", [0, 5])
+def test_a_mostly_unwritten_plane_is_read_only_where_it_is_stored(cli, shards, written, monkeypatch):
+    monkeypatch.setattr("zarr_gpu.cli.planes._BAND_CHUNKS", 8)
+    values = np.full((3, 64, 64), 200, "uint8")
+    for y, x in np.random.default_rng(0).integers(0, 64, (written, 2)):
+        values[:, y, x] = 1, 2, 3
+    write("a", values, chunks=(1, 2, 2), shards=shards, fill_value=200)
+    read, items = View.__array__, []
+    monkeypatch.setattr(View, "__array__", lambda view, *args, **kwargs: items.append(view.size) or read(view))
+    assert cli("preview", "a", "p.png", "--slice", ":,::-1").status == 0
+    np.testing.assert_array_equal(imagecodecs.png_decode(Path("p.png").read_bytes()), values.transpose(1, 2, 0)[::-1])
+    assert sum(items) <= 3 * (4 * written) ** 2
 
 
 def test_a_group_stands_for_its_largest_array(cli):

@@ -1,21 +1,26 @@
 """Chooses the plane of an array that a picture shows, and reads no more of it than the picture has pixels."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from zarr_gpu.array import Array
+from zarr_gpu.engine.inventory import stored_objects
+from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Line
-from zarr_gpu.tables import Values, run_starts
+from zarr_gpu.tables import Table, Values, run_starts
 
 # A long, thin plane keeps this many pixels across.
 _THINNEST = 32
 # Each pixel may lie in a chunk of its own, so the plane is planned and read in bands of this many.
 _BAND_CHUNKS = 4096
+# The listing that may spare most of those reads is given up once it has cost a good part of them.
+_READS_PER_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -80,19 +85,45 @@ def read_plane(array: Array, plane: Plane, field: str | None, advance: Report) -
     axes = [plane.rows, plane.columns] + ([] if plane.channels is None else [plane.channels])
     view = array.lazy[(*map(_as_index, plane.key), *([field] if field else []))]
     order = [sorted(axes).index(axis) for axis in axes]
-    values = np.empty(view.shape, view.dtype).transpose(order)
-    for begin, end in _bands(array, plane):
-        band = view.lazy[(slice(None),) * order[0] + (slice(begin, end),)]
-        values[begin:end] = np.asarray(band).transpose(order)
-        advance(values[:end].nbytes, values.nbytes)
+    fill = array.metadata.fill[field] if field else array.metadata.fill
+    values = np.full(view.shape, fill, view.dtype).transpose(order)
+    rows, columns = _stored_lines(array, plane)
+    key: list[Any] = [slice(None)] * len(axes)
+    for band in _bands(array, plane, rows, columns):
+        key[order[0]], key[order[1]] = band, columns
+        values[np.ix_(band, columns)] = np.asarray(view.lazy.oindex[tuple(key)]).transpose(order)
+        advance(values[: band[-1] + 1].nbytes, values.nbytes)
     return values if values.ndim == 3 else values[..., None]
 
 
-def _bands(array: Array, plane: Plane) -> list[tuple[int, int]]:
-    """Whole rows of chunks, so that none is decoded twice."""
-    grid = array._opened.layout.grid
+def _stored_lines(array: Array, plane: Plane) -> list[Table]:
+    """The picture's rows and its columns, less those that a listing shows to hold only the fill value."""
+    axes = [plane.rows, plane.columns]
+    touched = [array.metadata.grid.axes[axis].chunk_at(np.array(plane.key[axis])) for axis in axes]
+    reads = math.prod(int(run_starts(objects).sum()) for objects in touched)
+    stored = _few_objects(array, reads // _READS_PER_LISTED) if reads > _BAND_CHUNKS else None
+    if stored is None:
+        return [np.arange(len(objects)) for objects in touched]
+    return [np.flatnonzero(np.isin(objects, stored[:, axis])) for axis, objects in zip(axes, touched, strict=True)]
+
+
+def _few_objects(array: Array, most: int) -> Table | None:
+    """The coordinates of all stored objects, unless they are more than `most` or cannot be listed."""
+    found = np.empty((0, array.ndim), np.int64)
+    with suppress(UnsupportedError):
+        for objects in stored_objects(array._stored, most_probes=0):
+            if len(found := np.concatenate([found, objects.coordinates])) > most:
+                return None
+        return found
+    return None
+
+
+def _bands(array: Array, plane: Plane, rows: Table, columns: Table) -> list[Table]:
+    """`rows` in groups that are whole rows of chunks, so that none is decoded twice."""
+    if not (len(rows) and len(columns)):
+        return []
     down, across = (
-        run_starts(grid.axes[axis].chunk_at(np.array(plane.key[axis]))) for axis in (plane.rows, plane.columns)
+        run_starts(array._opened.layout.grid.axes[axis].chunk_at(np.array(plane.key[axis])[lines]))
+        for axis, lines in ((plane.rows, rows), (plane.columns, columns))
     )
-    starts = np.flatnonzero(down)[:: max(1, _BAND_CHUNKS // int(across.sum()))]
-    return list(pairwise([*starts.tolist(), len(down)]))
+    return np.split(rows, np.flatnonzero(down)[:: max(1, _BAND_CHUNKS // int(across.sum()))][1:])
