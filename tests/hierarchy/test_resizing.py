@@ -74,11 +74,11 @@ def test_values_do_not_come_back_after_an_interrupted_shrink(tmp_path, layout, m
 
 def test_growing_spares_what_a_quicker_writer_has_stored_where_documents_are_not_locked():
     class Unlocked(zarr_gpu.MemoryStore):
-        def list_sizes(self, prefix):
+        def list_keys(self, prefix):
             if not rivals:
                 rivals.append(zarr_gpu.open_array(self.objects, mode="r+"))
                 rivals[0].append([4, 5, 6])
-            return super().list_sizes(prefix)
+            return super().list_keys(prefix)
 
         identity = "shares no lock with the rival"
 

@@ -101,9 +101,9 @@ class ArrayDescription(WholeArray):
     def nchunks_initialized(self) -> int:
         """The chunks that are stored, counting every chunk of a stored shard. Lists the store."""
         stored, chunks = self._stored, 0
-        listing = ((key, 0) for key in stored.store.list_keys(stored.prefix))
+        listing = stored.store.list_keys(stored.prefix)
         while listed := list(islice(listing, BATCH_KEYS)):
-            shapes = stored.metadata.grid.shapes_of(objects_among(stored, listed).coordinates)
+            shapes = stored.metadata.grid.shapes_of(objects_among(stored, listed))
             chunks += int((shapes // np.array(self.chunks)).prod(axis=1).sum()) if stored.layout.levels else len(shapes)
         return chunks
 
