@@ -240,3 +240,11 @@ def test_a_shard_that_changes_meanwhile_is_not_called_damaged(cli, tmp_path, mon
     with serve(tmp_path) as server:
         (problem,) = cli("verify", f"{server.url}/a", "--json").json["problems"]
     assert (problem["kind"], problem["cause"]) == ("unreadable", "it was replaced while it was being checked")
+
+
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+@pytest.mark.parametrize("checksum", [True, False])
+def test_a_checksum_within_a_compressed_shard_counts(cli, checksum):
+    inner = [zarr.codecs.BytesCodec(), zarr.codecs.ZstdCodec(checksum=checksum)]
+    zarr.create_array("a", data=sample(8), serializer=zarr.codecs.ShardingCodec(chunk_shape=(4,), codecs=inner))
+    assert cli("verify", "a", "--json").json["arrays_without_checksum"] == (not checksum)

@@ -1,12 +1,13 @@
 """What `verify` finds in a hierarchy: bad documents, consolidated copies that are out of date, and damaged chunks."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zarr_gpu.array import Array
 from zarr_gpu.cli.survey import Node, Survey, is_unfinished
+from zarr_gpu.codecs.sharding import Sharding
 from zarr_gpu.engine.inventory import stored_objects
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import MetadataError, ZarrError
@@ -91,10 +92,15 @@ def _meaning(stored: StoredArray) -> Hashable:
 
 
 def has_checksum(array: Array) -> bool:
-    return any(
-        stage.name in _CHECKSUMS or (stage.name == "zstd" and stage.configuration["checksum"])
-        for stage in array._opened.layout.chain.stages
+    stages = array._opened.layout.chain.stages
+    within_shards = [spec for stage in stages if isinstance(stage, Sharding) for spec in stage.specs]
+    return any(_is_checksum(stage.name, stage.configuration) for stage in stages) or any(
+        _is_checksum(spec.name.removeprefix("numcodecs."), spec.configuration) for spec in within_shards
     )
+
+
+def _is_checksum(name: str, configuration: Mapping[str, Any]) -> bool:
+    return name in _CHECKSUMS or (name == "zstd" and bool(configuration.get("checksum")))
 
 
 def listed_bytes(array: Array) -> int:
