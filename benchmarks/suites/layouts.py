@@ -1,6 +1,6 @@
 """Shapes, types and layouts far from the usual ones: a whole read, one small read, and a whole write without fsync.
 
-zarr-python and zarrs would take minutes over 100,000 files, so only tensorstore does those whole.
+zarr-python and zarrs would take minutes over 100,000 files, so only tensorstore, batched, does those whole.
 """
 
 import math
@@ -31,7 +31,7 @@ def _whole(make: Callable[[Bench, str], Row], bench: Bench, layout: str) -> Row:
     row = make(bench, layout)
     if layout != MANY_FILES:
         return row
-    return replace(row, trials=[trial for trial in row.trials if trial.library in (OURS, "tensorstore")])
+    return replace(row, trials=[trial for trial in row.trials if trial.library == OURS or trial.setting == "batched"])
 
 
 def _read_row(bench: Bench, layout: str) -> Row:
