@@ -141,7 +141,7 @@ def test_one_length_on_the_command_line_is_for_every_axis(tmp_path):
 
 
 def test_the_automatic_shards_of_all_levels_take_no_more_than_two_of_the_first(monkeypatch):
-    monkeypatch.setattr(Run, "stream", lambda *_: None)
+    monkeypatch.setattr(Run, "_stream", lambda *_: None)
     image = ome.write(None, np.broadcast_to(np.uint16(1), (1 << 14,) * 3))
     first, *others = (math.prod(level.array.shards) for level in image.levels)
     assert len(others) == 6

@@ -168,9 +168,14 @@ def test_absent_chunks_clear_an_open_target_or_raise_if_asked():
         copy(source.with_config({"missing": "raise"}), None, memory_bytes=300)
 
 
+def test_zeros_are_stored_in_a_copy_that_has_no_fill_value():
+    source = stored(None, np.zeros((8, 8), "int32"), 2)
+    assert copy(source, None, zarr_format=2, fill_value=None, memory_bytes=300).nchunks_initialized == 16
+
+
 def test_a_listing_that_shows_nothing_is_not_believed(monkeypatch):
     source = half_stored(None)
-    monkeypatch.setattr(source.store, "list_sizes", lambda prefix: iter(()))
+    monkeypatch.setattr(source.store, "list_keys", lambda prefix: iter(()))
     np.testing.assert_array_equal(copy(source, None, memory_bytes=300)[...], source[...])
 
 

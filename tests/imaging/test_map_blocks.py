@@ -245,6 +245,16 @@ def test_bad_arguments_change_nothing(tmp_path, keywords, error, message):
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_call_that_fails_at_once_can_be_mended(tmp_path, resume):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(TypeError, match="give the target's dtype"):
+        map_blocks(np.sqrt, VALUES, tmp_path, resume=resume)
+    assert files(tmp_path) == {"notes.txt": b"mine"}
+    result = map_blocks(np.sqrt, VALUES, tmp_path, resume=resume, dtype="float64")
+    np.testing.assert_array_equal(result[...], np.sqrt(VALUES))
+
+
 def test_an_open_target_must_be_writable_and_takes_no_layout(tmp_path):
     target = stored(tmp_path, VALUES)
     with pytest.raises(TypeError, match="chunks is for a target that is to be created"):

@@ -109,6 +109,29 @@ def test_labels_keep_their_ids_and_follow_their_image(device, version):
     assert again.label_metadata["colors"] == [{"label-value": 1000, "rgba": [255, 0, 0, 128]}]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_labels_leave_out_the_odd_edges_that_their_image_does(seed):
+    rng = np.random.default_rng(seed)
+    ids = noise(rng.integers(16, 40, 2), "uint8") % 3
+    image = ome.write(objects := {}, ids, levels=4)
+    for level in range(1, 4):
+        image[level].resize([length >> level for length in ids.shape])
+    labels = ome.write_labels(ome.open(objects, "r+"), "a", ids, chunks=rng.integers(1, 5, 2), memory_bytes=1)
+    for level in labels.levels:
+        np.testing.assert_array_equal(level.array[...], ids, strict=True)
+        ids = halved(ids[: ids.shape[0] // 2 * 2, : ids.shape[1] // 2 * 2], (2, 2), labels=True)
+
+
+def test_a_mask_is_stored_as_integers(device):
+    image, mask = ome.write(None, VOLUME, **ABOUT), VOLUME > 50
+    labels = ome.write_labels(image, "bright", stored(None, mask, 8, device=device), **PLAIN)
+    assert_pyramid(labels.group, mask.astype("uint8"), FACTORS, labels=True)
+
+
+def test_a_unit_is_stored_by_its_name():
+    assert [ome.write(None, VOLUME[0], unit=unit).axes[0].unit for unit in ("um", "foot")] == ["micrometer", "foot"]
+
+
 def test_wrong_labels_change_nothing():
     image = ome.write(objects := {}, VOLUME, **ABOUT)
     before = dict(objects)
@@ -247,6 +270,15 @@ def test_stored_paths_cannot_leave_their_group(path):
     }.items():
         with pytest.raises(zarr_gpu.MetadataError, match=f"memory:\\w+/?{place}: .* must be a path below this group"):
             explore(ome.open(hierarchy(DOCUMENTS | {place: attributes})))
+
+
+def test_an_attribute_named_version_is_not_that_of_ome():
+    assert ome.open(hierarchy({"": IMAGE | {"version": 7}})).version == "0.4"
+
+
+def test_a_level_opens_without_the_others():
+    del ome.write(objects := {}, VOLUME, **ABOUT).group["3"]
+    assert ome.open(objects).shape == VOLUME.shape
 
 
 def test_other_versions_and_transformations_are_refused():

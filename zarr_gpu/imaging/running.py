@@ -1,7 +1,7 @@
 """Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -54,20 +54,20 @@ class Run:
         """`recipe` is whatever else decides the values."""
         self._check(jobs, destination)
         journal = self._journal(jobs, destination, sources, recipe)
-        destination.prepare(journal, shared=self.world_size > 1)
-        if journal is None:
-            self.stream(jobs)
-            return destination.complete(journaled=False)
-        journal.begin(continues=bool(self.resume))
+        is_own, written = destination.prepare(journal, shared=self.world_size > 1), _Tally(jobs)
+        if journal is not None:
+            journal.begin(continues=bool(self.resume))
         try:
-            self.stream(jobs, journal if self.resume else None)
-        except BaseException:
+            self._stream(jobs, journal if self.resume else None, written)
+        except BaseException as error:
             with suppress(Exception):  # the first error says more
-                journal.record()
+                if is_own and not written.blocks and isinstance(error, Exception):
+                    destination.withdraw()
+                elif journal is not None:
+                    journal.record()
             raise
-        if journal.finish_rank(sum(job.tiling.count for job in jobs)):
-            destination.complete(journaled=True)
-        return None
+        if journal is None or journal.finish_rank(sum(job.tiling.count for job in jobs)):
+            destination.complete(journaled=journal is not None)
 
     def _check(self, jobs: Sequence[BlockJob], destination: Destination) -> None:
         name = destination.place.name
@@ -93,21 +93,21 @@ class Run:
         )
         return Journal(destination.place, destination.zarr_format, fingerprint(identity), self.rank, self.world_size)
 
-    def stream(self, jobs: Sequence[BlockJob], journal: Journal | None = None) -> None:
+    def _stream(self, jobs: Sequence[BlockJob], journal: Journal | None, written: "_Tally") -> None:
         def share() -> Iterator[Block]:
             return (block for block in blocks_of(jobs) if block.number % self.world_size == self.rank)
 
         def left() -> Iterator[Block]:
             return (block for block in share() if not (journal and journal.is_done(block.number)))
 
+        def on_written(block: Block) -> None:
+            if journal:
+                journal.reach(block.number)
+            written.add(block)
+
         with reporting(self.progress, self.label) as report:
-            tally = _Tally(jobs, report, share, left)
-
-            def on_written(block: Block) -> None:
-                if journal:
-                    journal.reach(block.number)
-                tally.add(block)
-
+            if report is not None:
+                written.report_to(report, share(), left())
             if self.client is None:
                 stream_blocks(jobs, left(), self.memory_bytes, on_written)
             else:
@@ -115,23 +115,19 @@ class Run:
 
 
 class _Tally:
-    def __init__(
-        self,
-        jobs: Sequence[BlockJob],
-        report: Report | None,
-        share: Callable[[], Iterator[Block]],
-        left: Callable[[], Iterator[Block]],
-    ) -> None:
-        self._jobs, self._report = jobs, report
-        if report is not None:
-            self._total = sum(map(self._bytes, share()))
-            self._done = self._total - sum(map(self._bytes, left()))
-            report(self._done, self._total)
+    def __init__(self, jobs: Sequence[BlockJob]) -> None:
+        self._jobs, self.blocks, self._done_bytes, self._total_bytes = jobs, 0, 0, 0
+        self._report: Report = lambda done_bytes, total_bytes: None
+
+    def report_to(self, report: Report, share: Iterator[Block], left: Iterator[Block]) -> None:
+        self._report, self._total_bytes = report, sum(map(self._bytes, share))
+        self._done_bytes = self._total_bytes - sum(map(self._bytes, left))
+        report(self._done_bytes, self._total_bytes)
+
+    def add(self, block: Block) -> None:
+        self.blocks += 1
+        self._done_bytes += self._bytes(block)
+        self._report(self._done_bytes, self._total_bytes)
 
     def _bytes(self, block: Block) -> int:
         return math.prod(shape_of(block.box)) * self._jobs[block.job].item_bytes
-
-    def add(self, block: Block) -> None:
-        if self._report is not None:
-            self._done += self._bytes(block)
-            self._report(self._done, self._total)

@@ -17,6 +17,7 @@ from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.consolidation import consolidate
 from zarr_gpu.hierarchy.creation import create_node
+from zarr_gpu.hierarchy.deletion import survey
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.overlap import holds, overwrites
@@ -94,19 +95,29 @@ class Destination:
     members: Mapping[str, NodeMetadata] = field(default_factory=dict)  # by path from the root
     consolidated: bool = False
 
-    def prepare(self, journal: Journal | None, shared: bool) -> None:
-        """With a journal, the nodes may be there from an earlier run; if `shared`, from another rank too."""
+    def prepare(self, journal: Journal | None, shared: bool) -> bool:
+        """Returns whether the root is this call's own.
+
+        With a journal, the nodes may be there from an earlier run; if `shared`, from another rank too.
+        """
         if self.root is None:
             if journal is None:
                 forget_jobs(self.place, self.zarr_format)
-        elif journal is None:
+            return False
+        if journal is None:
             create_node(self.place, self.root, self.overwrite, self.durable)
             self._create_members()
-        else:
-            self._claim_root(self.root, journal, shared)
-            had_progress = journal.progress()
-            if self._create_members() and had_progress:  # one has been deleted since
-                journal.forget_progress()
+            return True
+        is_new = not journal.has_claim() and self._claim_root(self.root, journal, shared)
+        had_progress = journal.progress()
+        if self._create_members() and had_progress:  # one has been deleted since
+            journal.forget_progress()
+        return is_new and not shared
+
+    def withdraw(self) -> None:
+        """Deletes a new array, which would be in the way of the mended call. A group may hold older nodes."""
+        if self.root is not None and self.root.node_type == "array":
+            survey(self.place).delete(self.durable)
 
     def complete(self, journaled: bool) -> None:
         if self.consolidated:
@@ -114,9 +125,8 @@ class Destination:
         if journaled:
             forget_jobs(self.place, self.zarr_format)
 
-    def _claim_root(self, root: NodeMetadata, journal: Journal, shared: bool) -> None:
-        if journal.has_claim():
-            return
+    def _claim_root(self, root: NodeMetadata, journal: Journal, shared: bool) -> bool:
+        """False if another rank was first."""
         attributes = root.attributes | {journal.claim: True}
         document = root.document | ({"attributes": attributes} if self.zarr_format == 3 else {})
         try:
@@ -125,8 +135,9 @@ class Destination:
             for pause in _CLAIM_PAUSES if shared and self.zarr_format == 2 else (0,):
                 time.sleep(pause)
                 if journal.has_claim():
-                    return
+                    return False
             raise NodeExistsError(f"{error}; it is no unfinished run of this job") from None
+        return True
 
     def _create_members(self) -> bool:
         """Parents first. Returns whether any was missing."""

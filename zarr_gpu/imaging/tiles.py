@@ -10,7 +10,7 @@ from zarr_gpu.tables import Shape
 # A smaller tile is not worth a call and a thread.
 _LEAST_ITEMS = 1 << 16
 # SciPy's filters slow down on larger tiles, and a halo is still a small part of this.
-_MOST_ITEMS = 1 << 24
+_MOST_ITEMS = 1 << 23
 # Rows this much longer than the halo are cut first, so that their length is not round.
 _LEAST_HALOS_TO_CUT_ROWS = 16
 

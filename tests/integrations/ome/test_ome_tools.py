@@ -88,3 +88,11 @@ def test_a_plate_of_ome_zarr_py_opens_and_takes_labels(tmp_path, version):
     np.testing.assert_array_equal(image.labels["theirs"][0][...], LABELS[:, :20])
     assert ome.write_labels(image, "ours", LABELS[:, :20])[1].shape == image[1].shape[1:]
     assert list(image.labels) == ["theirs", "ours"]
+
+
+def test_labels_have_the_shapes_of_an_odd_image_of_ome_zarr_py(tmp_path, version):
+    root = zarr.open_group(tmp_path, mode="w", zarr_format=2 if version == "0.4" else 3)
+    writer.write_image(VOLUME, root, axes="czyx", scale_factors=[2, 4], fmt=format_from_version(version))
+    image = ome.open(tmp_path, "r+")
+    labels = ome.write_labels(image, "ours", LABELS)
+    assert [level.array.shape for level in labels.levels] == [level.array.shape[1:] for level in image.levels]

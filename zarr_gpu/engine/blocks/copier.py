@@ -11,6 +11,7 @@ from zarr_gpu.engine.blocks.presence import occupied_boxes
 from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.chunks import has_null_fill
 
 
 class CopyJob(BlockJob):
@@ -35,6 +36,8 @@ class CopyJob(BlockJob):
             return None
         old, new = source.stored.metadata.fill, target.metadata.fill
         if source.field is not None or source.stored.options.missing == "raise" or target.options.write_empty_chunks:
+            return None
+        if has_null_fill(target) and not has_null_fill(source.stored):
             return None
         return occupied_boxes(source.stored, self.tiling) if _is_same_fill(old, new) else None
 

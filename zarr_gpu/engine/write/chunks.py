@@ -77,9 +77,13 @@ class OldChunks:
         return cls(joined.data, joined.offsets[:-1], joined.sizes)
 
 
+def has_null_fill(stored: StoredArray) -> bool:
+    """Other readers then leave the content of a missing chunk undefined."""
+    return stored.metadata.document.get("fill_value") is None
+
+
 def keeps_empty_chunks(stored: StoredArray) -> bool:
-    """Under a null fill value, other readers leave the content of a missing chunk undefined."""
-    return stored.options.write_empty_chunks or stored.metadata.document.get("fill_value") is None
+    return stored.options.write_empty_chunks or has_null_fill(stored)
 
 
 def stacked(flat: Values, shape: Shape, memory_axes: Shape) -> Values:

@@ -10,7 +10,16 @@ from typing import Any
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.imaging.ome.downsample import reduced
-from zarr_gpu.imaging.ome.metadata import Axis, Placement, Vector, axes_documents, check_axes, parse_axes, parse_vector
+from zarr_gpu.imaging.ome.metadata import (
+    UNITS_BY_SYMBOL,
+    Axis,
+    Placement,
+    Vector,
+    axes_documents,
+    check_axes,
+    parse_axes,
+    parse_vector,
+)
 from zarr_gpu.imaging.ome.reading import Image, Level
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.tables import Shape
@@ -28,10 +37,11 @@ class Geometry:
     shape: Shape
     placement: Placement
     factors: tuple[Shape, ...] = ()  # from each level to the next
+    coarser_shapes: tuple[Shape, ...] = ()
 
     @property
     def shapes(self) -> list[Shape]:
-        return list(itertools.accumulate(self.factors, reduced, initial=self.shape))
+        return [self.shape, *self.coarser_shapes]
 
     @property
     def placements(self) -> list[Placement]:
@@ -46,8 +56,12 @@ class Geometry:
             raise ValueError(f"levels must be from 1 to {_MOST_LEVELS}, not {levels}")
         axes, grown = [index for index, axis in enumerate(self.axes) if axis.name in names], self
         while len(grown.shapes) != levels and (levels or max(grown.shapes[-1][i] for i in axes) > _COARSEST_LENGTH):
-            grown = replace(grown, factors=(*grown.factors, grown._next_factors(axes, evens_out=halved_axes is None)))
+            factors = grown._next_factors(axes, evens_out=halved_axes is None)
+            grown = grown.with_level(factors, reduced(grown.shapes[-1], factors))
         return grown
+
+    def with_level(self, factors: Shape, shape: Shape) -> "Geometry":
+        return replace(self, factors=(*self.factors, factors), coarser_shapes=(*self.coarser_shapes, shape))
 
     def _next_factors(self, axes: list[int], evens_out: bool) -> Shape:
         """To even out the spacing, an axis waits until halving it leaves it closer to the finest than not."""
@@ -89,6 +103,7 @@ def chosen_geometry(
     chosen = _chosen_axes(axes, values, like.image if like else None)
     if len(chosen) != len(shape):
         raise ValueError(f"the image has shape {shape}, so it cannot have the axes {[axis.name for axis in chosen]}")
+    unit = UNITS_BY_SYMBOL.get(unit or "", unit)
     chosen = tuple(replace(axis, unit=unit) if unit and axis.type == "space" else axis for axis in chosen)
     check_axes(parse_axes(axes_documents(chosen)))
     vectors = []
@@ -123,25 +138,26 @@ def _chosen_axes(axes: Sequence[str | Axis | Document] | None, values: Any, like
 
 
 def geometry_of(image: Image, shape: Shape) -> Geometry:
-    """For labels of this shape on `image`."""
+    """For labels of this shape on `image`. Their levels have its levels' shapes, which may leave out an odd edge."""
     kept = [i for i, axis in enumerate(image.axes) if len(shape) == len(image.axes) or axis.type != "channel"]
     if len(kept) != len(shape) or not all(
         size == image.shape[i] or (size == 1 and image.axes[i].type != "space")
         for i, size in zip(kept, shape, strict=True)
     ):
         raise ValueError(f"labels of shape {shape} do not fit {image.group._place.name}, of shape {image.shape}")
-    factors = []
-    for finer, coarser in itertools.pairwise(level.array.shape for level in image.levels):
-        factors.append(tuple(_factor(finer[i], coarser[i], image.axes[i], image) for i in kept))
     axes = tuple(image.axes[i] for i in kept)
     check_axes(axes)
     placement = Placement(*(tuple(vector[i] for i in kept) for vector in (image.scale, image.translation)))
-    return Geometry(axes, shape, placement, tuple(factors))
+    geometry = Geometry(axes, shape, placement)
+    for finer, coarser in itertools.pairwise(level.array.shape for level in image.levels):
+        factors = tuple(_factor(finer[i], coarser[i], image.axes[i], image) for i in kept)
+        geometry = geometry.with_level(factors, tuple(map(min, shape, (coarser[i] for i in kept))))
+    return geometry
 
 
 def _factor(finer: int, coarser: int, axis: Axis, image: Image) -> int:
     if coarser == finer:
         return 1
-    if axis.type == "space" and coarser in (finer // 2, -(-finer // 2)):
+    if axis.type == "space" and coarser and coarser in (finer // 2, -(-finer // 2)):
         return 2
     raise UnsupportedError(f"{image.group._place.name}: labels need levels that keep or halve each axis of space")

@@ -18,6 +18,9 @@ Vector: TypeAlias = tuple[float, ...]
 
 FORMATS: dict[str, Format] = {"0.4": 2, "0.5": 3}
 _TYPES_BY_NAME = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+# The specification's names for the usual symbols. Viewers know only those.
+UNITS_BY_SYMBOL = {"m": "meter", "cm": "centimeter", "mm": "millimeter", "nm": "nanometer", "pm": "picometer"}
+UNITS_BY_SYMBOL |= dict.fromkeys(["um", "\N{MICRO SIGN}m", "\N{GREEK SMALL LETTER MU}m", "micron"], "micrometer")
 _WINDOW = ("min", "max", "start", "end")
 
 
@@ -62,9 +65,9 @@ def ome_part(attributes: Mapping[str, Any]) -> Document:
     return as_object(attributes["ome"], "ome") if "ome" in attributes else dict(attributes)
 
 
-def version_of(*documents: Document) -> str:
-    """The first that one of them states. In 0.4, stating it is optional."""
-    version = next((document["version"] for document in documents if "version" in document), "0.4")
+def version_of(attributes: Mapping[str, Any], part: Document) -> str:
+    """In 0.4 each part may state it, and a "version" beside them is the user's own."""
+    version = attributes["ome"].get("version", "0.5") if "ome" in attributes else part.get("version", "0.4")
     if not (isinstance(version, str) and version in FORMATS):
         raise UnsupportedError(f"OME-Zarr version {version!r:.40} is not supported; {' and '.join(FORMATS)} are")
     return version

@@ -59,8 +59,9 @@ class PyramidJob(BlockJob):
             if level == 0:
                 yield box
             else:
-                below = zip(box, self._factors[level - 1], self._shapes[level - 1], strict=True)
-                yield from self._under(level - 1, tuple(slice(a.start * f, min(a.stop * f, n)) for a, f, n in below))
+                axes = zip(box, self._factors[level - 1], self._shapes[level], self._shapes[level - 1], strict=True)
+                below = tuple(slice(a.start * f, a.stop * f if a.stop < end else n) for a, f, end, n in axes)
+                yield from self._under(level - 1, below)
 
     def held_bytes(self, depth: int) -> int:
         first, *others = (math.prod(shape) * self.item_bytes for shape in self._block_shapes)
@@ -70,13 +71,17 @@ class PyramidJob(BlockJob):
         return [(self._source, box)]
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
-        writes = [Write(self._levels[0], box, values[0])]
+        writes = [Write(self._levels[0], box, values[0].astype(self._levels[0].metadata.dtype, copy=False))]
         for level, factors in enumerate(self._factors, 1):
             _, below, block = writes[-1]
-            part = tuple(slice(a.start // f, -(-a.stop // f)) for a, f in zip(below, factors, strict=True))
+            axes = zip(below, factors, self._shapes[level], strict=True)
+            part = tuple(slice(a.start // f, min(-(-a.stop // f), size)) for a, f, size in axes)
+            if not all(shape_of(part)):  # an odd edge that this level leaves out
+                break
             whole = self._block_around(level, part)
             if level not in self._filling:
                 self._filling[level] = new_block(shape_of(whole), block.dtype, gpu)
+            block = block[tuple(slice(length * f) for length, f in zip(shape_of(part), factors, strict=True))]
             downsample(block, self._filling[level][within(part, whole)], factors, self._labels)
             if any(a.stop != b.stop for a, b in zip(part, whole, strict=True)):
                 break

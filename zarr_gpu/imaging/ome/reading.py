@@ -15,6 +15,7 @@ from zarr_gpu.hierarchy.reports import printable
 from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.metadata.fields import Document, as_list, as_object, invalid, naming
 from zarr_gpu.tables import Shape
+from zarr_gpu.threads import parallel_map
 
 T = TypeVar("T")
 
@@ -63,12 +64,13 @@ class Image:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        self._arrays: dict[str, Array] = {}  # by path
         with naming(group._place.name):
             fields = ome.ome_part(group.metadata.attributes)
             if not (multiscales := ome.parse_objects(fields.get("multiscales"), "multiscales")):
                 raise invalid("multiscales", "a list with an image in it", multiscales)
             first = multiscales[0]
-            self.version = ome.version_of(fields, first)
+            self.version = ome.version_of(group.metadata.attributes, first)
             self.axes = ome.parse_axes(first.get("axes"))
             self._datasets = _parse_datasets(first, len(self.axes))
         self.name: str | None = first["name"] if isinstance(first.get("name"), str) else None
@@ -88,18 +90,20 @@ class Image:
             raise TypeError(f"an image is indexed by its level's number, as in image[0][...], not by {level!r}")
         if not -len(self) <= level < len(self):
             raise IndexError(f"{self.group._place.name} has {len(self)} levels, so no level {level}")
-        return self.levels[level].array
+        return self._array(self._datasets[level][0])
 
     @cached_property
     def levels(self) -> tuple[Level, ...]:
         """From the finest to the coarsest."""
-        return tuple(Level(self._array(path), at.scale, at.translation, self) for path, at in self._datasets)
+        paths, places = zip(*self._datasets, strict=True)
+        arrays = parallel_map(self._array, paths, self.group._place.store.concurrency or 1)
+        return tuple(Level(array, at.scale, at.translation, self) for array, at in zip(arrays, places, strict=True))
 
     def _array(self, path: str) -> Array:
-        array = self.group.get_array(path)
+        array = self._arrays[path] if path in self._arrays else self.group.get_array(path)
         if array.ndim != len(self.axes):
             raise MetadataError(f"{array._place.name} has {array.ndim} axes, and its image has {len(self.axes)}")
-        return array
+        return self._arrays.setdefault(path, array)
 
     @property
     def shape(self) -> Shape:
@@ -195,7 +199,7 @@ class Plate(Members[Series]):
         with naming(group._place.name):
             fields = ome.ome_part(group.metadata.attributes)
             plate = as_object(fields.get("plate"), "plate")
-            self.version = ome.version_of(fields, plate)
+            self.version = ome.version_of(group.metadata.attributes, plate)
             self.rows, self.columns = (
                 tuple(
                     ome.parse_text(each.get("name"), f"a name in {key}")

@@ -126,7 +126,8 @@ def write_labels(
 
     def listed(attributes: Document) -> Document:
         known = _label_paths(attributes)
-        return attributes | ome.as_attributes(version, {"labels": known if path in known else [*known, path]})
+        fields = ome.ome_part(attributes) if "ome" in attributes and version == "0.5" else {}
+        return attributes | ome.as_attributes(version, fields | {"labels": known if path in known else [*known, path]})
 
     edit_attributes(folder, zarr_format, listed, options.durable)
     return Image(reopened(destination.place, options))
@@ -156,12 +157,13 @@ def _write_levels(
     if unknown := layout.keys() - set(_LAYOUT):
         hint = _HINTS.get(min(unknown), "")
         raise TypeError(f"{run.label}() got an unexpected keyword argument {min(unknown)!r}{hint}")
-    if source.dtype.kind not in ("iu" if is_label else "iuf") or source.dtype.itemsize > 8:
+    dtype = np.dtype(np.uint8) if is_label and source.dtype == np.bool_ else source.dtype
+    if dtype.kind not in ("iu" if is_label else "iuf") or dtype.itemsize > 8:
         kinds = "integers" if is_label else "integers or floats"
-        raise TypeError(f"{place.name} must hold {kinds} of up to 64 bits, not {source.dtype}")
+        raise TypeError(f"{place.name} must hold {kinds} of up to 64 bits, not {dtype}")
     check_apart(places_read(values), place, destination.overwrite)
     keywords: dict[str, Any] = {
-        "dtype": source.dtype,
+        "dtype": dtype,
         "zarr_format": zarr_format,
         "dimension_names": [a.name for a in geometry.axes],
     }
@@ -172,7 +174,7 @@ def _write_levels(
             place.child(str(level)),
             options,
             shape=shape,
-            **keywords | _grids(geometry, level, source.dtype, zarr_format, layout),
+            **keywords | _grids(geometry, level, dtype, zarr_format, layout),
         )
         for level, shape in enumerate(geometry.shapes)
     ]
