@@ -44,7 +44,7 @@ def create_node(place: Place, node: NodeMetadata, overwrite: bool, durable: bool
     for document in (node.document, node.attributes):
         dump_on_one_line(document, place.name)
     with turn(place.store, place.path, to_delete=overwrite):
-        parents = _missing_parents(place)
+        parents = _missing_parents(place, node.zarr_format)
         old = _room_for(place, node, overwrite)
         with refreshing_copies(place, durable, members_too=True):
             for parent in parents:
@@ -67,9 +67,9 @@ def _check_names(place: Place, zarr_format: Format) -> None:
             raise ValueError(f"the name {name[:40]!r}... is longer than the limit of {_MAX_NAME_BYTES} bytes")
 
 
-def _missing_parents(place: Place) -> list[Place]:
+def _missing_parents(place: Place, likeliest: Format) -> list[Place]:
     ancestors = place.ancestors()
-    nodes = find_nodes(ancestors, ZARR_FORMATS)
+    nodes = find_nodes(ancestors, (3, 2) if likeliest == 3 else (2, 3))
     for ancestor, node in zip(ancestors, nodes, strict=True):
         if node and node.node_type == "array":
             raise NodeExistsError(f"{ancestor.name} is an array, so it cannot hold {place.relative_to(ancestor)!r}")

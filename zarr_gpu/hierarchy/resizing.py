@@ -9,7 +9,6 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
-from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.stored_arrays import with_documents
 from zarr_gpu.metadata import nczarr
@@ -74,7 +73,7 @@ def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], StoredArr
     place = Place(stored.store, stored.path)
     if nczarr.dimension_names(stored.metadata) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: netCDF shares its dimensions with other arrays")
-    if find_node(place, [2 if stored.metadata.format == 3 else 3]):
+    if place.read(file_of(2 if stored.metadata.format == 3 else 3, "array")) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: it has both v2 and v3 metadata for the same chunks")
     before = after = stored
 
