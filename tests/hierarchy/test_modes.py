@@ -1,5 +1,7 @@
 """What opening, overwriting and deleting may remove, and what they may not."""
 
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -145,21 +147,25 @@ def test_chunks_without_an_array_do_not_become_a_new_arrays_values(tmp_path):
         zarr_gpu.create_array(tmp_path, **NEW)
 
 
-def test_an_interrupted_overwrite_can_be_repeated(tmp_path, zarr_format, monkeypatch):
-    zarr_gpu.create_array(tmp_path, "g/a", data=VALUES, chunks=(2, 2), zarr_format=zarr_format, dimension_separator="/")
-    delete_tree = zarr_gpu.LocalStore.delete_tree
+@pytest.mark.parametrize("foreign", [[], ["g/a/notes.txt"]])
+def test_an_interrupted_overwrite_can_be_repeated(tmp_path, zarr_format, foreign, monkeypatch):
+    layout = {"chunks": (2, 2), "zarr_format": zarr_format, "dimension_separator": "/", "attributes": {"a": 1}}
+    zarr_gpu.create_array(tmp_path, "g/a", data=VALUES, **layout)
+    for key in foreign:
+        (tmp_path / key).touch()
+    unlink, deleted = os.unlink, []
 
-    def interrupted(*args):
-        delete_tree(*args)
+    def interrupted(path):
+        unlink(path)
+        deleted.append(path)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(zarr_gpu.LocalStore, "delete_tree", interrupted)
-    for _ in range(2):
+    monkeypatch.setattr(os, "unlink", interrupted)
+    while any((tmp_path / file).exists() for file in ("zarr.json", ".zgroup")):
         with pytest.raises(KeyboardInterrupt):
             zarr_gpu.open_group(tmp_path, "w")
-    monkeypatch.undo()
-    zarr_gpu.open_group(tmp_path, "w")
-    assert list(contents(tmp_path)) == ["zarr.json"]
+    assert len(deleted) > 3
+    assert [key for key, data in contents(tmp_path).items() if data is not None] == foreign
 
 
 def test_one_of_several_racing_creators_wins(tmp_path, zarr_format):

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import compress, filterfalse, groupby
 
 from zarr_gpu.engine.cache.chunk_cache import changing
@@ -47,25 +47,32 @@ class Contents:
     def delete(self, durable: bool) -> None:
         """Documents go last and the outermost at the very end, so what an interruption leaves can be deleted again."""
         note_deletion(self.place.name)  # for the reads that are under way
-        kept = _folders_above(self.foreign)
+        kept, on_disk = _folders_above(self.foreign), isinstance(self.place.store.uncached, LocalStore)
+        # A disk takes a folder's documents last by itself.
+        later = {key for key in self.documents if not on_disk or _folder_of(key) in kept}
+        delete = partial(self._delete_on_disk, kept) if on_disk else self._delete
         with changing(self.place.name):
-            self._delete(self.chunks, kept | _folders_above(self.documents), durable)
-        self._delete([key for key in self.documents if "/" in key], kept | {""}, durable)
-        self._delete([key for key in self.documents if key in ZARR_FILES and key not in NODE_FILES], {""}, durable)
-        self._delete([key for key in self.documents if key in NODE_FILES], kept, durable)
+            delete([*self.chunks, *(key for key in self.documents if key not in later)], durable)
+        nodes = {key for key in later if key.endswith(NODE_FILES)}
+        for keys in (later - nodes, nodes.difference(NODE_FILES), nodes.intersection(NODE_FILES)):
+            delete(keys, durable)
         note_deletion(self.place.name)  # for the handles that were opened meanwhile
 
-    def _delete(self, keys: list[str], kept_folders: set[str], durable: bool) -> None:
-        """On a disk, takes whole folders where nothing stays. A link to a folder goes, and what it leads to stays."""
-        store, prefix = self.place.store, self.place.prefix
-        if keys and isinstance(store.uncached, LocalStore):
-            stays = cache(lambda folder: folder in kept_folders and not os.path.islink(self._on_disk(folder)))
-            trees = {folder: next(filterfalse(stays, _line_to(folder)), None) for folder in set(map(_folder_of, keys))}
-            for tree in sorted({tree for tree in trees.values() if tree is not None}):
-                store.delete_tree(prefix + tree, durable)
-            keys = [key for key in keys if trees[_folder_of(key)] is None] if None in trees.values() else []
+    def _delete(self, keys: Collection[str], durable: bool) -> None:
         if keys:
-            store.delete([prefix + key for key in keys], durable)
+            self.place.store.delete([self.place.prefix + key for key in keys], durable)
+
+    def _delete_on_disk(self, kept_folders: set[str], keys: Collection[str], durable: bool) -> None:
+        """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""
+        stays = cache(lambda folder: folder in kept_folders and not os.path.islink(self._on_disk(folder)))
+        tree_of = {folder: next(filterfalse(stays, _line_to(folder)), None) for folder in set(map(_folder_of, keys))}
+        trees = sorted({tree for tree in tree_of.values() if tree is not None})
+        last_of_parent = {_folder_of(tree[:-1]): tree for tree in trees}  # one sync serves all its entries
+        for tree in trees:
+            is_last = last_of_parent[_folder_of(tree[:-1])] == tree
+            self.place.store.delete_tree(self.place.prefix + tree, durable and is_last)
+        if None in tree_of.values():
+            self._delete([key for key in keys if tree_of[_folder_of(key)] is None], durable)
 
     def _on_disk(self, folder: str) -> str:
         return f"{self.place.store.uncached.name}/{self.place.prefix}{folder}".rstrip("/")
