@@ -1,12 +1,13 @@
 """`array[selection] = values`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.job import Field
+from zarr_gpu.engine.replacement import writing_in_place
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
 from zarr_gpu.engine.write.job import Job, make_job
@@ -30,11 +31,16 @@ def check_writable(stored: StoredArray) -> None:
         raise ReadOnlyError(f'{stored.name} is open for reading; open it with mode "r+" to write')
 
 
-def write_selection(stored: StoredArray, selection: Selection, values: Any, field: Field = None) -> None:
-    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
+def write_selection(
+    stored: StoredArray, selection: Selection, values: Any, field: Field = None, has_document: bool = True
+) -> None:
+    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing.
+
+    Without `has_document`, the store is not asked whether it still holds this array.
+    """
     check_writable(stored)
     with naming_target(stored):
-        _assign(stored, selection, values, field)
+        _assign(stored, selection, values, field, has_document)
 
 
 @contextmanager
@@ -47,7 +53,7 @@ def naming_target(stored: StoredArray) -> Iterator[None]:
         raise
 
 
-def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field) -> None:
+def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field, has_document: bool) -> None:
     dtype, plan = stored.metadata.dtype, plan_selection(selection, stored.layout.grid)
     if field is None:
         values = broadcast(assignable(values, dtype, selection), selection.shape, plan.shape)
@@ -55,7 +61,8 @@ def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field
     else:
         route = partial(write_fields, field_values(values, dtype, field, selection, plan.shape))
     if selection.size:
-        _write(stored, plan, route, whole_items=field is None)
+        with writing_in_place(stored, selection) if has_document else nullcontext():
+            _write(stored, plan, route, whole_items=field is None)
 
 
 def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> None:

@@ -63,7 +63,8 @@ def storable(source: Any, stored: StoredArray) -> Any:
     whole = Selection.whole(stored.metadata.shape)
     values = assignable(source, stored.metadata.dtype, whole)
     if may_refuse_values(stored):
-        write_selection(StoredArray(MemoryStore(), stored.path, stored.metadata, stored.options), whole, values)
+        trial = StoredArray(MemoryStore(), stored.path, stored.metadata, stored.options)
+        write_selection(trial, whole, values, has_document=False)
     return values
 
 
