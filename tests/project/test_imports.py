@@ -28,7 +28,13 @@ def make_group(folder):
 
 
 def test_importing_loads_no_large_package():
-    assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS, "numcodecs", "fsspec"), "")
+    assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS, "numcodecs", "fsspec", "ml_dtypes", "zarr_gpu.codecs.device"), "")
+
+
+def test_the_names_of_small_types_need_no_import(tmp_path):
+    make_group(tmp_path)
+    code = 'assert zarr_gpu.open_array(sys.argv[1], "a", device="cpu").read(dtype="bfloat16")[0, 0] == 7'
+    assert_runs_without((), code, tmp_path)
 
 
 def test_opening_imports_neither_cupy_nor_zarr(tmp_path):

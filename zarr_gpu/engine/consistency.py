@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.engine import routes
 from zarr_gpu.engine.cache.lookup import split_by_cache
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Located, locate
@@ -41,7 +40,11 @@ def read_consistently(
 def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None, is_first_try: bool) -> list[Located]:
     stores = {id(job.stored.store): job.stored.store for job in jobs}
     readers = {name: stack.enter_context(store.snapshot()) for name, store in stores.items()}
-    whole_shards = decoding_gpu is not None and len(jobs) == 1 and routes.wants_whole_shards(decoding_gpu, jobs[0])
+    whole_shards = False
+    if decoding_gpu is not None and len(jobs) == 1:
+        from zarr_gpu.engine import routes
+
+        whole_shards = routes.wants_whole_shards(decoding_gpu, jobs[0])
 
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
-from zarr_gpu.engine import routes
 from zarr_gpu.engine.job import Field, Job, field_dtype
 from zarr_gpu.engine.locate import Located, Ranges, locate
 from zarr_gpu.engine.results import gpu_for
@@ -44,6 +43,8 @@ class Explanation:
 
 
 def explain(stored: StoredArray, selection: Selection, field: Field) -> Explanation:
+    from zarr_gpu.engine import routes
+
     dtype = field_dtype(stored.metadata.dtype, field)
     plan, gpu = plan_selection(selection, stored.layout.grid), gpu_for(stored, dtype.base)
     job = Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype.base), plan.shape + dtype.shape)), field)

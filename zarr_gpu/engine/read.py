@@ -9,10 +9,8 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.engine import routes
 from zarr_gpu.engine.consistency import read_consistently
 from zarr_gpu.engine.device_gather import can_convert
-from zarr_gpu.engine.device_read import DeviceRead, pad_on_device
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.host_read import read_into_results
 from zarr_gpu.engine.job import Job
@@ -58,6 +56,10 @@ def _read_on_host(jobs: Sequence[Job]) -> None:
 
 def _read_to_gpu(gpu: Gpu, jobs: Sequence[Job]) -> None:
     """Each way needs less device memory than the one before, and the last needs none."""
+    # Here, so that importing the library does not load the device route.
+    from zarr_gpu.engine import routes
+    from zarr_gpu.engine.device_read import DeviceRead, pad_on_device
+
     reading = [job for job in jobs if len(job.plan.chunks)]
     route = routes.choose_route(gpu, reading) if reading else routes.Route("there is only padding")
     if route.decoder is not None:
@@ -83,4 +85,6 @@ def decode_refused(gpu: Gpu, jobs: Sequence[Job]) -> None:
 
 
 def _decode_on_host(gpu: Gpu, jobs: Sequence[Job]) -> None:
+    from zarr_gpu.engine.device_read import DeviceRead
+
     read_consistently(jobs, lambda found: DeviceRead(gpu, None, found).run())

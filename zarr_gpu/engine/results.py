@@ -13,6 +13,7 @@ from zarr_gpu.engine.job import Field, Job, Padding, field_dtype
 from zarr_gpu.engine.read import read_jobs
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target, check_cast
+from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
 from zarr_gpu.plan.pieces import Plan
 from zarr_gpu.plan.planner import plan_selection
@@ -96,7 +97,7 @@ def _result_array(
     source = field_dtype(stored.metadata.dtype, field)
     shape += source.shape
     if out is None:
-        wanted = source.base if dtype is None else np.dtype(dtype)
+        wanted = source.base if dtype is None else numpy_dtype(dtype)
         wanted = wanted if wanted.isnative else wanted.newbyteorder("=")
         check_cast(source.base, wanted)
         gpu = None if to_host else gpu_for(stored, wanted)
@@ -104,8 +105,8 @@ def _result_array(
     values = _writable_view(out)
     if values.shape != shape:
         raise ValueError(f"{stored.name}: out has shape {values.shape}, and the selection has {shape}")
-    if dtype is not None and np.dtype(dtype) != values.dtype:
-        raise ValueError(f"{stored.name}: out has type {values.dtype}, and dtype is {np.dtype(dtype)}")
+    if dtype is not None and numpy_dtype(dtype) != values.dtype:
+        raise ValueError(f"{stored.name}: out has type {values.dtype}, and dtype is {numpy_dtype(dtype)}")
     check_cast(source.base, values.dtype)
     return values
 

@@ -16,6 +16,7 @@ from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.overlap import is_same_node, overwrites, places_read
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.targets import opened_for_job
+from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
 from zarr_gpu.plan.selection import Line, Selection
 from zarr_gpu.tables import Shape
@@ -50,7 +51,7 @@ def blocks_to_dask(source: Any, chunks: Chunks, meta: Any, name: str) -> Any:
 
 def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
     """An empty array of the kind that a read gives."""
-    wanted = source.dtype if dtype is None else np.dtype(dtype)
+    wanted = source.dtype if dtype is None else numpy_dtype(dtype)
     gpu = gpu_for(source._stored, wanted)
     return (np if gpu is None else gpu).empty((0,) * source.ndim, wanted)
 

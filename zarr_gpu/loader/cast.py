@@ -9,6 +9,7 @@ import numpy as np
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.target import Target, check_cast, working_dtype
 from zarr_gpu.loader.arguments import on_host
+from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
@@ -75,7 +76,7 @@ class Cast:
         if isinstance(array, Cast):
             raise TypeError("a Cast cannot be cast again")
         self.array = array
-        self.conversion = Conversion(None if dtype is None else as_dtype(dtype), _scaling(scale, offset))
+        self.conversion = Conversion(None if dtype is None else numpy_dtype(dtype), _scaling(scale, offset))
 
     def around(self, array: Any) -> "Cast":
         """The same conversion for another array."""
@@ -86,13 +87,6 @@ class Cast:
 
 def unwrap(array: Any) -> tuple[Any, Conversion]:
     return (array.array, array.conversion) if isinstance(array, Cast) else (array, UNCHANGED)
-
-
-def as_dtype(dtype: Any) -> np.dtype[Any]:
-    """PyTorch's types too."""
-    import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
-
-    return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
 
 
 def _scaling(scale: Any, offset: Any) -> Values | None:

@@ -12,10 +12,11 @@ from zarr_gpu.cuda.sparse import MAX_SPARSE_INDEX, device_matrix
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.loader.arguments import as_indices, listed
-from zarr_gpu.loader.cast import Conversion, as_dtype
+from zarr_gpu.loader.cast import Conversion
 from zarr_gpu.loader.compressed import Compressed, sparse_rows
 from zarr_gpu.loader.moving import SparseRows
 from zarr_gpu.loader.requests import Destination, read_requests
+from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.tables import Table, cut_by_weight
 
 # Choosing rows of a CSC matrix takes a pass over all of it, about this many entries at a time.
@@ -31,7 +32,7 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
     group = group if isinstance(group, Group) else open_group(group, mode="r")
     gpu = resolve(group.config.device)
     matrix = Compressed.open(group)
-    matrix = matrix.converted(Conversion(matrix_dtype(matrix.data.dtype if dtype is None else as_dtype(dtype), gpu)))
+    matrix = matrix.converted(Conversion(matrix_dtype(matrix.data.dtype if dtype is None else numpy_dtype(dtype), gpu)))
     height, width = matrix.shape[::-1] if matrix.is_transposed else matrix.shape
     chosen = as_indices(rows, height, "rows")
     if gpu is not None:

@@ -5,7 +5,6 @@ import re
 import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes  # at once, as it teaches NumPy names such as "bfloat16", which users give as a dtype
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
@@ -66,7 +65,21 @@ def native(dtype: DType) -> DType:
     return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
 
 
+def numpy_dtype(value: Any) -> DType:
+    """`np.dtype` for what a user gives, which may be a name such as "bfloat16", or a type of PyTorch's."""
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
+    try:
+        return np.dtype(value)
+    except TypeError:
+        import ml_dtypes  # noqa: F401 (teaches NumPy its names)
+
+        return np.dtype(value)
+
+
 def _small_type(name: str) -> DType | None:
+    import ml_dtypes
+
     return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
 

@@ -12,7 +12,6 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
 from zarr_gpu.engine.write.job import Job, make_job
 from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values
-from zarr_gpu.engine.write.routes import write_fields, write_values
 from zarr_gpu.engine.write.sink import Sink
 from zarr_gpu.engine.write.values import assignable, broadcast, field_values
 from zarr_gpu.errors import ReadOnlyError, ZarrError
@@ -54,6 +53,8 @@ def naming_target(stored: StoredArray) -> Iterator[None]:
 
 
 def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field, has_document: bool) -> None:
+    from zarr_gpu.engine.write.routes import write_fields, write_values  # a reader never loads the encoders
+
     dtype, plan = stored.metadata.dtype, plan_selection(selection, stored.layout.grid)
     if field is None:
         values = broadcast(assignable(values, dtype, selection), selection.shape, plan.shape)

@@ -3,12 +3,12 @@
 from contextlib import nullcontext
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
 from zarr_gpu.engine.job import field_dtype
 from zarr_gpu.engine.target import castable
+from zarr_gpu.metadata.dtypes import is_small_type
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Values
 
@@ -92,7 +92,7 @@ def _with_floats_saturated(result: Values, given: Any) -> Values:
 
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" or dtype.type.__module__ == ml_dtypes.__name__
+    return dtype.kind in "biufc" or is_small_type(dtype)
 
 
 def _checked_numbers(values: Any, dtype: np.dtype[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
-from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType, kind_of, native, parse_v3_dtype
+from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType, kind_of, native, numpy_dtype, parse_v3_dtype
 from zarr_gpu.metadata.fields import invalid
 from zarr_gpu.metadata.fill import boxed, parse_fill, write_fill
 from zarr_gpu.metadata.json_text import to_json
@@ -31,15 +31,13 @@ def as_dtype(dtype: Any) -> DType:
     """Takes NumPy's spellings, Zarr v3's, and the type objects of zarr-python and PyTorch."""
     if hasattr(dtype, "to_native_dtype"):
         dtype = dtype.to_native_dtype()
-    elif type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) or (isinstance(dtype, dict) and "name" in dtype):
         try:
             return parse_v3_dtype(dtype)
         except UnsupportedError:
             if isinstance(dtype, dict):
                 raise
-    result: DType = np.dtype(dtype)
+    result = numpy_dtype(dtype)
     if result.shape:
         raise UnsupportedError(f"the data type {result} has a shape of its own; add that to the array's shape")
     if result.kind == "T" or (result.kind == "U" and not result.itemsize):
