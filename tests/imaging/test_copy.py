@@ -168,6 +168,27 @@ def test_absent_chunks_clear_an_open_target_or_raise_if_asked():
         copy(source.with_config({"missing": "raise"}), None, memory_bytes=300)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_few_chunks_in_large_shards_are_copied_without_the_rest(monkeypatch, seed):
+    rng, read, items = np.random.default_rng(seed), StoredSource.read, []
+    source = zarr_gpu.create_array(
+        {}, shape=(250, 190), dtype="int64", chunks=(8, 8), shards=[(64, 96), None][seed % 2]
+    )
+    for y, x in [*rng.integers(0, 60, (1, 2)), *rng.integers((130, 100), (250, 190), (1, 2))]:
+        source[y, x] = 7
+    monkeypatch.setattr(StoredSource, "read", lambda self, box, out: items.append(out.size) or read(self, box, out))
+    result = copy(source, None, chunks=(6, 5), shards=(60, 50), memory_bytes=1)
+    np.testing.assert_array_equal(result[...], source[...])
+    assert sum(items) <= 2 * 18 * 15
+
+
+def test_a_damaged_index_of_a_sparse_shard_is_not_taken_for_an_empty_one():
+    source = zarr_gpu.create_array(objects := {}, shape=2000, dtype="int32", chunks=100, shards=1000)
+    objects["c/1"] = b"torn"
+    with pytest.raises(zarr_gpu.CorruptChunkError, match="c/1"):
+        copy(source, None, memory_bytes=1)
+
+
 def test_zeros_are_stored_in_a_copy_that_has_no_fill_value():
     source = stored(None, np.zeros((8, 8), "int32"), 2)
     assert copy(source, None, zarr_format=2, fill_value=None, memory_bytes=300).nchunks_initialized == 16

@@ -30,10 +30,10 @@ class Objects(NamedTuple):
 
 def objects_among(stored: StoredArray, keys: Iterable[str]) -> Table:
     """The coordinates of those keys of a listing that a read of the array could ask for."""
-    return _sized_objects_among(stored, zip(keys, repeat(0))).coordinates
+    return sized_objects_among(stored, zip(keys, repeat(0))).coordinates
 
 
-def _sized_objects_among(stored: StoredArray, listed: Iterable[tuple[str, int]]) -> Objects:
+def sized_objects_among(stored: StoredArray, listed: Iterable[tuple[str, int]]) -> Objects:
     metadata, skipped = stored.metadata, len(stored.prefix)
     rank, counts = len(metadata.shape), metadata.grid.counts(metadata.shape)
     pattern, step = metadata.key_encoding.pattern(rank), -1 if metadata.key_encoding.name == "n5" else 1
@@ -59,7 +59,7 @@ def _listed(stored: StoredArray, most_probes: int) -> Iterator[Objects]:
         yield from _probed(stored, counts)
         return
     while listed:
-        yield _sized_objects_among(stored, listed)
+        yield sized_objects_among(stored, listed)
         listed = list(islice(listing, BATCH_KEYS))
 
 

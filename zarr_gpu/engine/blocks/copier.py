@@ -39,7 +39,7 @@ class CopyJob(BlockJob):
             return None
         if has_null_fill(target) and not has_null_fill(source.stored):
             return None
-        return occupied_boxes(source.stored, self.tiling) if _is_same_fill(old, new) else None
+        return occupied_boxes(source.stored, self.tiling, target.layout.grid) if _is_same_fill(old, new) else None
 
     def held_bytes(self, depth: int) -> int:
         return (2 * depth + 1) * math.prod(self.tiling.largest_shape) * self.item_bytes

@@ -6,49 +6,73 @@ from collections.abc import Iterator
 import numpy as np
 
 from zarr_gpu.engine.blocks.tiling import Box, Tiling
-from zarr_gpu.engine.inventory import BATCH_KEYS, objects_among
+from zarr_gpu.engine.inventory import BATCH_KEYS, BadIndex, Objects, Spans, sized_objects_among, stored_chunks
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.errors import StoreError, UnsupportedError
+from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
+from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.metadata.parse import file_of
-from zarr_gpu.tables import Shape, Table
+from zarr_gpu.tables import Shape, Table, run_starts
+
+# A shard that takes this many times less than its values may be mostly empty, which is worth reading its index for.
+_SPARSE_RATIO = 16
 
 
-def occupied_boxes(source: StoredArray, tiling: Tiling) -> list[tuple[int, Box]] | None:
-    """By rising number, each cut down to whole objects around what is stored; None if there is no telling."""
+def occupied_boxes(source: StoredArray, tiling: Tiling, cells: ChunkGrid) -> list[tuple[int, Box]] | None:
+    """By rising number, each cut down to whole `cells` around what is stored; None if there is no telling."""
     spans: dict[Shape, tuple[Shape, Shape]] = {}
+    shape, steps = np.array(tiling.shape), np.array(tiling.steps)
     try:
-        for objects in _stored_objects(source):
-            starts = source.metadata.grid.starts_of(objects)
-            lasts = starts + np.minimum(source.metadata.grid.shapes_of(objects), tiling.shape - starts) - 1
-            first, last = (tiling.grid.chunks_at(positions).tolist() for positions in (starts, lasts))
-            for low, high in zip(first, last, strict=True):
-                _widen(spans, tiling.steps, low, high)
-    except (UnsupportedError, StoreError):  # it may be read, but not listed
+        for origins, lengths in _stored_extents(source):
+            last = cells.chunks_at(origins + np.minimum(lengths, shape - origins) - 1)
+            starts = cells.starts_of(cells.chunks_at(origins))
+            stops = cells.starts_of(last) + np.minimum(cells.shapes_of(last), shape - cells.starts_of(last))
+            tables = (
+                tiling.grid.chunks_at(starts) // steps,
+                tiling.grid.chunks_at(stops - 1) // steps + 1,
+                starts,
+                stops,
+            )
+            for first, end, start, stop in zip(*(table.tolist() for table in tables), strict=True):
+                for block in itertools.product(*map(range, first, end)):
+                    known_start, known_stop = spans.get(block, (start, stop))
+                    spans[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
+    except (UnsupportedError, StoreError, CorruptChunkError):  # a read may get by, or will say what is wrong
         return None
-    return [(tiling.number_of(block), tiling.box_of(*spans[block])) for block in sorted(spans)]
+    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *spans[block])) for block in sorted(spans)]
 
 
-def _stored_objects(source: StoredArray) -> Iterator[Table]:
+def _clipped(box: Box, starts: Shape, stops: Shape) -> Box:
+    return tuple(
+        slice(max(a.start, start), min(a.stop, stop)) for a, start, stop in zip(box, starts, stops, strict=True)
+    )
+
+
+def _stored_extents(source: StoredArray) -> Iterator[tuple[Table, Table]]:
+    """The origins and shapes of boxes that hold all that is stored."""
+    store, grid = source.store, source.metadata.grid
     document, has_document = source.prefix + file_of(source.metadata.format, "array"), False
-    listing = source.store.list_keys(source.prefix)
+    is_sharded = bool(source.layout.levels)
+    listing = store.list_sizes(source.prefix) if is_sharded else ((key, 0) for key in store.list_keys(source.prefix))
     while listed := list(itertools.islice(listing, BATCH_KEYS)):
-        has_document = has_document or document in listed
-        yield objects_among(source, listed)
+        has_document = has_document or any(key == document for key, _ in listed)
+        objects = sized_objects_among(source, listed)
+        shapes = grid.shapes_of(objects.coordinates)
+        is_sparse = is_sharded & (objects.sizes < shapes.prod(axis=1) * source.metadata.dtype.itemsize / _SPARSE_RATIO)
+        yield from _chunk_extents(source, objects.take(is_sparse))
+        yield grid.starts_of(objects.coordinates[~is_sparse]), shapes[~is_sparse]
     if not has_document:
         raise UnsupportedError(f"the listing of {source.name} lacks its document, so it may lack chunks too")
 
 
-def _widen(spans: dict[Shape, tuple[Shape, Shape]], steps: Shape, first: list[int], last: list[int]) -> None:
-    """Adds the target's objects from `first` through `last` to the blocks that hold them."""
-    parts = [
-        [(block, max(low, block * step), min(high + 1, (block + 1) * step)) for block in _blocks(low, high, step)]
-        for low, high, step in zip(first, last, steps, strict=True)
-    ]
-    for part in itertools.product(*parts):
-        block, low, end = zip(*part, strict=True)
-        known_low, known_end = spans.get(block, (low, end))
-        spans[block] = tuple(map(min, low, known_low)), tuple(map(max, end, known_end))
-
-
-def _blocks(low: int, high: int, step: int) -> range:
-    return range(low // step, high // step + 1)
+def _chunk_extents(source: StoredArray, shards: Objects) -> Iterator[tuple[Table, Table]]:
+    """Around the chunks of each shard."""
+    spans = Spans.of(source, shards)
+    with source.store.snapshot() as reader:
+        for found in stored_chunks(source, reader, spans):
+            if isinstance(found, BadIndex):
+                raise CorruptChunkError(found.cause)
+            runs = np.flatnonzero(run_starts(found.object))
+            origins = np.minimum.reduceat(found.origins, runs)
+            yield origins, np.maximum.reduceat(found.origins, runs) - origins + source.layout.grid.largest_shape
+    if spans.changed.any():
+        raise StoreError(f"{source.name}: a shard has just been replaced")

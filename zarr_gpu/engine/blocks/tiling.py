@@ -51,11 +51,11 @@ class Tiling:
     def boxes(self) -> Iterator[tuple[int, Box]]:
         """Each block's number and box, in C order."""
         for number in range(self.count):
-            first, rest = list[int](), number
-            for count, step in zip(self.counts[::-1], self.steps[::-1], strict=True):
+            block, rest = list[int](), number
+            for count in reversed(self.counts):
                 rest, index = divmod(rest, count)
-                first.insert(0, index * step)
-            yield number, self.box_of(tuple(first), tuple(map(int.__add__, first, self.steps)))
+                block.insert(0, index)
+            yield number, self.box_of(tuple(block))
 
     def number_of(self, block: Shape) -> int:
         number = 0
@@ -63,12 +63,14 @@ class Tiling:
             number = number * count + index
         return number
 
-    def box_of(self, first: Shape, end: Shape) -> Box:
-        """The items of the objects from `first` up to `end`."""
-        return tuple(
-            slice(int(axis.start_of(np.array(low))), size if high >= objects else int(axis.start_of(np.array(high))))
-            for axis, size, objects, low, high in zip(self.grid.axes, self.shape, self.objects, first, end, strict=True)
-        )
+    def box_of(self, block: Shape) -> Box:
+        ends = tuple(index + 1 for index in block)
+        return tuple(map(slice, self._corner(block), self._corner(ends)))
+
+    def _corner(self, block: Shape) -> Iterator[int]:
+        axes = zip(self.grid.axes, self.shape, self.counts, self.steps, block, strict=True)
+        for axis, size, count, step, index in axes:
+            yield size if index >= count else int(axis.start_of(np.array(index * step)))
 
 
 def _lengths(shape: Shape, grid: ChunkGrid, steps: Shape) -> Shape:

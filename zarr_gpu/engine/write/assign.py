@@ -5,13 +5,15 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.job import Field
 from zarr_gpu.engine.replacement import writing_in_place
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.chunks import ChunkEditor
 from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
 from zarr_gpu.engine.write.job import Job, make_job
-from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values
+from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values, refusing_codecs
 from zarr_gpu.engine.write.sink import Sink
 from zarr_gpu.engine.write.values import assignable, broadcast, field_values
 from zarr_gpu.errors import ReadOnlyError, ZarrError
@@ -69,13 +71,13 @@ def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field
 def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> None:
     watch = ShapeWatch(stored)
 
-    def run(writer: Writer) -> None:
-        with closing(Sink(job, writer, watch)) as sink:
+    def run(writer: Writer, encoder: Chain | None = None) -> None:
+        with closing(Sink(job, writer, watch, ChunkEditor(stored, encoder))) as sink:
             route(job, sink)
 
     job = make_job(stored, plan, stored.metadata.shape, whole_items)
     if len(job.keys) > 1 and may_refuse_values(stored):
-        run(Rehearsal(stored.store))
+        run(Rehearsal(stored.store), refusing_codecs(stored))
     with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
         # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
         while True:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.engine.placement import describe_chunk
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError
@@ -95,8 +96,10 @@ def stacked(flat: Values, shape: Shape, memory_axes: Shape) -> Values:
 class ChunkEditor:
     """Each thread has one stack at a time, whose memory is used again for its next."""
 
-    def __init__(self, stored: StoredArray) -> None:
+    def __init__(self, stored: StoredArray, encoder: Chain | None = None) -> None:
+        """`encoder` stands in for the array's codecs in `encode`."""
         self._stored, self._chain, self._fill = stored, stored.layout.chain, stored.metadata.fill
+        self._encoder = encoder or self._chain
         self._keeps_empty = keeps_empty_chunks(stored)
         self._glance = np.frombuffer(b"" if self._fill.dtype.hasobject else self._fill.tobytes() * _GLANCE_ITEMS, "u1")
         self._local = threading.local()
@@ -140,9 +143,9 @@ class ChunkEditor:
 
     def _encode_all(self, stack: Values) -> Encoded:
         if len(stack) == 1:
-            encoded = Encoded.of([self._chain.encode(stack[0, ...])])
+            encoded = Encoded.of([self._encoder.encode(stack[0, ...])])
         else:
-            encoded = Encoded(*self._chain.encode_many(stack))
+            encoded = Encoded(*self._encoder.encode_many(stack))
         if np.may_share_memory(encoded.data, stack):
             self._local.stack = None  # uncompressed: the caller keeps the memory
         return encoded

@@ -27,7 +27,7 @@ class ShapeWatch:
 
     def bounds(self) -> Shape:
         """On each axis, the larger of the handle's length and the one that is stored now."""
-        (text,) = self._stored.store.read([self._key], MAX_METADATA_BYTES)
+        (text,) = self._stored.store.uncached.read([self._key], MAX_METADATA_BYTES)
         seen_text, bounds = self._seen
         if text is not None and text != seen_text:
             bounds = self._bounds_by(text)

@@ -22,8 +22,8 @@ Task = Callable[[], None]
 class Sink:
     """A shard takes its rows in order. A thread that is early waits, which also bounds what is held in memory."""
 
-    def __init__(self, job: Job, writer: Writer, watch: ShapeWatch) -> None:
-        self.editor = ChunkEditor(job.stored)
+    def __init__(self, job: Job, writer: Writer, watch: ShapeWatch, editor: ChunkEditor) -> None:
+        self.editor = editor
         self._job, self._writer, self._watch = job, writer, watch
         self._firsts: list[int] = job.firsts[0].tolist()
         self._overhangs = np.logical_or.reduceat(job.overhangs, job.firsts[0][:-1])
