@@ -12,6 +12,7 @@ from tests.keys import basic_key
 from tests.layouts import random_layout, random_values
 from tests.reading.arrays import GZIP, ZSTD, by_zarr
 from tests.values import assert_same, to_host
+from zarr_gpu.engine import consistency
 
 places = pytest.mark.parametrize("on", ["device", "host"])
 
@@ -133,3 +134,29 @@ def test_a_chunk_that_an_old_index_lacks_is_not_kept_as_fill(device, tmp_path, o
     array[:8] = 2
     for _ in range(2):
         assert_same(hot[...], np.repeat(np.uint8([2, 2, 1]), 4), device)
+
+
+@places
+def test_a_shard_that_a_read_holds_open_is_not_kept_after_a_write(device, tmp_path, on, monkeypatch):
+    array = zg.create_array(tmp_path, data=np.ones(12), chunks=(4,), shards=(12,), device=device)
+    hot, split_by_cache, values = array.cached(1 << 20, on=on), consistency.split_by_cache, iter([1, 2])
+
+    def write_first(*arguments):
+        array[...] = next(values)
+        return split_by_cache(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(consistency, "split_by_cache", write_first)
+        zg.read_many([(hot, np.s_[:4]), (hot, np.s_[4:])])
+    assert_same(hot[...], np.full(12, 2.0), device)
+
+
+def test_it_sees_writes_on_either_side_of_a_link(tmp_path):
+    zg.create_array(tmp_path / "elsewhere", data=np.ones(4))
+    group = zg.open_group(tmp_path / "group", mode="w")
+    (tmp_path / "group/a").symlink_to(tmp_path / "elsewhere")
+    writers = group["a"], zg.open_array(tmp_path / "group/a", mode="r+")
+    readers = [array.cached(1 << 20) for array in writers]
+    for value, writer in enumerate(writers * 2):
+        writer[...] = value
+        assert [reader[0] for reader in readers] == [value] * 2

@@ -48,7 +48,7 @@ def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None,
 
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]
-        cached, rest = split_by_cache(job, reader, decoding_gpu)
+        cached, rest = split_by_cache(job, decoding_gpu)
         whole, trust = None, Trust.IF_ALL_PRESENT if job.stored.options.missing == "raise" else Trust.IF_ANY_PRESENT
         if rest is not None and decoding_gpu is None and is_first_try:
             whole, rest = split_whole_shards(rest)

@@ -11,8 +11,12 @@ from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.placement import describe_chunk
 from zarr_gpu.engine.shard_indexes import IndexWalk, Trust
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
+from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import Reader
 from zarr_gpu.tables import Flags, Table, rows_where, run_starts, sort_rows
+
+# Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
+UNASKED_BYTES = 64 * MiB
 
 
 class Ranges(NamedTuple):
@@ -109,6 +113,12 @@ class Part(NamedTuple):
     @property
     def rows(self) -> slice:
         return slice(self.begin, self.end)
+
+    def first_room_bytes(self) -> int:
+        """The host buffer for its first fetch. A whole object that finds no room there is fetched again."""
+        located = self.located
+        asks_first = located.within is None and located.job.largest_bytes(self.rows) > UNASKED_BYTES
+        return 0 if asks_first else int(located.room_bytes[self.rows].sum())
 
 
 def locate(job: Job, reader: Reader, trust: Trust, whole_shards: bool = False) -> Located:

@@ -34,6 +34,7 @@ class ChunkCache:
         if on not in ("device", "host"):
             raise ValueError(f'on must be "device" or "host", not {on!r}')
         self.array_name, self.max_bytes, self.on = array_name, byte_count(max_bytes, 0, "max_bytes"), on
+        self.names = _names_of(array_name)
         # By process too: a forked child must neither use nor free its parent's device memory.
         self._shelves: dict[tuple[int, Gpu | None], Shelf] = {}
 
@@ -73,6 +74,13 @@ def changing(node_name: str, chunks: Table | None = None) -> Iterator[None]:
     finally:
         filled = _filled()
         with filled.lock:
-            caches = [cache for cache in filled.caches if f"{cache.array_name}/".startswith(f"{node_name}/")]
+            caches = list(filled.caches)
+        node_names = _names_of(node_name) if caches else ()
         for cache in caches:
-            cache.forget(chunks)
+            if any(name.startswith(node_names) for name in cache.names):
+                cache.forget(chunks)
+
+
+def _names_of(node_name: str) -> tuple[str, str]:
+    """As prefixes: its own, and where it leads if a folder within its store is a link."""
+    return f"{node_name}/", f"{os.path.realpath(node_name) if os.path.isabs(node_name) else node_name}/"

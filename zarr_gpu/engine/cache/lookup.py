@@ -12,7 +12,7 @@ from zarr_gpu.engine.locate import Located, Part, Ranges, locate
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, NO_ROOM, Reader
+from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, NO_ROOM
 from zarr_gpu.tables import Table, cut_by_weight, run_starts
 from zarr_gpu.threads import check_cancelled, core_count
 
@@ -20,7 +20,7 @@ from zarr_gpu.threads import check_cancelled, core_count
 _LOAD_BYTES = 64 * MiB
 
 
-def split_by_cache(job: Job, reader: Reader, decoding_gpu: Gpu | None) -> tuple[Located | None, Job | None]:
+def split_by_cache(job: Job, decoding_gpu: Gpu | None) -> tuple[Located | None, Job | None]:
     """The chunks that the cache serves, and the job for the rest."""
     stored = job.stored
     if stored.cache is None:
@@ -31,7 +31,7 @@ def split_by_cache(job: Job, reader: Reader, decoding_gpu: Gpu | None) -> tuple[
     numbers = shelf.numbers_of(job.plan.chunks)
     known, entries = shelf.table.find(numbers)
     if not (known.all() or shelf.is_full):
-        _load(shelf, job.take(np.flatnonzero(~known)), reader)
+        _load(shelf, job.take(np.flatnonzero(~known)))
         known, entries = shelf.table.find(numbers)
     hits = _on_shelf(shelf, job, np.flatnonzero(known), entries) if known.any() else None
     return hits, None if known.all() else job.take(np.flatnonzero(~known))
@@ -46,13 +46,16 @@ def _on_shelf(shelf: Shelf, job: Job, rows: Table, entries: Table) -> Located:
     return Located(job.take(rows), shelf, keys, opens.cumsum() - 1, np.zeros(len(keys), bool), ranges)
 
 
-def _load(shelf: Shelf, job: Job, reader: Reader) -> None:
+def _load(shelf: Shelf, job: Job) -> None:
     generation = shelf.generation
-    located = locate(job, reader, Trust.IF_ALL_PRESENT)
-    for begin, end in cut_by_weight(located.room_bytes, _LOAD_BYTES):
-        check_cancelled()
-        if not shelf.is_full:
-            _load_part(shelf, generation, Part(located, begin, end), int(located.room_bytes[begin:end].sum()))
+    # A snapshot from before that generation could hold a shard that this process has replaced since.
+    with job.stored.store.snapshot() as reader:
+        located = locate(job, reader, Trust.IF_ALL_PRESENT)
+        for begin, end in cut_by_weight(located.room_bytes, _LOAD_BYTES):
+            check_cancelled()
+            if not shelf.is_full:
+                part = Part(located, begin, end)
+                _load_part(shelf, generation, part, part.first_room_bytes())
 
 
 def _load_part(shelf: Shelf, generation: int, part: Part, room_bytes: int) -> None:
