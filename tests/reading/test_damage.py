@@ -81,6 +81,15 @@ def test_bad_shard_indexes(device, tmp_path, key, entry):
     assert_same(array[:200], values[:200], device)
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_shard_of_zeros(device, tmp_path, cached):
+    by_tensorstore(tmp_path, np.ones(64, "uint8"), [64], [shard_of([4], BYTES, ZSTD, index_codecs=[BYTES])])
+    (tmp_path / "c/0").write_bytes(bytes(500))
+    array = zg.open_array(tmp_path, device=device)
+    with pytest.raises(zg.CorruptChunkError, match=r"shard c/0, .*is empty"):
+        (array.cached(1 << 20) if cached else array)[...]
+
+
 @pytest.mark.parametrize(("place", "message"), [(-10, "shard c/0/1: .*crc32c"), (0, r"shard c/0/1, chunk \(0, 0\): ")])
 def test_damage_in_a_shard_names_the_shard_and_chunk(device, tmp_path, place, message):
     by_zarr(tmp_path, shape=(20, 40), chunks=(10, 10), shards=(20, 20))

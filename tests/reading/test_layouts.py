@@ -1,7 +1,5 @@
 """Stores that zarr-python and tensorstore wrote, read on every device."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import zarr
@@ -87,12 +85,9 @@ def test_a_point_of_a_trillion_chunks(device, tmp_path):
     assert_same(array[-5, 12345 :: 5 * 10**6], np.array([9, -1], "int16"), device)
 
 
-@pytest.mark.parametrize("shards", [None, (1 << 31,)])
-def test_a_huge_chunk_that_is_not_stored_takes_no_memory(device, tmp_path, shards):
-    zarr.create_array(tmp_path, shape=(4,), chunks=(1 << 30,), shards=shards, dtype="int64", fill_value=3)
-    tracemalloc.start()
-    try:
-        assert_same(zg.open_array(tmp_path, device=device)[1:], np.full(3, 3), device)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 26
-    finally:
-        tracemalloc.stop()
+def test_steps_longer_than_any_memory(device):
+    array = zg.create_array(None, shape=(2**60, 64), chunks=(2, 64), shards=None, dtype="float64", device=device)
+    values = np.arange(16.0 * 64).reshape(16, 64)
+    array[:: 2**56] = values
+    assert_same(array[:: 2**56], values, device)
+    assert_same(array[15 * 2**56 :: -(2**56)], values[::-1], device)

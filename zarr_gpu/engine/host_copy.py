@@ -41,7 +41,8 @@ def windows(array: Values, first_axis: int, counts: Sequence[int], steps: Sequen
     box lies within the array may be asked for.
     """
     end = first_axis + len(counts)
-    box_strides = [stride * step for stride, step in zip(array.strides[first_axis:], steps, strict=False)]
+    box_axes = zip(array.strides[first_axis:end], steps, counts, strict=True)
+    box_strides = [stride * step if count > 1 else 0 for stride, step, count in box_axes]  # a step may be 2**62
     shape = *array.shape[:end], *counts, *array.shape[end:]
     strides = *array.strides[:end], *box_strides, *array.strides[end:]
     # NumPy's array interface cannot describe every type.

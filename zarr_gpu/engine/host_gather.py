@@ -1,5 +1,6 @@
 """Copies a plan's pieces between chunks and NumPy arrays."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,8 @@ Key = tuple[Any, ...]
 _LEAST_ALIKE = 8
 # Listing more combinations of a piece's picks than this takes longer than copying the piece on its own.
 _MOST_POINTS = 256
+# One call copies at most this many items through a temporary. A box's corners take as much memory as so many more.
+_MOST_ITEMS, _CORNER_ITEMS = 1 << 22, 64
 # Windows have twice the axes of what they show, and NumPy allows 64.
 _MOST_DIMS = 31
 
@@ -177,8 +180,11 @@ class PieceCopier:
             for begin, end in pairwise([*rows_where(opens).tolist(), len(order)]):
                 if end - begin >= _LEAST_ALIKE and points[order[begin]] <= _MOST_POINTS:
                     alike = order[begin:end]
-                    left[alike] = False
-                    yield slots[alike], pieces[alike], counts[alike[0]].tolist()
+                    left[alike], shape = False, counts[alike[0]].tolist()
+                    most_points = int(points[alike].max()) if self._picks else 1
+                    step = max(1, _MOST_ITEMS // (most_points * (math.prod(shape) + _CORNER_ITEMS)))
+                    for first in range(0, len(alike), step):
+                        yield slots[some := alike[first : first + step]], pieces[some], shape
             slots, pieces = slots[left], pieces[left]
         yield slots, pieces, None
 

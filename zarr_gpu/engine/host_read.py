@@ -13,7 +13,7 @@ from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.fetch import fetch_part
 from zarr_gpu.engine.host_sinks import Sink, sink_for
 from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.locate import Entries, Located, Part
+from zarr_gpu.engine.locate import Entries, Located, Part, Ranges
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.engine.whole_shards import find_chunks
 from zarr_gpu.errors import CorruptChunkError
@@ -39,8 +39,6 @@ SMALL_CHUNK_BYTES = 128 * KiB
 GROUP_BYTES, LEAST_GROUP_CHUNKS = 2 * MiB, 8
 # Fewer threads work on chunks so large that all of them together would hold more.
 SCRATCH_BYTES = 2 * GiB
-# Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
-UNASKED_BYTES = 64 * MiB
 
 
 def read_into_results(jobs: Sequence[Located]) -> None:
@@ -48,7 +46,7 @@ def read_into_results(jobs: Sequence[Located]) -> None:
 
 
 def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
-    sizes = [part.located.job.decoded_bytes[part.rows] for part, _ in parts]
+    sizes = [_weights(part) for part, _ in parts]
     part_bytes, largest_bytes = (
         [int(size.sum()) for size in sizes],
         max(p.located.job.largest_bytes(p.rows) for p, _ in parts),
@@ -66,6 +64,14 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
         left_bytes -= own_bytes
     affordable = SCRATCH_BYTES // (max(largest_bytes, pace.most_bytes) + largest_bytes)
     parallel_map(lambda batch: _decode_batch(*batch, turn), batches, max(1, min(pace.threads, affordable)))
+
+
+def _weights(part: Part) -> Table:
+    """The bytes that each chunk counts for. With text, or the gap before it, it can take more stored than decoded."""
+    located, decoded_bytes = part.located, part.located.job.decoded_bytes[part.rows]
+    if isinstance(located.within, Ranges) and len(decoded_bytes) > 1:
+        return np.maximum(decoded_bytes, located.room_bytes[part.rows])
+    return decoded_bytes
 
 
 class _Pace(NamedTuple):
@@ -102,12 +108,9 @@ def _cut(part: Part, sizes: Table, limit: Callable[[float], float]) -> list[tupl
 
 def _decode_batch(part: Part, sink: Sink, turn: AbstractContextManager[object], room_bytes: int | None = None) -> None:
     located, job = part.located, part.located.job
-    largest_bytes = job.largest_bytes(part.rows)
-    if room_bytes is None:
-        asks_first = located.within is None and largest_bytes > UNASKED_BYTES
-        room_bytes = 0 if asks_first else int(located.room_bytes[part.rows].sum())
-    group = min(_group_size(job), part.end - part.begin)
-    scratch_bytes = largest_bytes * group if room_bytes else 0
+    room_bytes = part.first_room_bytes() if room_bytes is None else room_bytes
+    group = min(_group_size(job), part.end - part.begin) if room_bytes else 0
+    scratch_bytes = job.largest_bytes(part.rows) * group
     with host_scratch(scratch_bytes + room_bytes) as memory:
         buffer, scratch = memory[scratch_bytes:] if room_bytes else memory[:0], memory[:scratch_bytes]
         fetched = fetch_part(part, buffer)
