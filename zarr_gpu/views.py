@@ -116,7 +116,7 @@ class Indexable:
             raise (IndexError if isinstance(error, IndexError) else ValueError)(
                 f"{self._stored.name}: {error}"
             ) from None
-        return prepare_boxes(self._stored, boxes, self._field, out, dtype, pad).run()
+        return prepare_boxes(self._stored, boxes, self._field, out, dtype, _on_host(pad)).run()
 
     def explain(self, selection: Any = ...) -> Explanation:
         """The chunks, requests and bytes that `self[selection]` would take, its route, and why."""

@@ -88,6 +88,13 @@ def test_bad_boxes_are_refused(case):
         array.read_boxes([[0.5, 0, 0]], (5, 5, 5))
     with pytest.raises(ValueError, match="pad=nan is not a value of int32"):
         array.read_boxes([[0, 0, 0]], (5, 5, 5), pad=np.nan)
+    with pytest.raises(ValueError, match="is not a value of int32"):
+        array.read_boxes([[0, 0, 0]], (5, 5, 5), pad=np.array(1 << 40))
+
+
+def test_a_value_that_was_read_can_be_the_pad(case, device):
+    array, values = case
+    assert_same(array.read_boxes([[99, 0, 0]], (1, 1, 1), pad=array[1, 2, 3])[0, 0, 0, 0], values[1, 2, 3], device)
 
 
 def test_read_many_across_arrays(device, tmp_path):

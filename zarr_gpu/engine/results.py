@@ -133,8 +133,10 @@ def _on_device_of(values: Any) -> AbstractContextManager[Any]:
 
 
 def pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
+    # NumPy checks Python's numbers against the type's range, and lets its own wrap around.
+    is_numpy_number = isinstance(pad, np.ndarray | np.generic) and pad.dtype.kind in "iufc"
     try:
-        value = np.array(pad.item() if isinstance(pad, np.number) else pad, dtype).reshape(())
+        value = np.array(pad.item() if is_numpy_number else pad, dtype).reshape(())
     except (ValueError, OverflowError, TypeError) as error:
         raise ValueError(f"pad={pad!r} is not a value of {dtype}: {error}") from None
     return value
