@@ -1,5 +1,6 @@
 """Carries out reads: routes each job, and leaves to the host what the device cannot do."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from zarr_gpu.cuda.arrays import gpu_of, is_device_array
+from zarr_gpu.cuda.arrays import address_of, gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.consistency import read_consistently
 from zarr_gpu.engine.device_gather import can_convert
@@ -72,11 +73,29 @@ def _read_to_gpu(gpu: Gpu, jobs: Sequence[Job]) -> None:
         with suppress(MemoryError):
             _decode_on_host(gpu, reading)
             return pad_on_device(gpu, jobs)
-    on_host = [np.empty(job.target.values.shape, job.target.values.dtype) for job in jobs]
-    _read_on_host([replace(job, target=replace(job.target, values=on_host[i])) for i, job in enumerate(jobs)])
-    for job, values in zip(jobs, on_host, strict=True):
-        gpu.upload(values, out=job.target.values)
-    return None
+    return _gather_on_host(gpu, jobs)
+
+
+def _gather_on_host(gpu: Gpu, jobs: Sequence[Job]) -> None:
+    """Jobs may share a result, as a batch's sources do, also with jobs of another codec that have run already."""
+    by_result = defaultdict[tuple[int, int], list[Job]](list)
+    for job in jobs:
+        by_result[address_of(job.target.values), job.target.values.size].append(job)
+    copies, moved = [], []
+    for sharers in by_result.values():
+        result = sharers[0].target.values
+        copy = np.empty(result.shape, result.dtype) if _fill_their_result(sharers) else gpu.download(result)
+        copies.append((copy, result))
+        for job in sharers:
+            moved.append(replace(job, target=replace(job.target, values=copy.reshape(job.target.values.shape))))
+    _read_on_host(moved)
+    for copy, result in copies:
+        gpu.upload(copy, out=result)
+
+
+def _fill_their_result(jobs: Sequence[Job]) -> bool:
+    plans = [job.plan for job in jobs] + [job.padding.plan for job in jobs if job.padding is not None]
+    return sum(int(plan.count.prod(axis=1).sum()) for plan in plans) == math.prod(jobs[0].plan.shape)
 
 
 def decode_refused(gpu: Gpu, jobs: Sequence[Job]) -> None:
