@@ -37,6 +37,23 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+_sharers = ContextVar("sharers", default=1)
+
+
+@contextmanager
+def sharing_cores(count: int) -> Iterator[None]:
+    """For one of `count` like tasks that run at once. With a thread per core for each, they lose up to a fifth."""
+    token = _sharers.set(count)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
+
+def core_share() -> int:
+    return -(-core_count() // _sharers.get())
+
+
 # Threads start only when none is idle, so the ceiling costs nothing until slow stores need it.
 _pool = PerProcess(lambda: ThreadPoolExecutor(max(128, 4 * core_count()), "zarr_gpu"))
 

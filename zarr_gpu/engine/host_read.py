@@ -20,7 +20,7 @@ from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import FOUND, MISSING, NO_ROOM
 from zarr_gpu.tables import Bytes, Table, cut_by_weight, rows_where
-from zarr_gpu.threads import check_cancelled, core_count, parallel_map
+from zarr_gpu.threads import check_cancelled, core_count, core_share, parallel_map
 
 # The most decoded bytes in a thread's turn, which costs some 0.1 ms to start.
 BATCH_BYTES = 16 * MiB
@@ -52,7 +52,7 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
         max(p.located.job.largest_bytes(p.rows) for p, _ in parts),
     )
     left_bytes, in_flight = sum(part_bytes), max(part.located.job.stored.store.concurrency for part, _ in parts)
-    cores = max(1, min(core_count(), left_bytes // THREAD_BYTES))
+    cores = max(1, min(core_count() if in_flight else core_share(), left_bytes // THREAD_BYTES))
     pace = _pace(left_bytes, largest_bytes, cores, in_flight)
     # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
     turn = threading.Semaphore(cores) if in_flight else nullcontext()
