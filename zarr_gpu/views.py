@@ -16,7 +16,6 @@ from zarr_gpu.engine.blocks.boxes import is_strided
 from zarr_gpu.engine.explain import Explanation, explain
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.read import read_jobs
-from zarr_gpu.engine.replacement import check_in_place
 from zarr_gpu.engine.results import PendingRead, check_destination, gpu_for, prepare_boxes, prepare_selection
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable, write_selection
@@ -163,7 +162,6 @@ class Indexable:
 
     def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
         check_writable(stored := self._stored)
-        check_in_place(stored)
         if fields is None and not may_refuse_values(stored) and (mask := self._large_mask(indexer, key)):
             return mask.write(values)
         view = self._view(indexer, key, fields)
