@@ -270,9 +270,7 @@ def test_a_multipart_upload_whose_last_answer_was_lost_is_known_by_its_mark(serv
 
 def test_keys_that_a_bulk_deletion_leaves_go_one_by_one(server):
     put(store := s3(server, concurrency=1), objects := {"a": b"", "b": b""})
-    server.faults.extend(
-        [(200, {}, b"<DeleteResult><Error><Code>AccessDenied</Code></Error></DeleteResult>"), None, 403]
-    )
+    server.faults.extend([(200, {}, b"<DeleteResult>%s<Error/></DeleteResult>" % (b"<Deleted/>" * 10_000)), None, 403])
     with pytest.raises(StoreError, match="root/b: HTTP 403"):
         store.delete(list(objects))
     assert list(store.list_keys("")) == ["b"]

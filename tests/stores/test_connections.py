@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from tests.stores.helpers import LIMIT, everything_said, fetch, noise, put, whole
+from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, noise, put, whole
 from tests.stores.http_server import Handler, serve
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores import LocalStore
@@ -251,6 +251,18 @@ def test_a_redirect_is_encoded_and_stays_within_http(server):
 def test_an_option_of_the_wrong_type_is_refused(server, options):
     with pytest.raises(TypeError, match=next(iter(options))):
         read(server, **options)
+
+
+def test_certificates_are_verified_unless_the_user_says_otherwise(secure_server):
+    with pytest.raises(StoreError, match="not trusted"):
+        read(secure_server, verify=True)
+    assert read(secure_server, ssl=False) == DATA
+
+
+def test_a_forked_child_leaves_its_parents_tls_connection_sound(secure_server):
+    read(secure_server)
+    finish(forked(read, secure_server))
+    assert read(secure_server, retry_seconds=0) == DATA
 
 
 def test_unreadable_certificates_are_named(secure_server):

@@ -2,13 +2,11 @@ import base64
 import os
 import signal
 import socket
-import ssl
 import threading
 import time
 
 import numpy as np
 import pytest
-import trustme
 import zarr
 
 import zarr_gpu
@@ -17,8 +15,6 @@ from tests.stores.helpers import (
     everything_said,
     expected,
     fetch,
-    finish,
-    forked,
     noise,
     put,
     requests_for,
@@ -205,21 +201,6 @@ def test_a_redirect_to_another_host_gets_the_range_but_no_credentials(server):
         assert {"X-Key", "Authorization", "Range"} & set(other.requests[0].headers) == {"Range"}
 
 
-@pytest.mark.filterwarnings("ignore:Unverified HTTPS")
-def test_certificates_are_verified(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    put(LocalStore(tmp_path), OBJECTS)
-    with serve(tmp_path, tls=context) as server:
-        with pytest.raises(StoreError, match="not trusted"):
-            opened(server).read(["a"], LIMIT)
-        for store in opened(server, verify=str(tmp_path / "ca.pem")), opened(server, ssl=False):
-            assert store.read(["a"], LIMIT) == [OBJECTS["a"]]
-            finish(forked(store.read, ["a"], LIMIT))
-            assert store.read(["a"], LIMIT) == [OBJECTS["a"]]
-
-
 def test_the_proxy_of_the_environment_is_used(server, monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     with serve(server.folder) as proxy:
@@ -258,6 +239,8 @@ def test_index_pages_list_a_group(server):
     server.index_pages = True
     assert opened(server).list_dir("g/") == (["zarr.json"], ["é x"])
     assert list(zarr_gpu.open_group(f"{server.url}/g", mode="r")) == ["é x"]
+    server.faults.append((200, {"Content-Type": "text/html"}, b'<a href="//[">?</a><a href="/g/x/?C=N">x</a>'))
+    assert opened(server).list_dir("g/") == ([], ["x"])
 
 
 def test_a_web_server_cannot_be_written_to(server):

@@ -21,7 +21,7 @@ from zarr_gpu.stores.remote.secrets import digest, public
 from zarr_gpu.stores.remote.transport import Settings
 
 # A page of a listing has at most 5,000 names of 1 KiB.
-_MAX_PAGE_BYTES = 64 * MiB
+MAX_PAGE_BYTES = 64 * MiB
 MOST_DELETED = 1000
 # With Azure's $web and $root.
 _BUCKET_NAME = re.compile(r"\$?\w[\w.:-]*", re.ASCII)
@@ -88,7 +88,7 @@ class Bucket(Client):
             with self.send(method, key, with_query(url, query), headers, body) as reply:
                 if reply.status >= 300:
                     raise self.refusal(key, reply)
-                return reply, self.body(key, reply, _MAX_PAGE_BYTES)
+                return reply, self.body(key, reply, MAX_PAGE_BYTES)
 
         return self.retrying(attempt, key)
 

@@ -22,7 +22,7 @@ from zarr_gpu.tables import Bytes
 PIECE_BYTES = 8 * MiB
 # Web servers make an ETag from the size and the time in seconds.
 _TAG_RESOLUTION_SECONDS = 2
-_CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
+_CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})", re.IGNORECASE)
 _FIRST_BYTE = "0-0"
 
 

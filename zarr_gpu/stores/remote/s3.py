@@ -11,13 +11,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from xml.sax.saxutils import escape
 
 from zarr_gpu.stores.remote import credentials
-from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
+from zarr_gpu.stores.remote.bucket import MAX_PAGE_BYTES, Bucket, checked_endpoint, with_query
 from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
@@ -51,10 +51,21 @@ def _environment(*names: str) -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
+@lru_cache(maxsize=16)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for word in scope.split("/"):
+        key = hmac.new(key, word.encode(), "sha256").digest()
+    return key
+
+
 def signed_headers(
     method: str, url: str, headers: Mapping[str, str], keys: Keys, region: str, moment: str
 ) -> dict[str, str]:
-    """Signature version 4. The URL's path and query are in canonical form already."""
+    """Signature version 4. The URL's path and query are in canonical form already.
+
+    botocore's signer would take as long as all the rest of a request, and explicit keys would need its install.
+    """
     parts = urlsplit(url)
     signed = {"x-amz-content-sha256": "UNSIGNED-PAYLOAD", "x-amz-date": moment}
     if keys.token:
@@ -68,9 +79,8 @@ def signed_headers(
     lines = [method, parts.path, parts.query, *(f"{name}:{signed[name]}" for name in names), "", ";".join(names)]
     request = hashlib.sha256("\n".join([*lines, "UNSIGNED-PAYLOAD"]).encode()).hexdigest()
     scope = f"{moment[:8]}/{region}/s3/aws4_request"
-    signature = f"AWS4{keys.secret_key}".encode()
-    for text in (*scope.split("/"), f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{request}"):
-        signature = hmac.new(signature, text.encode(), "sha256").digest()
+    text = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{request}"
+    signature = hmac.new(_signing_key(keys.secret_key, scope), text.encode(), "sha256").digest()
     fields = f"Credential={keys.access_key}/{scope}, SignedHeaders={';'.join(names)}, Signature={signature.hex()}"
     return {**headers, **added, "Authorization": f"AWS4-HMAC-SHA256 {fields}"}
 
@@ -162,7 +172,8 @@ class S3Bucket(Bucket):
 
         def attempt() -> bool:
             with self.send("POST", "", with_query(f"{self.bucket_url()}/", {"delete": ""}), headers, body) as reply:
-                return reply.status == 200 and b"<DeleteResult" in reply.short_body and not reply.error_code
+                text = self.body("", reply, MAX_PAGE_BYTES) if reply.status == 200 else b""
+                return b"<DeleteResult" in text and b"<Error" not in text
 
         return self.retrying(attempt, "")
 

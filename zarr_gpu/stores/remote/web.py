@@ -62,10 +62,9 @@ class WebClient(Client):
                     raise self._cannot_list(prefix)
                 return self.body(prefix, reply, MAX_METADATA_BYTES)
 
-        page = _Links()
+        page = _Links(folder := f"{self._root}/{quote(prefix)}")
         page.feed(self.retrying(attempt, prefix).decode(errors="replace"))
-        folder = f"{self._root}/{quote(prefix)}"
-        paths = {unquote(urljoin(folder, link).partition("?")[0].partition("#")[0]) for link in page.links}
+        paths = {unquote(link.partition("?")[0].partition("#")[0]) for link in page.links}
         names = {path.removeprefix(unquote(folder)) for path in paths if path.startswith(unquote(folder))}
         names = {name for name in names if name.strip("./") and "/" not in name[:-1]}
         if not names:  # some other page; a folder worth listing has a document in it
@@ -77,10 +76,12 @@ class WebClient(Client):
 
 
 class _Links(HTMLParser):
-    def __init__(self) -> None:
+    def __init__(self, base: str) -> None:
         super().__init__()
+        self._base = base
         self.links: list[str] = []
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "a" and (link := dict(attrs).get("href")):
-            self.links.append(link)
+            with suppress(ValueError):  # no URL, and so no member
+                self.links.append(urljoin(self._base, link))
