@@ -5,6 +5,7 @@ import resource
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.ahead import look_ahead
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
-from zarr_gpu.stores.local.wholes import fetch_wholes
+from zarr_gpu.stores.local.wholes import fetch_wholes, taking_turns
 from zarr_gpu.tables import Bytes, offsets_of
 from zarr_gpu.threads import PerProcess, parallel_map
 
@@ -68,7 +69,8 @@ class LocalReader(Reader):
             threads = 1
         is_plain = threads <= 1 and requests.version is None and not self._held and rows == len(keys)
         if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
-            return fetch_wholes(self._root, requests, buffer, self._sound_folders)
+            with taking_turns(rows) if rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES else nullcontext():
+                return fetch_wholes(self._root, requests, buffer, self._sound_folders)
         filling = Filling(requests, buffer)
         if threads <= 1 or len(keys) <= 1:
             for index, key in enumerate(keys):

@@ -26,7 +26,7 @@ class reporting:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         if isinstance(error, OSError) and error.errno is not None:  # else it is one of ours, or the caller's own
             raise files.failure(self._path, error) from None
 

@@ -13,6 +13,7 @@ from zarr.abc.store import RangeByteRequest
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync
+from zarr.storage import MemoryStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores.base import Buffer, Store, Writer
@@ -125,7 +126,10 @@ class ZarrAdapter(ForeignStore):
             await self._store.set(self._prefix + key, cpu.Buffer.from_bytes(data))
 
     def put(self, key: str, data: bytes | None) -> None:
-        self._run(partial(self._put, key, data))
+        if data is not None and type(self._store) is MemoryStore and hasattr(MemoryStore, "set_sync"):
+            self._store.set_sync(self._prefix + key, cpu.Buffer.from_bytes(data))  # with no need of the loop
+        else:
+            self._run(partial(self._put, key, data))
 
     def delete(self, keys: Sequence[str], durable: bool = True) -> None:
         check_keys(keys)
