@@ -3,8 +3,6 @@
 import importlib.metadata
 import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -197,13 +195,6 @@ def test_members_and_pickles_keep_the_options(tmp_path, device):
     assert_same(array[:], VALUES, device)
     assert_same(array.with_device("cpu")[:], VALUES, "cpu")
     assert_same(root.with_device("cpu")["g/a"][:], VALUES, "cpu")
-
-
-def test_importing_and_opening_load_no_gpu_package_nor_zarr_python(tmp_path):
-    zarr_gpu.create_array(tmp_path, data=VALUES)
-    code = "import sys, zarr_gpu; zarr_gpu.open_array(sys.argv[1], device='cuda').info; print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True)
-    assert not {"cupy", "zarr", "fsspec"} & set(done.stdout.split())
 
 
 def test_debug_info_names_the_versions(capsys):

@@ -68,6 +68,11 @@ def test_data_is_written_from_the_device(tmp_path, device):
     assert_same(zarr.open_array(tmp_path, mode="r")[:], np.concatenate([VALUES, VALUES]), "cpu")
 
 
+def test_an_unknown_codec_is_answered_with_the_usual_ones():
+    with pytest.raises(zarr_gpu.UnsupportedError, match=r"'zstd:5' is unknown.*\"gzip\""):
+        zarr_gpu.create_array(data=VALUES, compressors="zstd:5")
+
+
 def test_default_codecs():
     v3, v2 = (zarr_gpu.create_array(shape=4, dtype="f4", zarr_format=version) for version in (None, 2))
     assert [codec["name"] for codec in v3.metadata.to_dict()["codecs"]] == ["bytes", "zstd", "crc32c"]

@@ -106,6 +106,13 @@ def test_a_handle_serves_an_array_that_is_stored_in_the_same_way():
     assert old[:3].tolist() == new[:3].tolist() == [2, 2, 1]
 
 
+def test_a_resize_keeps_an_attribute_that_only_python_takes_for_the_old_one():
+    old = zg.create_array(objects := {}, attributes={"a": 1}, **FIRST)
+    zg.open_array(objects, mode="r+").attrs["a"] = True
+    old.resize(9)
+    assert zg.open_array(objects).attrs["a"] is True
+
+
 def test_a_rectilinear_grid_that_has_grown_is_the_same_grid():
     old = zg.create_array(objects := {}, **FIRST | {"chunks": [[3, 5]]})
     new = zg.open_array(objects, mode="r+", device="cpu")

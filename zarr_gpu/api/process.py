@@ -15,7 +15,7 @@ def release_memory() -> None:
 
 
 def print_debug_info() -> None:
-    """Prints the versions that a bug report needs."""
+    """Prints the versions that a bug report needs. `zarr-gpu doctor` also checks the GPU."""
     from importlib import metadata
 
     print(f"platform: {platform.platform()}\npython: {platform.python_version()}")

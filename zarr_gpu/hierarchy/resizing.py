@@ -110,8 +110,6 @@ def _clear_margin(current: StoredArray, other: StoredArray) -> None:
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:
-    if document == stored.metadata.document:
-        return stored
     check_document(stored, document)
     return with_documents(stored, document or {}, stored.metadata.attributes)
 

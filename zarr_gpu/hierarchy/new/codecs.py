@@ -6,6 +6,8 @@ A codec may be a name, a v2 or v3 dict, or an object of numcodecs or zarr-python
 from collections.abc import Mapping
 from typing import Any
 
+from zarr_gpu.codecs.registry import find_codec
+from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document, as_extension, as_list, invalid
 from zarr_gpu.metadata.json_text import to_json
@@ -120,7 +122,14 @@ def _v3_name(spec: CodecSpec) -> str:
         return spec.name
     from numcodecs.registry import codec_registry
 
-    return _PREFIX + bare if bare in codec_registry else bare
+    if bare in codec_registry:
+        return _PREFIX + bare
+    if find_codec(bare) is None:
+        raise UnsupportedError(
+            f'the codec {bare!r} is unknown. The usual ones are "zstd", "blosc", "lz4" and "gzip", and settings are '
+            'given as {"name": "zstd", "configuration": {"level": 5}}'
+        )
+    return bare
 
 
 def v2_codecs(filters: Any, compressors: Any, dtype: DType) -> Document:
