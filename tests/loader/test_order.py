@@ -9,7 +9,7 @@ import zarr_gpu as zg
 from benchmarks import shuffles
 from tests.loader.support import as_lists, joined, numbered, stored
 from zarr_gpu.loader.blocks import Blocks, ShuffledBlocks
-from zarr_gpu.loader.chance import Permutation
+from zarr_gpu.loader.chance import Permutation, stable_order
 
 ROW_BYTES = 256  # what a small row counts for in a buffer
 
@@ -83,6 +83,13 @@ def test_a_permutation_has_each_number_once_and_an_inverse(count):
     permutation, places = Permutation(5, count), np.arange(count)
     assert np.array_equal(np.sort(permutation.at(places)), places)
     assert np.array_equal(permutation.places_of(permutation.at(places)), places)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 1024, 5000])
+@pytest.mark.parametrize("bits", [3, 18, 63])
+def test_the_quick_sort_is_numpys_stable_one_also_where_numbers_are_close(count, bits):
+    numbers = np.random.default_rng(count).integers(0, 1 << bits, count)
+    np.testing.assert_array_equal(stable_order(numbers), numbers.argsort(kind="stable"))
 
 
 def test_an_exact_shuffle_is_as_even_as_chance():

@@ -83,8 +83,20 @@ class ShuffledBlocks:
         """Those at these positions, sorted."""
         first, last = self._stream.axis.chunk_at(np.array([begin, end - 1])).tolist()
         chosen, axis = self._order.at(np.arange(first, last + 1)), self._blocks.axis
-        lengths, skipped = axis.length_of(chosen), begin - self.block_start(begin)
-        block, within = (column[skipped : skipped + end - begin] for column in expand(lengths))
+        lengths = axis.length_of(chosen)
+        starts = self.block_start(begin) + offsets_of(lengths)
+        skipped = np.maximum(begin - starts, 0)
+        counts = np.minimum(end - starts, lengths) - skipped
         # Each block starts at a random row, so that no sample is always the one left over.
-        turns = random_integers(self._turn_key, chosen) % lengths
-        return np.sort(axis.start_of(chosen)[block] + (within + turns[block]) % lengths[block])
+        turned = (random_integers(self._turn_key, chosen) % lengths + skipped) % lengths
+        wrapped, origins = np.maximum(turned + counts - lengths, 0), axis.start_of(chosen)
+        firsts, counts = np.append(origins, origins + turned), np.append(wrapped, counts - wrapped)
+        by_first = firsts.argsort()
+        return ranges(firsts[by_first], counts[by_first])
+
+
+def ranges(firsts: Table, counts: Table) -> Table:
+    """`counts[i]` numbers from each `firsts[i]` on, end to end."""
+    numbers = (firsts - offsets_of(counts)).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers

@@ -14,6 +14,8 @@ from zarr_gpu.tables import Table, Values
 _LISTED_COUNT = 4096
 # Each changes both halves. Two such rounds make a strong permutation, and the third is margin.
 _DOUBLE_ROUNDS = 3
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MIXES = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 
 
 def key_of(*parts: int | str) -> int:
@@ -23,10 +25,15 @@ def key_of(*parts: int | str) -> int:
 
 def random_integers(key: int, positions: Table) -> Table:
     """63 bits for each position: SplitMix64's output there, started from `key`."""
-    bits = positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return ((bits ^ bits >> 31) >> 1).view(np.int64)
+    bits = positions.astype(np.uint64)
+    bits *= _GAMMA
+    bits += np.uint64(key)
+    for shift, factor in _MIXES:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> 31
+    bits >>= 1
+    return bits.view(np.int64)
 
 
 def random_fractions(key: int, positions: Table) -> Values:
@@ -35,7 +42,22 @@ def random_fractions(key: int, positions: Table) -> Values:
 
 
 def random_order(key: int, count: int) -> Table:
-    return random_integers(key, np.arange(count)).argsort(kind="stable")
+    return stable_order(random_integers(key, np.arange(count)))
+
+
+def stable_order(numbers: Table) -> Table:
+    """`numbers.argsort(kind="stable")`, ten times as quickly if they seldom agree in their high bits.
+
+    NumPy sorts values with vector instructions, so each number's place rides in its low bits.
+    """
+    bits = len(numbers).bit_length()
+    packed = numbers >> bits << bits | np.arange(len(numbers))
+    packed.sort()
+    order, high = packed & (1 << bits) - 1, packed >> bits
+    tied = np.flatnonzero(high[1:] == high[:-1])
+    tied = np.union1d(tied, tied + 1)
+    order[tied] = order[tied][numbers[order[tied]].argsort(kind="stable")]
+    return order
 
 
 class Permutation:

@@ -16,7 +16,8 @@ from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
 from zarr_gpu.loader.compressed import Compressed, is_sparse, sparse_rows
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
-from zarr_gpu.loader.sources import Source, by_source, locate_rows, runs_of
+from zarr_gpu.loader.several import Sources
+from zarr_gpu.loader.sources import Source, locate_rows, runs_of
 from zarr_gpu.loader.transposing import by_rows
 from zarr_gpu.tables import Table, Values, offsets_of
 from zarr_gpu.views import Indexable
@@ -51,13 +52,13 @@ class StoredColumn(Column):
             source.conversion.check(source.shape[1:], source.name)
         check_alike(((source.name, source.shape[1:], source.dtype) for source in sources), name)
         super().__init__([source.shape[0] for source in sources])
-        self._sources, self._row_shape = sources, sources[0].shape[1:]
+        self._sources, self._together, self._row_shape = sources, Sources(sources), sources[0].shape[1:]
         self.row_bytes = math.prod(self._row_shape) * sources[0].dtype.itemsize
 
     def request(self, rows: Table) -> Request:
         def jobs(values: Any) -> Iterable[Job]:
             (owner, runs), flat = runs_of(self.starts, rows.reshape(-1)), values.reshape(rows.size, *self._row_shape)
-            return (self._sources[number].runs_job(runs.take(chosen), flat) for number, chosen in by_source(owner))
+            return self._together.runs_jobs(owner, runs, flat)
 
         return from_sources(self._sources[0], rows.shape + self._row_shape, jobs)
 

@@ -9,7 +9,6 @@ from zarr_gpu.cuda.arrays import consumer_stream
 from zarr_gpu.engine.results import check_destination
 from zarr_gpu.loader.arguments import as_indices, at_least, listed
 from zarr_gpu.loader.loader import check_sampler, epoch_seed
-from zarr_gpu.loader.moving import dense
 from zarr_gpu.loader.requests import Sampler, destination_of, read_requests, requests_of
 
 
@@ -46,8 +45,7 @@ class Dataset:
         requests = requests_of(self._sampler, numbers, seed)
         destination = destination_of(requests.values(), self._framework)
         with consumer_stream(destination.gpu, self._framework):
-            read = read_requests(requests, destination)
-            batch = destination.export({name: dense(values) for name, values in read.items()})
+            batch = destination.export(destination.dense(read_requests(requests, destination)))
         items = Samples({name: values[place] for name, values in batch.items()} for place in range(len(numbers)))
         items.batch = batch
         return items

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import ZarrError
-from zarr_gpu.loader.moving import empty_rows, take_rows
+from zarr_gpu.loader.moving import take_rows
 from zarr_gpu.loader.order import Pool, Pools
 from zarr_gpu.loader.pipeline import Pending, Pipeline
 from zarr_gpu.tables import Table
@@ -43,7 +43,7 @@ class Mixer:
             held = self._pipeline.wait_for(self._pipeline.read(lambda: samples))
         for name, values in held.items():
             if name not in batch:
-                batch[name] = empty_rows(values, size)
+                batch[name] = self._pipeline.destination.empty_rows(values, size)
             take_rows(values, rows, batch[name][place : place + len(rows)])
 
     def _start(self, position: int) -> tuple[list[Pool], Pending]:

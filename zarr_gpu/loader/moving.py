@@ -11,7 +11,8 @@ import numpy as np
 from zarr_gpu.cuda.arrays import address_of, gpu_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.tables import Shape, Table, expand
+from zarr_gpu.loader.blocks import ranges
+from zarr_gpu.tables import Shape, Table
 
 _THREADS, _WARP = 256, 32
 # The widest load and store.
@@ -44,23 +45,6 @@ class SparseRows:
     shape: Shape
 
 
-def empty_rows(like: Any, count: int) -> Any:
-    """Room for `count` dense rows, beside `like`."""
-    values, shape = like.data if isinstance(like, SparseRows) else like, (count, *like.shape[1:])
-    return (
-        np.empty(shape, values.dtype) if isinstance(values, np.ndarray) else gpu_of(values).empty(shape, values.dtype)
-    )
-
-
-def dense(values: Any) -> Any:
-    if not isinstance(values, SparseRows):
-        return values
-    target = empty_rows(values, values.shape[0])
-    count = len(values.indptr) - 1
-    take_rows(values, np.arange(count), target.reshape(count, values.shape[-1]))
-    return target
-
-
 def take_rows(source: Any, rows: Table, target: Any) -> None:
     """`target[...] = source[rows]`, both being contiguous."""
     if not target.size:
@@ -78,11 +62,13 @@ def take_rows(source: Any, rows: Table, target: Any) -> None:
 
 
 def _spread_on_host(source: SparseRows, spans: Table, target: Any) -> None:
-    row, within = expand(spans[:, 1] - spans[:, 0])
-    entries = spans[:, 0][row] + within
-    target[...] = 0
+    counts, flat = spans[:, 1] - spans[:, 0], target.reshape(-1)
+    entries = ranges(spans[:, 0], counts)
+    places = np.arange(0, flat.size, target.shape[1]).repeat(counts)
+    places += source.indices.take(entries)
+    flat.view(np.uint8).fill(0)
     with np.errstate(all="ignore"):
-        np.add.at(target.reshape(-1), row * target.shape[1] + source.indices[entries], source.data[entries])
+        np.add.at(flat, places, source.data.take(entries))
 
 
 def _spread_on_device(source: SparseRows, spans: Table, target: Any) -> None:

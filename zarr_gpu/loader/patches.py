@@ -1,18 +1,18 @@
 """Samples that are boxes of volumes."""
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any, Never
 
 import numpy as np
 
-from zarr_gpu.engine.job import Job
 from zarr_gpu.loader.arguments import checksum, refuse_options
 from zarr_gpu.loader.cast import unwrap
 from zarr_gpu.loader.columns import device_among, parts_by_name, position_requests, values_in_memory
 from zarr_gpu.loader.geometry import Geometry, Layer, layers_of
 from zarr_gpu.loader.placing import AtOrigins, AtRandom, OnGrid
 from zarr_gpu.loader.requests import Request, from_sources, in_memory
-from zarr_gpu.loader.sources import Source, by_source
+from zarr_gpu.loader.several import Sources
+from zarr_gpu.loader.sources import Source
 from zarr_gpu.tables import Table
 from zarr_gpu.views import Indexable
 
@@ -60,8 +60,9 @@ class Patches:
         }
         if not stored:
             raise ValueError("a volume needs at least one array")
-        self._layers, self._positions = layers_of(stored, shape, downsample, shift, pad), positions
-        self._placing = _placing(Geometry(self._layers), count, weights, stride, origins, indices)
+        layers = layers_of(stored, shape, downsample, shift, pad)
+        self._layers, self._positions = [(layer, Sources(layer.volumes)) for layer in layers], positions
+        self._placing = _placing(Geometry(layers), count, weights, stride, origins, indices)
 
     def __len__(self) -> int:
         return self._placing.count
@@ -71,7 +72,7 @@ class Patches:
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
         volumes, origins = self._placing.place(samples, seed)
-        requests = {layer.name: _boxes(layer, volumes, origins) for layer in self._layers}
+        requests = {layer.name: _boxes(layer, sources, volumes, origins) for layer, sources in self._layers}
         requests |= {name: in_memory(values[volumes]) for name, values in self._constants.items()}
         return requests | position_requests(volumes, origins) if self._positions else requests
 
@@ -95,11 +96,8 @@ def _placing(
     return AtOrigins(geometry, origins, count, weights, indices)
 
 
-def _boxes(layer: Layer, volumes: Table, origins: Table) -> Request:
+def _boxes(layer: Layer, sources: Sources, volumes: Table, origins: Table) -> Request:
     own, like = origins // layer.downsample + layer.shift, layer.volumes[0]
-
-    def jobs(values: Any) -> Iterable[Job]:
-        for volume, places in by_source(volumes):
-            yield layer.volumes[volume].boxes_job(own[places], layer.box, layer.pad, places, values)
-
-    return from_sources(like, (len(own), *layer.sample_shape(like)), jobs)
+    return from_sources(
+        like, (len(own), *layer.sample_shape(like)), partial(sources.boxes_jobs, volumes, own, layer.pad)
+    )

@@ -12,15 +12,16 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from zarr_gpu.cuda.handover import Loan, Producer
 from zarr_gpu.engine.clock import clocked, stage_seconds
-from zarr_gpu.loader.moving import dense
 from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
+from zarr_gpu.loader.spares import Spares
 from zarr_gpu.loader.stats import shared_out
 from zarr_gpu.tables import Table
-from zarr_gpu.threads import Cancelled, cancellable, check_cancelled
+from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, sharing_cores
 
 # Other modules know our threads by the start of their names.
 _THREAD_PREFIX = "zarr_gpu"
@@ -59,7 +60,9 @@ class Pipeline:
     def __init__(
         self, sampler: Sampler, seed: int, destination: Destination, transform: Callable[[Any], Any] | None, lanes: int
     ) -> None:
-        self._sampler, self._seed, self._destination, self._transform = sampler, seed, destination, transform
+        self._sampler, self._seed, self._transform, self._spares = sampler, seed, transform, Spares()
+        self.destination = replace(destination, on_host=self._spares.empty)
+        self._unfinished: set[Loan] = set()  # one for each read
         self._producer = None if destination.gpu is None else Producer(destination.gpu, destination.framework)
         self._readers = ThreadPoolExecutor(lanes, f"{_THREAD_PREFIX}-loader-read")
         self._finisher = ThreadPoolExecutor(1, f"{_THREAD_PREFIX}-loader-finish")
@@ -72,7 +75,8 @@ class Pipeline:
 
     def read(self, samples: Callable[[], Table], loan: Loan | None = None) -> Pending:
         """Without a loan, the values stay with the loader."""
-        return Pending(self._readers.submit(self._read, samples, loan or Loan()))
+        self._unfinished.add(loan := loan or Loan())
+        return Pending(self._readers.submit(self._read, samples, loan))
 
     def wait_for(self, reading: Pending) -> dict[str, Any]:
         """In the finishing thread."""
@@ -84,7 +88,7 @@ class Pipeline:
     def add_read(self, samples: Callable[[], Table]) -> None:
         loan = Loan()
         reading = self.read(samples, loan)
-        self.add(lambda: {name: dense(values) for name, values in self.wait_for(reading).items()}, loan)
+        self.add(lambda: self.destination.dense(self.wait_for(reading)), loan)
 
     def add(self, make: Callable[[], dict[str, Any]], loan: Loan) -> None:
         """`make` runs in the finishing thread."""
@@ -122,6 +126,7 @@ class Pipeline:
         self._sentry.shutdown()
         self.ahead.clear()
         release()
+        self._spares.close()
         if self._producer is not None:
             self._producer.close()
 
@@ -132,16 +137,20 @@ class Pipeline:
             yield
 
     def _read(self, samples: Callable[[], Table], loan: Loan) -> Read:
-        with self._working(loan), stage_seconds() as seconds:
-            with clocked("plan"):
-                requests = requests_of(self._sampler, samples(), self._seed)
-            return Read(read_requests(requests, self._destination), seconds)
+        try:
+            with self._working(loan), stage_seconds() as seconds:
+                with clocked("plan"):
+                    requests = requests_of(self._sampler, samples(), self._seed)
+                with sharing_cores(len(self._unfinished)):
+                    return Read(read_requests(requests, self.destination), seconds)
+        finally:
+            self._unfinished.remove(loan)
 
     def _finish(self, make: Callable[[], dict[str, Any]], loan: Loan) -> _Batch:
         self._waited, producer = Counter(), self._producer
         with self._working(loan), nullcontext() if producer is None else producer.with_torch():
             start = time.perf_counter()
-            batch = self._destination.export(make())
+            batch = self.destination.export(make())
             made = time.perf_counter()
             if self._transform is not None:
                 batch = self._transform(batch)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from zarr_gpu.cuda.arrays import export, import_framework
+from zarr_gpu.cuda.arrays import export, gpu_of, import_framework
 from zarr_gpu.cuda.devices import Gpu, numbered, resolve
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.read import read_jobs
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.cast import UNCHANGED, Conversion, unwrap
+from zarr_gpu.loader.moving import SparseRows, take_rows
 from zarr_gpu.loader.sources import Source
 from zarr_gpu.tables import Shape, Table, Values
 from zarr_gpu.views import Indexable
@@ -37,13 +38,27 @@ class Destination:
 
     gpu: Gpu | None
     framework: str | None = None
+    on_host: Callable[[Shape, np.dtype[Any]], Values] = np.empty
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], device: str) -> Any:
         if self.gpu is None or not self.gpu.holds(dtype) or (wanted := resolve(device)) is None:
-            return np.empty(shape, dtype)
+            return self.on_host(shape, dtype)
         if wanted is not self.gpu:
             raise ValueError(f"the arrays of a batch must share one GPU, and are on {self.gpu} and {wanted}")
         return self.gpu.empty(shape, dtype)
+
+    def empty_rows(self, like: Any, count: int) -> Any:
+        """Room for `count` dense rows, beside `like`."""
+        values, shape = like.data if isinstance(like, SparseRows) else like, (count, *like.shape[1:])
+        return (self.on_host if isinstance(values, np.ndarray) else gpu_of(values).empty)(shape, values.dtype)
+
+    def dense(self, read: Mapping[str, Any]) -> dict[str, Any]:
+        batch = dict(read)
+        for name, values in read.items():
+            if isinstance(values, SparseRows):
+                batch[name], count = self.empty_rows(values, values.shape[0]), len(values.indptr) - 1
+                take_rows(values, np.arange(count), batch[name].reshape(count, values.shape[-1]))
+        return batch
 
     def place(self, values: Values) -> Any:
         if self.framework == "jax" and values.dtype == np.int64:  # labels and positions, which JAX holds in 32 bits

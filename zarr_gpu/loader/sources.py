@@ -1,14 +1,13 @@
 """One stored array or view, and the jobs that read from it into chosen places of a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.api.creating import create_array
-from zarr_gpu.engine.job import Job, Padding
-from zarr_gpu.engine.results import pad_value
+from zarr_gpu.engine.job import Job
 from zarr_gpu.limits import MiB
 from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.cast import UNCHANGED, Conversion
@@ -56,31 +55,42 @@ class Source:
         """In place of its own conversion."""
         return Source(self._array, conversion)
 
+    @property
+    def chunk_shape(self) -> Shape:
+        return self._stored.layout.grid.largest_shape
+
+    def planning_key(self) -> Hashable:
+        """Shared by sources whose rows are the stored ones, and whose plans for any box are equal. Else None."""
+        maps, grid = self._selection.maps, self._stored.layout.grid
+        is_plain = grid.is_regular and all(isinstance(each, Line) for each in maps) and maps[:1] == (Line(0, 1, 0),)
+        return (maps, grid) if is_plain else None
+
     def whole_job(self, values: Any) -> Job:
         plan = plan_selection(self._selection, self._stored.layout.grid)
-        spans = [strand.dims for strand in strands_of(self._selection)]
-        return self._job(plan, values, self.shape, spans)
+        return self.job(plan, values, [strand.dims for strand in strands_of(self._selection)])
 
     def runs_job(self, runs: Runs, values: Any) -> Job:
-        """`values` has rows like this source's."""
+        return self.job(self.plan_runs(runs, values.shape), values)
+
+    def plan_runs(self, runs: Runs, shape: Shape) -> Plan:
+        """`shape` is that of the result, which has rows like this source's."""
         origins = np.zeros((len(runs.start), len(self.shape)), np.int64)
         high = origins + self.shape
         origins[:, 0], high[:, 0] = runs.start, runs.length
-        boxes = Boxes(self._selection, values.shape, origins, np.zeros_like(origins), high)
-        return self._job(_end_to_end(plan_boxes(boxes, self._stored.layout.grid), runs.target), values, values.shape)
+        boxes = Boxes(self._selection, shape, origins, np.zeros_like(origins), high)
+        return _end_to_end(plan_boxes(boxes, self._stored.layout.grid), runs.target)
 
-    def boxes_job(self, origins: Table, shape: Shape, pad: Any, places: Table, values: Any) -> Job:
-        """Box `i` goes to `values[places[i]]`."""
-        boxes = Boxes.within(self._selection, origins, shape, may_overhang=pad is not None)
-        plan = plan_boxes(boxes, self._stored.layout.grid)
-        job = self._job(_placed(plan, places, len(values)), values, values.shape)
-        if pad is None or (boxes.high - boxes.low == boxes.shape).all():
-            return job
-        padding = _placed(plan_padding(boxes, plan), places, len(values))
-        return replace(job, padding=Padding(padding, pad_value(pad, values.dtype)))
+    def plan_boxes(
+        self, origins: Table, low: Table, high: Table, places: Table, shape: Shape
+    ) -> tuple[Plan, Plan | None]:
+        """For the parts inside, and for any outside. Box `i` goes to `places[i]` in a result of `shape`."""
+        boxes = Boxes(self._selection, shape[1:], origins, low, high)
+        inside = plan_boxes(boxes, self._stored.layout.grid)
+        outside = None if (high - low == boxes.shape).all() else _placed(plan_padding(boxes, inside), places, shape[0])
+        return _placed(inside, places, shape[0]), outside
 
-    def _job(self, plan: Plan, values: Any, shape: Shape, spans: list[range] | None = None) -> Job:
-        target = self.conversion.target(values.reshape(plan.shape), self._stored_dtype, shape, spans or ())
+    def job(self, plan: Plan, values: Any, spans: Sequence[range] = ()) -> Job:
+        target = self.conversion.target(values.reshape(plan.shape), self._stored_dtype, values.shape, spans)
         return Job(self._stored, plan, target, self._field)
 
     def blocks(self) -> Blocks:
@@ -120,6 +130,8 @@ def _end_to_end(plan: Plan, targets: Table) -> Plan:
 
 def by_source(sources: Table) -> Iterator[tuple[int, Table]]:
     """Each source that occurs, and where."""
+    if len(sources) and not np.count_nonzero(sources - sources[0]):
+        return iter([(int(sources[0]), np.arange(len(sources)))])
     order = sources.argsort(kind="stable")
     firsts = np.flatnonzero(run_starts(sources[order]))
     return zip(sources[order[firsts]].tolist(), np.split(order, firsts)[1:], strict=True)
