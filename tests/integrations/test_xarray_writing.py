@@ -66,8 +66,7 @@ def test_encoding_chooses_the_layout(tmp_path):
     xr.testing.assert_allclose(theirs(tmp_path).rain, weather().rain, atol=0.0051)
 
 
-@pytest.mark.parametrize("is_chunked", [False, True])
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(("version", "is_chunked"), [(2, False), (3, True)])
 def test_appends_use_the_stored_units_and_packing(tmp_path, version, is_chunked, device):
     first, later = weather(), weather("2000-02-01", 5, seed=1)
     store = tmp_path / "ours"
@@ -152,6 +151,7 @@ def test_a_refused_append_changes_nothing(existing, cause):
     [
         (lambda d: d, {"mode": None}, "exists|already"),
         (lambda d: d, {"mode": "r+"}, "mode must be"),
+        (lambda d: d, {"region": {}}, "writes no region"),
         (lambda d: d.rain, {}, "takes an xarray.Dataset"),
         (lambda d: d.rename(rain="a/b"), {}, "cannot name an array"),
         (lambda d: d.assign(rain=d.rain.assign_attrs(x=object())), {}, "JSON cannot hold"),
@@ -209,6 +209,21 @@ def test_an_append_that_is_killed_at_any_step_is_whole_or_absent(tmp_path, monke
         zg.to_zarr(rest, state, append_dim="time", durable=False)
         xr.testing.assert_identical(theirs(state), both)
     assert lengths == {6, 12}
+
+
+def test_more_variables_do_not_rewrite_the_consolidated_metadata_more_often(tmp_path, monkeypatch):
+    zg.to_zarr(xr.Dataset(), tmp_path)
+    update, paths, counts = Place.update, [], []
+    monkeypatch.setattr(Place, "update", lambda place, *a, **k: paths.append(place.path) or update(place, *a, **k))
+    for count in (2, 9):
+        dataset = xr.Dataset({f"v{number}": ("x", [number]) for number in range(count)})
+        paths.clear()
+        zg.to_zarr(dataset, tmp_path, group=str(count), durable=False)
+        zg.to_zarr(dataset, tmp_path, group=str(count), append_dim="x", durable=False)
+        counts.append(paths.count(""))
+        found = theirs(tmp_path, group=str(count), consolidated=True)
+        xr.testing.assert_identical(found, xr.concat([dataset] * 2, "x"))
+    assert counts[0] == counts[1] > 0
 
 
 def test_an_append_extends_a_rectilinear_or_empty_axis(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any, Never
 
 import numpy as np
 
+from zarr_gpu.cuda.arrays import import_framework
 from zarr_gpu.cuda.handover import Loan
 from zarr_gpu.engine.results import check_destination
 from zarr_gpu.loader.arguments import MAX_POSITION, at_least, checksum, refuse_options
@@ -61,6 +62,8 @@ class Loader:
         refuse_options(unknown, "Loader")
         check_sampler(sampler)
         check_destination(None, framework)
+        if framework in ("torch", "jax"):
+            import_framework(framework)
         if shuffle not in (True, False, "exact"):
             raise ValueError(f'shuffle must be True, False or "exact", not {shuffle!r}')
         if not (transform is None or callable(transform)):

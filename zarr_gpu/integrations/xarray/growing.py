@@ -13,6 +13,7 @@ from zarr_gpu.array import Array
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
+from zarr_gpu.hierarchy.consolidation import refreshing_once
 from zarr_gpu.integrations.xarray.storing import store_values
 from zarr_gpu.integrations.xarray.variables import dimensions_of
 from zarr_gpu.tables import Shape
@@ -47,8 +48,9 @@ def cut_back(group: Group) -> None:
     """Undoes an append that was killed."""
     if APPENDING_KEY in group.attrs:
         arrays = dict(group.arrays())
-        for name, shape in half_grown(group, arrays).items():
-            arrays[name].resize(shape)
+        with refreshing_once(group.config.durable):
+            for name, shape in half_grown(group, arrays).items():
+                arrays[name].resize(shape)
         del group.attrs[APPENDING_KEY]
 
 
@@ -59,16 +61,20 @@ def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length:
     def show(chosen: list[_Growth]) -> None:
         if chosen:
             group.attrs[APPENDING_KEY] = {"dim": dim, "length": length}
-        for growth in chosen:
-            growth.show()
+        # Consolidated metadata is rewritten twice, and has the old dataset until the last array has grown.
+        for some in (chosen[:-1], chosen[-1:]):
+            with refreshing_once(group.config.durable):
+                for growth in some:
+                    growth.show()
 
     try:
         show([growth for growth in growths if growth.must_precede_values])
         store_values((growth.longer, growth.region, growth.values) for growth in growths)
         show([growth for growth in growths if not growth.must_precede_values])
     except BaseException:
-        for growth in growths:
-            growth.undo()
+        with refreshing_once(group.config.durable):
+            for growth in growths:
+                growth.undo()
         group.attrs.pop(APPENDING_KEY, None)
         raise
     del group.attrs[APPENDING_KEY]

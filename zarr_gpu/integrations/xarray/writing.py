@@ -10,7 +10,9 @@ from xarray.conventions import encode_dataset_coordinates
 
 from zarr_gpu.api.creating import create_group, place_in
 from zarr_gpu.api.opening import consolidate_metadata, open_group
+from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.consolidation import refreshing_once
 from zarr_gpu.hierarchy.creation import format_for
 from zarr_gpu.hierarchy.overlap import overwrites, places_read
 from zarr_gpu.hierarchy.place import Place, normal_path
@@ -45,6 +47,8 @@ def to_zarr(
         raise TypeError(f"to_zarr takes an xarray.Dataset, not {type(dataset).__name__}; see its to_dataset()")
     if mode not in ((None, "w-", "w") if append_dim is None else (None, "a", "a-")):
         raise ValueError(f'mode must be "w-" or "w", or with append_dim "a", not {mode!r}')
+    if "region" in options:
+        raise TypeError("to_zarr writes no region; from_dask(region=) does, and so does assigning to an array")
     if append_dim is not None and encoding:
         raise ValueError("an append keeps the stored encoding, and takes no other")
     place = place_in(store, group, True, storage_options)
@@ -54,6 +58,9 @@ def to_zarr(
             append(dataset, target, append_dim)
             return target
         target = _create(dataset, place, mode == "w", encoding or {}, format_for(place, zarr_format), options)
+    except NodeExistsError as error:
+        error.add_note('to_zarr replaces a dataset with mode="w", and adds to one with append_dim')
+        raise
     except (TypeError, ValueError) as error:
         error.add_note(f"while writing a dataset to {place.name}")
         raise
@@ -84,7 +91,8 @@ def _create(
     for where, path in ((None, ""), (place.store, place.path)):
         keywords = {"zarr_format": zarr_format, "overwrite": overwrite, "attributes": attributes}
         target = create_group(where, path=path, **keywords, **options)
-        arrays = {name: target.create_array(name, **layout) for name, layout in layouts.items()}
+        with refreshing_once(target.config.durable):
+            arrays = {name: target.create_array(name, **layout) for name, layout in layouts.items()}
     store_values((arrays[name], (), variable) for name, variable in variables.items())
     return target
 
