@@ -61,6 +61,11 @@ def test_rectilinear_grids_and_text(device):
     assert from_dask(to_dask(text, 1), None)[...].tolist() == ["a", "bc", ""]
 
 
+def test_one_item_keeps_its_type():
+    array = zarr_gpu.create_array(data=np.array(["a", "b\0"], "T"), device="cpu")
+    assert to_dask(array)[1].compute().item() == "b\0"
+
+
 def test_a_new_dask_array_sees_what_was_written_since():
     array = stored(None, VALUES)
     assert to_dask(array).name != to_dask(array).name
@@ -113,6 +118,7 @@ def test_wrong_arguments():
         (lambda: from_dask(values[::2], array, region=np.s_[::2]), ValueError, "without steps"),
         (lambda: from_dask(values, None, region=np.s_[:]), TypeError, "region is for"),
         (lambda: from_dask(values, array, chunks=2), TypeError, "chunks is for"),
+        (lambda: from_dask(values.map_blocks(lambda block: block[:1]), None), ValueError, "a block has shape"),
         (lambda: from_dask(values[values > 3], None), ValueError, "unknown"),
     ]:
         with pytest.raises(error, match=message):

@@ -226,6 +226,13 @@ def test_more_variables_do_not_rewrite_the_consolidated_metadata_more_often(tmp_
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate dimension names")
+def test_a_variable_with_the_dimension_twice_refuses_an_append(tmp_path):
+    zg.to_zarr(dataset := xr.Dataset({"covariance": (("x", "x"), np.eye(2))}), tmp_path)
+    with pytest.raises(ValueError, match="'x' twice"):
+        zg.to_zarr(dataset, tmp_path, append_dim="x")
+
+
 def test_an_append_extends_a_rectilinear_or_empty_axis(tmp_path):
     dataset = xr.Dataset({"a": ("x", np.arange(1, 10)), "b": ("x", np.arange(9.0))})
     for length, chunks in (3, [[1, 2]]), (0, (0,)):

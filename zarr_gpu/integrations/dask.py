@@ -2,7 +2,9 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,12 +43,26 @@ def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
     if not isinstance(source, Indexable):
         raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
     name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
-    return blocks_to_dask(source.lazy[...], block_chunks(source, chunks), meta_of(source), name)
+    return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), meta_of(source), name)
 
 
-def blocks_to_dask(source: Any, chunks: Chunks, meta: Any, name: str) -> Any:
+def _read_array(source: Indexable, key: tuple[Any, ...]) -> Any:
+    """Never an item, of which dask would make an array of another type."""
+    return source[(*key, ...)]
+
+
+def blocks_to_dask(read: Callable[[Any], Any], chunks: Chunks, meta: Any, name: str) -> Any:
     """Its graph is not spelt out until it is computed, and then a slice of a block is read in place of the block."""
+    source = _Sliced(read, tuple(map(sum, chunks)), meta.dtype, len(chunks))
     return _dask().array.from_array(source, chunks, name, meta=meta, inline_array=True)
+
+
+class _Sliced:
+    def __init__(self, read: Callable[[Any], Any], shape: Shape, dtype: np.dtype[Any], ndim: int) -> None:
+        self._read, self.shape, self.dtype, self.ndim = read, shape, dtype, ndim
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._read(key)
 
 
 def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
@@ -163,6 +179,10 @@ class _Writer:
     def __setitem__(self, box: Box, values: Any) -> None:
         if self.name.startswith("memory:") and (self.process, self.name) != (os.getpid(), self.part._stored.name):
             raise ValueError(f"{self.name} is in one process's memory, where a cluster's workers cannot write")
+        if np.shape(values) != shape_of(box):  # it might be broadcast
+            raise ValueError(
+                f"{self.name}: a block has shape {np.shape(values)}, and dask's chunks say {shape_of(box)}"
+            )
         self.part[(*box, ...)] = values
 
     def __dask_tokenize__(self) -> str:

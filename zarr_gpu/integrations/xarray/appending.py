@@ -39,6 +39,8 @@ def _stored_like(given: dict[str, xr.Variable], group: Group) -> xr.Dataset:
 def _check_names(dataset: xr.Dataset, stored: xr.Dataset, dim: str) -> None:
     if dim not in stored.sizes or dim not in dataset.sizes:
         raise ValueError(f"append_dim={dim!r} is not a dimension of both the stored and the new dataset")
+    if square := [name for name, variable in stored.variables.items() if variable.dims.count(dim) > 1]:
+        raise ValueError(f"{square[0]} has {dim!r} twice, so it cannot grow along it")
     if extra := dataset.variables.keys() - stored.variables.keys():
         raise ValueError(f"the stored dataset has no {', '.join(sorted(map(str, extra)))}")
     needed = {name for name, variable in stored.variables.items() if dim in variable.dims}

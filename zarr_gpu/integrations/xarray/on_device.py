@@ -1,5 +1,6 @@
 """xarray takes lazy values for NumPy's. These two classes cover the places where it would convert them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,11 @@ class DeviceVariable(xr.Variable):
         chunked = super().chunk(*args, **kwargs)
         if not (isinstance(self._data, _Convertible) and hasattr(chunked.data, "dask")):
             return chunked
-        meta = self[(slice(0),) * self.ndim].data
+        meta = _read_block(self, (slice(0),) * self.ndim)
         if not is_device_array(meta):
             return chunked
         name = f"{chunked.data.name}-{meta.device.id}"
-        blocks = blocks_to_dask(_Sliced(self), chunked.data.chunks, meta, name)
+        blocks = blocks_to_dask(partial(_read_block, self), chunked.data.chunks, meta, name)
         return chunked.copy(deep=False, data=blocks)
 
     def set_dims(self, dim: Any, shape: Any = None) -> Any:
@@ -46,14 +47,8 @@ class DeviceVariable(xr.Variable):
         super().__setitem__(key, value)
 
 
-class _Sliced:
-    """What dask cuts into blocks. xarray's own would convert them to NumPy."""
-
-    def __init__(self, variable: xr.Variable) -> None:
-        self._variable, self.shape, self.dtype, self.ndim = variable, variable.shape, variable.dtype, variable.ndim
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._variable[key].data
+def _read_block(variable: xr.Variable, key: Any) -> Any:
+    return variable[key].data
 
 
 def convertible(values: Any) -> Any:
