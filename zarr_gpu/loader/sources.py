@@ -1,6 +1,6 @@
 """One stored array or view, and the jobs that read from it into chosen places of a batch."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +59,7 @@ class Source:
     def chunk_shape(self) -> Shape:
         return self._stored.layout.grid.largest_shape
 
-    def planning_key(self) -> Hashable:
+    def planning_key(self) -> tuple[Any, ...] | None:
         """Shared by sources whose rows are the stored ones, and whose plans for any box are equal. Else None."""
         maps, grid = self._selection.maps, self._stored.layout.grid
         is_plain = grid.is_regular and all(isinstance(each, Line) for each in maps) and maps[:1] == (Line(0, 1, 0),)
