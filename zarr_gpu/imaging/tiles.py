@@ -10,7 +10,9 @@ from zarr_gpu.tables import Shape
 # A smaller tile is not worth a call and a thread.
 _LEAST_ITEMS = 1 << 16
 # SciPy's filters slow down on larger tiles, and a halo is still a small part of this.
-_MOST_ITEMS = 1 << 23
+_MOST_ITEMS = 1 << 24
+# They are quicker still on tiles of this size, which pays while those with their halos hold this many times the block.
+_BEST_ITEMS, _MOST_OVERLAP = 1 << 21, 1.3
 # Rows this much longer than the halo are cut first, so that their length is not round.
 _LEAST_HALOS_TO_CUT_ROWS = 16
 
@@ -36,13 +38,18 @@ def host_tiles(box: Box, shape: Shape, halo: Shape, threads: int) -> list[Tile]:
     """Enough for the threads, and small enough for the processor's caches; cut where that adds least halo."""
     lengths, counts = shape_of(box), [1] * len(box)
     items = math.prod(lengths)
-    while math.prod(counts) < max(threads, items / _MOST_ITEMS) and items >= 2 * _LEAST_ITEMS * math.prod(counts):
+    while math.prod(counts) < max(threads, items / _BEST_ITEMS) and items >= 2 * _LEAST_ITEMS * math.prod(counts):
         axis = min(range(len(box)), key=lambda axis: (halo[axis] + 0.5) * counts[axis] / lengths[axis])
         if counts[-1] == 1 and 0 < halo[-1] * _LEAST_HALOS_TO_CUT_ROWS <= lengths[-1]:
             axis = -1
         if lengths[axis] < 2 * counts[axis] * max(2 * halo[axis], 1):
             break
-        counts[axis] *= 2
+        more = list(counts)
+        more[axis] *= 2
+        overlap = math.prod(1 + 2 * reach * (n - 1) / size for reach, n, size in zip(halo, more, lengths, strict=True))
+        if overlap > _MOST_OVERLAP and math.prod(counts) >= max(threads, items / _MOST_ITEMS):
+            break
+        counts = more
     return _tiles(list(map(_even_spans, box, shape, halo, counts)))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from zarr_gpu.cuda.arrays import address_of, gpu_of, is_device_array
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.engine.host_copy import copy_box
 from zarr_gpu.engine.target import castable
 
 _MAX_AXES, _THREADS = 64, 256
@@ -41,7 +42,7 @@ def assign(out: Any, values: Any) -> None:
         if is_device_array(out):
             gpu_of(out).upload(values, out)
         else:
-            out[...] = values
+            copy_box(out, np.asarray(values))
     return None
 
 

@@ -18,6 +18,8 @@ from zarr_gpu.threads import check_cancelled, core_count
 
 # A stretch of a shard is one write call. Small ones spread a small write over the cores; large ones save calls.
 _LEAST_STRETCH_BYTES, _STRETCHES_PER_THREAD = 128 * KiB, 4
+# Storing fewer small files than this, without fsync, takes no longer than sharing them with another thread.
+_OBJECTS_WORTH_A_THREAD = 8
 # A thread that waits for fsync leaves its core to another, and a journal commits those that wait together at once.
 _DURABLE_THREADS = 16
 # Objects of this size spend most of their time being encoded, and that many encoders would crowd the caches.
@@ -58,9 +60,7 @@ def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
     """Each is a few small objects or a part of a large one, so that no shard waits for another to be stored."""
     share_bytes = int(job.chunk_bytes[begin:end].sum()) // (_STRETCHES_PER_THREAD * core_count())
     rows, units = job.stack_rows(max(share_bytes, _LEAST_STRETCH_BYTES)), list(job.units(0, begin, end))
-    turns = _STRETCHES_PER_THREAD if job.stored.store.concurrency else 1  # a last turn on its own costs a whole latency
-    most_objects = len(units) // (turns * thread_count(job.stored))
-    low, objects = begin, 0
+    most_objects, low, objects = _objects_per_stretch(job.stored, len(units)), begin, 0
     for _, first, last in units:
         if objects and (objects >= most_objects or last - low > rows):
             yield low, first
@@ -72,6 +72,14 @@ def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
             low, objects = last, 0
     if objects:
         yield low, end
+
+
+def _objects_per_stretch(stored: StoredArray, objects: int) -> int:
+    """Few enough that every thread has some to wait for."""
+    share = objects // thread_count(stored)
+    if stored.store.concurrency:
+        return share // _STRETCHES_PER_THREAD
+    return share if stored.options.durable else max(share, _OBJECTS_WORTH_A_THREAD)
 
 
 def _covered_chunks(job: Job, sink: Sink, painter: Painter, begin: int, end: int) -> Encoded:

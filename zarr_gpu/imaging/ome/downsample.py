@@ -140,6 +140,7 @@ def _most_frequent(values: Values, axes: list[int]) -> Values:
         item, count = corners[index], np.zeros_like(best_count)
         for later in corners[index + 1 :]:
             count += item == later
-        best = np.where((count > best_count) | ((count == best_count) & (item > best)), item, best)
+        wins = count + (item > best) > best_count
+        best = best ^ (best ^ item) * wins  # several times quicker than np.where
         np.maximum(best_count, count, out=best_count)
     return best
