@@ -4,6 +4,7 @@ import numpy as np
 import tensorstore
 import zarr
 
+import zarr_gpu as zg
 from tests.layouts import codec, random_values
 
 BYTES, CRC32C = codec("bytes", endian="little"), {"name": "crc32c"}
@@ -42,3 +43,19 @@ def by_tensorstore(path, values, chunk_shape, codecs, **metadata):
     array = tensorstore.open(spec, create=True, shape=values.shape, dtype=values.dtype).result()
     array.write(values).result()
     return array
+
+
+class GatedStore(zg.MemoryStore):
+    """Counts fetches, and calls `on_fetch` before each."""
+
+    def __init__(self):
+        super().__init__()
+        self.fetches, self.on_fetch = 0, lambda: None
+
+    def snapshot(self):
+        return zg.stores.base.Store.snapshot(self)
+
+    def fetch(self, *arguments):
+        self.fetches += 1
+        self.on_fetch()
+        return super().fetch(*arguments)

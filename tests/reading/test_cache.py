@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import zarr
 import zarr_gpu as zg
 from tests.keys import basic_key
 from tests.layouts import random_layout, random_values
-from tests.reading.arrays import GZIP, ZSTD, by_zarr
+from tests.reading.arrays import GZIP, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
 from zarr_gpu.engine import consistency
 
@@ -160,3 +161,38 @@ def test_it_sees_writes_on_either_side_of_a_link(tmp_path):
     for value, writer in enumerate(writers * 2):
         writer[...] = value
         assert [reader[0] for reader in readers] == [value] * 2
+
+
+def half_cached(device, on):
+    """A writer, a reader that has kept half of their one shard, and their store."""
+    store = GatedStore()
+    array = zg.create_array(store, data=np.ones(8), chunks=(4,), shards=(8,), device=device)
+    hot = array.cached(1 << 20, on=on)
+    hot[:4]
+    return array, hot, store
+
+
+@places
+def test_a_write_during_a_read_does_not_mix_kept_chunks_with_new_ones(device, on):
+    array, hot, store = half_cached(device, on)
+    for shelf in hot._stored.cache._shelves.values():
+        shelf.is_full = True
+    store.fetches, store.on_fetch = 0, lambda: store.fetches == 1 and array.__setitem__(..., 2)
+    assert_same(hot[...], np.full(8, 2.0), device)
+
+
+@places
+def test_a_read_during_a_write_does_not_mix_kept_chunks_with_new_ones(device, on, monkeypatch):
+    (array, hot, store), found = half_cached(device, on), []
+    writing = store.writing
+
+    @contextmanager
+    def reading_around(durable):
+        found.append(hot[:4])
+        with writing(durable) as writer:
+            yield writer
+        found.append(hot[...])
+
+    monkeypatch.setattr(store, "writing", reading_around)
+    array[...] = 2
+    assert [to_host(values).tolist() for values in found] == [[1] * 4, [2] * 8]

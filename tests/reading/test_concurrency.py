@@ -13,7 +13,7 @@ import pytest
 import zarr
 
 import zarr_gpu as zg
-from tests.reading.arrays import GZIP, ZSTD, by_zarr
+from tests.reading.arrays import GZIP, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
 from zarr_gpu.engine import host_read
 
@@ -115,22 +115,6 @@ def test_a_cached_index_is_not_used_with_a_newer_shard(device, tmp_path):
         writer[region] = values[region] = value
         for key in (np.s_[:50], np.s_[:150]):
             assert_same(array[key], values[key], device)
-
-
-class GatedStore(zg.MemoryStore):
-    """Counts fetches, and calls `on_fetch` before each."""
-
-    def __init__(self):
-        super().__init__()
-        self.fetches, self.on_fetch = 0, lambda: None
-
-    def snapshot(self):
-        return zg.stores.base.Store.snapshot(self)
-
-    def fetch(self, *arguments):
-        self.fetches += 1
-        self.on_fetch()
-        return super().fetch(*arguments)
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+import numpy as np
+
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.cache.lookup import split_by_cache
 from zarr_gpu.engine.job import Job
@@ -22,22 +24,36 @@ def read_consistently(
 ) -> list[Job]:
     """Returns what the device refused, in whole objects."""
     jobs, refused = share_chunks([job for job in jobs if len(job.plan.chunks)]), []
+    partly_cached: list[tuple[Job, int]] = []
     for attempt in range(_ATTEMPTS):
         if not jobs:
             break
         with ExitStack() as stack:
-            found = _locate_all(stack, jobs, decoding_gpu, is_first_try=attempt == 0)
+            found = _locate_all(stack, jobs, decoding_gpu, partly_cached, is_first_try=attempt == 0)
             read(found)
         refused += [job for each in found if (job := each.job_for(each.refused > each.changed))]
         jobs = [job for each in found if (job := each.job_for(each.changed))]
+        if not jobs:  # a write since the look at a cache may have left old chunks beside new ones of the same shard
+            jobs, partly_cached = [job for job, seen in partly_cached if _generation(job) != seen], []
     if jobs:
-        changing = next(each for each in found if each.changed.any())
+        changing = max(found, key=lambda each: np.count_nonzero(each.changed))
         store, key = changing.job.stored.store, changing.keys[changing.changed.argmax()]
         raise StoreError(f"{store.name}: {key} was replaced during each of {_ATTEMPTS} tries to read it")
     return refused
 
 
-def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None, is_first_try: bool) -> list[Located]:
+def _generation(job: Job) -> int:
+    return 0 if job.stored.cache is None else job.stored.cache.generation
+
+
+def _locate_all(
+    stack: ExitStack,
+    jobs: Sequence[Job],
+    decoding_gpu: Gpu | None,
+    partly_cached: list[tuple[Job, int]],
+    is_first_try: bool,
+) -> list[Located]:
+    """Adds to `partly_cached` the jobs that take shards from a cache and the store, with the cache's generation."""
     stores = {id(job.stored.store): job.stored.store for job in jobs}
     readers = {name: stack.enter_context(store.snapshot()) for name, store in stores.items()}
     whole_shards = False
@@ -48,7 +64,10 @@ def _locate_all(stack: ExitStack, jobs: Sequence[Job], decoding_gpu: Gpu | None,
 
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]
-        cached, rest = split_by_cache(job, decoding_gpu)
+        generation = _generation(job)
+        cached, rest = split_by_cache(job, decoding_gpu) if is_first_try else (None, job)
+        if cached and rest and job.stored.layout.levels:
+            partly_cached.append((job, generation))
         whole, trust = None, Trust.IF_ALL_PRESENT if job.stored.options.missing == "raise" else Trust.IF_ANY_PRESENT
         if rest is not None and decoding_gpu is None and is_first_try:
             whole, rest = split_whole_shards(rest)

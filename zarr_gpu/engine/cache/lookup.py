@@ -30,8 +30,9 @@ def split_by_cache(job: Job, decoding_gpu: Gpu | None) -> tuple[Located | None, 
         return None, job
     numbers = shelf.numbers_of(job.plan.chunks)
     known, entries = shelf.table.find(numbers)
-    if not (known.all() or shelf.is_full):
-        _load(shelf, job.take(np.flatnonzero(~known)))
+    generation = shelf.generation  # a change that starts after the look below moves it on
+    if not (known.all() or shelf.is_full or stored.cache.is_changing()):
+        _load(shelf, generation, job.take(np.flatnonzero(~known)))
         known, entries = shelf.table.find(numbers)
     hits = _on_shelf(shelf, job, np.flatnonzero(known), entries) if known.any() else None
     return hits, None if known.all() else job.take(np.flatnonzero(~known))
@@ -46,8 +47,7 @@ def _on_shelf(shelf: Shelf, job: Job, rows: Table, entries: Table) -> Located:
     return Located(job.take(rows), shelf, keys, opens.cumsum() - 1, np.zeros(len(keys), bool), ranges)
 
 
-def _load(shelf: Shelf, job: Job) -> None:
-    generation = shelf.generation
+def _load(shelf: Shelf, generation: int, job: Job) -> None:
     # A snapshot from before that generation could hold a shard that this process has replaced since.
     with job.stored.store.snapshot() as reader:
         located = locate(job, reader, Trust.IF_ALL_PRESENT)

@@ -91,10 +91,15 @@ class Shelf(Reader):
         self._used_bytes, self._free_bytes = self._used_bytes + len(packed), self._free_bytes - len(packed)
         self._taken_bytes += entries.nbytes
 
-    def forget(self, chunks: Table) -> None:
+    def forget(self, chunks: Table | None) -> None:
+        """These chunks, or all."""
         with self._lock:
             self.generation += 1
-            self.table = self.table.without(self.numbers_of(chunks[(chunks[:, 1:] < self.grid_counts[1:]).all(axis=1)]))
+            if chunks is None:
+                self.table = ChunkTable()
+            else:
+                in_grid = (chunks[:, 1:] < self.grid_counts[1:]).all(axis=1)
+                self.table = self.table.without(self.numbers_of(chunks[in_grid]))
 
     def is_mostly_waste(self) -> bool:
         """Forgotten chunks keep their room."""
