@@ -7,7 +7,8 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import Bench
@@ -18,7 +19,7 @@ from benchmarks.memory import Memory
 from benchmarks.peers import installed_peers
 from benchmarks.results import Result, Run, load, title
 from benchmarks.suites import load_suite, suite_names
-from benchmarks.workloads import SIZES
+from benchmarks.workloads import FULL, SIZES
 from zarr_gpu.errors import ZarrError
 
 LIBRARIES = ("zarr-python", "zarrs", "tensorstore")
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         patterns, memory = [re.compile(pattern) for pattern in arguments.rows], Memory(arguments.device)
         size = SIZES[arguments.size or ("full" if memory.gpu else "small")]
+        if memory.gpu:  # a first run may spend seconds compiling kernels, and must not be the last
+            size = replace(size, trial_seconds=FULL.trial_seconds)
         run = _start_run(describe(size, memory), arguments.save)
         scratch = tempfile.TemporaryDirectory(prefix="zarr-gpu-bench-", dir=arguments.folder)
     except (ZarrError, ValueError, OSError, re.error) as error:
@@ -73,14 +76,15 @@ def _start_run(conditions: str, file: Path | None) -> Run:
 
 
 def measure(bench: Bench, suite: str, wants: Callable[[str, str], bool]) -> Iterator[Result]:
-    for position, case in enumerate(load_suite(suite).cases(bench)):
-        if wants(suite, name := title(case.name, case.variant)):
-            row = case.make()
-            try:
-                timings = race(row, bench.size)
-            except WrongValuesError as error:
-                sys.exit(f"{error} for {name}")
-            yield Result(suite, position, case.name, case.variant, row.unit, row.amount, timings)
+    with closing(load_suite(suite).cases(bench)) as cases:  # a suite may hold servers
+        for position, case in enumerate(cases):
+            if wants(suite, name := title(case.name, case.variant)):
+                row = case.make()
+                try:
+                    timings = race(row, bench.size)
+                except WrongValuesError as error:
+                    sys.exit(f"{error} for {name}")
+                yield Result(suite, position, case.name, case.variant, row.unit, row.amount, timings)
 
 
 def _list(bench: Bench, suites: Sequence[str], wants: Callable[[str, str], bool]) -> None:

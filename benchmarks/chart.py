@@ -13,6 +13,7 @@ from benchmarks.summary import groups, is_loss
 INK, GAIN, LOSS = "#777f88", "#2f86d6", "#e0701a"
 MARKERS, SIGNS = "oDs", "●◆■"  # for a line's variants, in turn
 LINE_INCHES, PANEL_INCHES = 0.17, 4.7
+MOST_TICKS = 6
 STYLE = {
     "font.size": 8.5,
     "svg.fonttype": "none",  # text, not outlines
@@ -64,7 +65,9 @@ def _panels(run: Run) -> list[list[Entry]]:
 
 
 def _draw_axis(axes: Any, limits: tuple[float, float], height: int) -> None:
-    ticks = [tick for tick in (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100) if limits[0] <= tick <= limits[1]]
+    ticks = [tick for tick in (2.0**power for power in range(-4, 9)) if limits[0] <= tick <= limits[1]]
+    if len(ticks) > MOST_TICKS:
+        ticks = [tick for tick in ticks if np.log2(tick) % 2 == 0]
     axes.set(xscale="log", xlim=limits, ylim=(height - 0.5, -0.5), yticks=[], frame_on=False)
     axes.set_xlabel("times as fast as the fastest peer")
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])

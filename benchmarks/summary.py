@@ -24,8 +24,8 @@ def groups(run: Run) -> dict[str, list[Line]]:
 def summary(run: Run) -> Iterator[str]:
     yield f"{run.conditions}\n"
     if ceilings := run.of_suite("ceilings"):
-        rates = (f"{result.name}, {quantity(result, *result.timings.values())}" for result in ceilings)
-        yield f"The machine itself: {'; '.join(rates)}.\n"
+        rates = (f"{result.name} at {quantity(result, *result.timings.values())}" for result in ceilings)
+        yield f"The machine itself: {', '.join(rates)}.\n"
     yield "A ratio says how many times as fast zarr_gpu is. Losses are in bold.\n"
     yield from table_head("", OURS, "to zarr-python's default", "to its best", "to the fastest peer", "which is")
     for heading, lines in groups(run).items():
@@ -39,8 +39,8 @@ def _line(line: Line) -> str:
         _side_by_side(_marked(result.speedup(peers)) for result in line)
         for peers in ([ZARR_DEFAULT], [ZARR_DEFAULT, ZARR_BEST], PEERS)
     ]
-    fastest = [result.fastest(PEERS).partition(",")[0] or "-" for result in line]
-    return table_line(line[0].name, ours, *ratios, _side_by_side(fastest[:1] if len(set(fastest)) == 1 else fastest))
+    fastest = dict.fromkeys(result.fastest(PEERS).partition(",")[0] for result in line)
+    return table_line(line[0].name, ours, *ratios, ", ".join(filter(None, fastest)) or "-")
 
 
 def is_loss(speedup: float) -> bool:
@@ -53,4 +53,5 @@ def _marked(speedup: float | None) -> str:
 
 
 def _side_by_side(cells: Iterable[str]) -> str:
-    return " · ".join(cells)
+    texts = list(cells)
+    return "-" if set(texts) == {"-"} else " · ".join(texts)

@@ -68,7 +68,7 @@ class Size:
     decoder_batches: tuple[int, int] = (GiB, 64 * MiB)
     decoder_chunks: tuple[int, ...] = (64 * KiB, 256 * KiB, MiB, 4 * MiB, 32 * MiB)
     repeats: int = 5
-    trial_seconds: float = 10  # a contender that has run for this long is not repeated further
+    trial_seconds: float = 10  # a contender that has taken this long, with its checks, is not repeated further
 
 
 ZSTD = {"name": "zstd", "configuration": {"level": 3, "checksum": False}}

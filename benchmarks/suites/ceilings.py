@@ -68,7 +68,7 @@ ON_THE_HOST = {
     "writing files of 1 MiB with fsync": Jobs.write,
     "reading them from the page cache": Jobs.read,
     "decoding zstd": Jobs.decode,
-    "encoding zstd at level 3": Jobs.encode,
+    "encoding zstd (level 3)": Jobs.encode,
 }
 WITH_A_GPU = {"pinned memory to the GPU": Jobs.upload, "the GPU to pinned memory": Jobs.download}
 

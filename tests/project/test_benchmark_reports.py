@@ -52,7 +52,7 @@ def test_partial_runs_merge_into_one_table_in_the_order_of_the_suites(tmp_path, 
         "| **Whole reads** |  |  |  |  |  |",
         "| alone | 1 s | - | - | - | - |",
         "| **Whole writes: a · b** |  |  |  |  |  |",
-        "| row | 1 s · 1 s | 10x · 2.0x | 10x · 1.50x | 10x · **0.50x** | zarr-python · tensorstore |",
+        "| row | 1 s · 1 s | 10x · 2.0x | 10x · 1.50x | 10x · **0.50x** | zarr-python, tensorstore |",
     ]
 
 
