@@ -83,14 +83,14 @@ def device(request, monkeypatch):
 
 
 def _watch_host_rescues(monkeypatch):
-    from zarr_gpu.engine import read
+    from zarr_gpu.engine import gpu_read
 
-    rescues, decode_refused = [], read.decode_refused
+    rescues, decode_refused = [], gpu_read.decode_refused
 
     def watched(*args, **kwargs):
         result = decode_refused(*args, **kwargs)
         rescues.append(True)
         return result
 
-    monkeypatch.setattr(read, "decode_refused", watched)
+    monkeypatch.setattr(gpu_read, "decode_refused", watched)
     return rescues

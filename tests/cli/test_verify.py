@@ -106,7 +106,7 @@ def test_a_vast_grid_costs_what_is_stored(cli, shards):
 
 
 def test_memory_does_not_follow_the_decoded_size(cli, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.host_read.BATCH_BYTES", 4 << 20)
+    monkeypatch.setattr("zarr_gpu.engine.host_batches.BATCH_BYTES", 4 << 20)
     array = zg.create_array("a", shape=(256 << 20,), dtype="uint8", chunks=1 << 20, durable=False)
     array[: 1 << 20] = 1
     for number in range(1, 256):

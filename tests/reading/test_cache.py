@@ -148,6 +148,7 @@ def test_a_shard_that_a_read_holds_open_is_not_kept_after_a_write(device, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(consistency, "split_by_cache", write_first)
+        patch.setattr("zarr_gpu.engine.sharing._SMALL_JOB_BYTES", 0)
         zg.read_many([(hot, np.s_[:4]), (hot, np.s_[4:])])
     assert_same(hot[...], np.full(12, 2.0), device)
 

@@ -18,8 +18,8 @@ from zarr_gpu.stores.local import files
 
 # Sizes at which arrays of a few KiB take the paths of large ones.
 SIZES = {
-    "host_read.BATCH_BYTES": [1, 300, 3000, 1 << 24],
-    "host_read.THREAD_BYTES": [1, 1 << 17],
+    "host_batches.BATCH_BYTES": [1, 300, 3000, 1 << 24],
+    "host_batches.THREAD_BYTES": [1, 1 << 17],
     "host_read.LEAST_GROUP_CHUNKS": [2, 8],
     "locate.UNASKED_BYTES": [0, 1 << 26, 1 << 26],
     "host_gather._LEAST_ALIKE": [1, 2, 8],

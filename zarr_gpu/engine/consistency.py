@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,15 @@ from zarr_gpu.threads import parallel_map
 _ATTEMPTS = 20
 
 
+class OnDevice(NamedTuple):
+    """For chunks that a GPU will decode."""
+
+    gpu: Gpu
+    wants_whole_shards: Callable[[Job], bool]
+
+
 def read_consistently(
-    jobs: Sequence[Job], read: Callable[[Sequence[Located]], None], decoding_gpu: Gpu | None = None
+    jobs: Sequence[Job], read: Callable[[Sequence[Located]], None], on_device: OnDevice | None = None
 ) -> list[Job]:
     """Returns what the device refused, in whole objects."""
     jobs, refused = share_chunks([job for job in jobs if len(job.plan.chunks)]), []
@@ -29,7 +37,7 @@ def read_consistently(
         if not jobs:
             break
         with ExitStack() as stack:
-            found = _locate_all(stack, jobs, decoding_gpu, partly_cached, is_first_try=attempt == 0)
+            found = _locate_all(stack, jobs, on_device, partly_cached, is_first_try=attempt == 0)
             read(found)
         refused += [job for each in found if (job := each.job_for(each.refused > each.changed))]
         jobs = [job for each in found if (job := each.job_for(each.changed))]
@@ -49,27 +57,23 @@ def _generation(job: Job) -> int:
 def _locate_all(
     stack: ExitStack,
     jobs: Sequence[Job],
-    decoding_gpu: Gpu | None,
+    on_device: OnDevice | None,
     partly_cached: list[tuple[Job, int]],
     is_first_try: bool,
 ) -> list[Located]:
     """Adds to `partly_cached` the jobs that take shards from a cache and the store, with the cache's generation."""
     stores = {id(job.stored.store): job.stored.store for job in jobs}
     readers = {name: stack.enter_context(store.snapshot()) for name, store in stores.items()}
-    whole_shards = False
-    if decoding_gpu is not None and len(jobs) == 1:
-        from zarr_gpu.engine import routes
-
-        whole_shards = routes.wants_whole_shards(decoding_gpu, jobs[0])
+    whole_shards = on_device is not None and len(jobs) == 1 and on_device.wants_whole_shards(jobs[0])
 
     def locate_one(job: Job) -> list[Located | None]:
         reader = readers[id(job.stored.store)]
         generation = _generation(job)
-        cached, rest = split_by_cache(job, decoding_gpu) if is_first_try else (None, job)
+        cached, rest = split_by_cache(job, on_device.gpu if on_device else None) if is_first_try else (None, job)
         if cached and rest and job.stored.layout.levels:
             partly_cached.append((job, generation))
         whole, trust = None, Trust.IF_ALL_PRESENT if job.stored.options.missing == "raise" else Trust.IF_ANY_PRESENT
-        if rest is not None and decoding_gpu is None and is_first_try:
+        if rest is not None and on_device is None and is_first_try:
             whole, rest = split_whole_shards(rest)
         return [
             cached,

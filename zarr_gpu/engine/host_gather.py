@@ -18,6 +18,8 @@ Key = tuple[Any, ...]
 _LEAST_ALIKE = 8
 # Listing more combinations of a piece's picks than this takes longer than copying the piece on its own.
 _MOST_POINTS = 256
+# A chunk with this many pieces is likely to have some of one shape.
+_MANY_PIECES = 32
 # One call copies at most this many items through a temporary. A box's corners take as much memory as so many more.
 _MOST_ITEMS, _CORNER_ITEMS = 1 << 22, 64
 # Windows have twice the axes of what they show, and NumPy allows 64.
@@ -54,8 +56,12 @@ class PieceCopier:
         return np.broadcast_to(per_channel.astype(target.working_dtype).reshape(shape), self._values.shape)
 
     def gather(self, row: int, chunk: Values) -> None:
+        pieces = self._pieces_of(row)
+        if pieces.stop - pieces.start >= _MANY_PIECES and not chunk.dtype.hasobject:
+            self.gather_many(np.array([row]), chunk[None])
+            return
         source = chunk.transpose(self._axes)[self._new_axes]
-        for chunk_key, values_key in self._keys(self._pieces_of(row)):
+        for chunk_key, values_key in self._keys(pieces):
             self._gather_piece(source, chunk_key, values_key)
 
     def gather_many(self, rows: Table, chunks: Values) -> None:

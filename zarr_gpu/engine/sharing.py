@@ -8,8 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.engine.job import Job
+from zarr_gpu.limits import KiB
 from zarr_gpu.plan.pieces import Plan
 from zarr_gpu.tables import Table, sort_rows
+
+# Jobs that decode less are joined even if they share no chunk, since each costs about 0.1 ms to locate and fetch.
+_SMALL_JOB_BYTES = 512 * KiB
 
 
 class Outlet(NamedTuple):
@@ -50,7 +54,7 @@ def _joined(jobs: list[Job]) -> list[Job]:
         return jobs
     chunks = np.concatenate([job.plan.chunks for job in jobs])
     order, opens = sort_rows(list(chunks.T), len(chunks))
-    if opens.all():
+    if opens.all() and len(chunks) * jobs[0].largest_bytes() > _SMALL_JOB_BYTES * len(jobs):
         return jobs
     rows, distinct = np.empty_like(order), chunks[order[opens]]
     rows[order] = opens.cumsum() - 1
