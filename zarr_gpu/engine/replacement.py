@@ -18,7 +18,7 @@ from zarr_gpu.metadata.json_text import load_document
 from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
 from zarr_gpu.metadata.parse import file_of, parse_array
 from zarr_gpu.metadata.v2 import may_have_nested_keys
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 
 _NO_ATTRIBUTES: Document = {"attributes": None}
@@ -51,17 +51,11 @@ def writing_in_place(stored: StoredArray, selection: Selection) -> Iterator[None
 def _check_within(stored: StoredArray, selection: Selection, shape: Shape) -> None:
     """Nobody would see values outside the array, and its next growth would clear them."""
     for axis, (length, known) in enumerate(zip(shape, stored.metadata.shape, strict=True)):
-        if length < known and stored.metadata.is_stored and _last_position(selection, axis) >= length:
+        if length < known and stored.metadata.is_stored and selection.end_along(axis) > length:
             raise IndexError(
                 f"{stored.name} has shrunk from {stored.metadata.shape} to {shape} since it was opened, "
                 "and this write reaches outside it; open it again"
             )
-
-
-def _last_position(selection: Selection, axis: int) -> int:
-    if not isinstance(found := selection.maps[axis], Line):
-        return int(found.max())
-    return found.start + (0 if found.dim is None else max(found.step * (selection.shape[found.dim] - 1), 0))
 
 
 def check_not_deleted_here(stored: StoredArray) -> None:

@@ -43,6 +43,12 @@ class Selection:
         shape = [size if dim == found.dim else 1 for dim, size in enumerate(self.shape)]
         return (found.start + found.step * np.arange(math.prod(shape))).reshape(shape)
 
+    def end_along(self, axis: int) -> int:
+        """One past the furthest coordinate of a selection that is not empty."""
+        if not isinstance(found := self.maps[axis], Line):
+            return int(found.max()) + 1
+        return found.start + (0 if found.dim is None else max(found.step * (self.shape[found.dim] - 1), 0)) + 1
+
     def then(self, inner: "Selection") -> "Selection":
         """What `inner` selects from this selection's result."""
         return Selection(inner.shape, tuple(_compose(outer, inner) for outer in self.maps), inner.is_scalar)

@@ -21,7 +21,7 @@ from zarr_gpu.metadata.json_text import to_json
 from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
 from zarr_gpu.metadata.parse import parse_array
 from zarr_gpu.options import Options
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.remote.zarr_adapter import ZarrAdapter
 from zarr_gpu.stores.resolve import open_store
@@ -69,7 +69,7 @@ class Binding:
             return None
         if (selection := selection_of(entries, chunks, metadata.grid, drop_axes)) is None:
             return None
-        shape = tuple(map(max, metadata.shape, _extent(selection)))
+        shape = tuple(max(length, selection.end_along(axis)) for axis, length in enumerate(metadata.shape))
         stored = self._stored(store := entries[0].path.store, path, metadata, shape, options)
         return None if _needs_callers_loop(stored.store, store) else (stored, selection)
 
@@ -127,12 +127,3 @@ def _chunks_of(entries: Sequence[Entry], metadata: ArrayMetadata) -> tuple[str, 
             return None
         rows.append(tuple(map(int, match.groups())))
     return prefix.removesuffix("/"), np.array(rows, np.int64)
-
-
-def _extent(selection: Selection) -> Iterator[int]:
-    for found in selection.maps:
-        if not isinstance(found, Line):
-            yield int(found.max()) + 1
-        else:
-            steps = 0 if found.dim is None else selection.shape[found.dim] - 1
-            yield found.start + max(found.step * steps, 0) + 1
