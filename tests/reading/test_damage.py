@@ -81,6 +81,18 @@ def test_bad_shard_indexes(device, tmp_path, key, entry):
     assert_same(array[:200], values[:200], device)
 
 
+def test_a_bad_index_is_not_held_against_its_repair(device):
+    objects, values = {}, np.arange(400, dtype="uint16")
+    layout = {"serializer": shard_of([50], BYTES, index_codecs=[BYTES]), "compressors": None}
+    array = zg.create_array(zg.MemoryStore(objects), data=values, chunks=(400,), device=device, **layout)
+    sound = objects["c/0"]
+    objects["c/0"] = sound[:-16] + struct.pack("<QQ", 0, 101)
+    with pytest.raises(zg.CorruptChunkError, match="101 bytes are stored"):
+        array[50:]
+    objects["c/0"] = sound
+    assert_same(array[50:], values[50:], device)
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_shard_of_zeros(device, tmp_path, cached):
     by_tensorstore(tmp_path, np.ones(64, "uint8"), [64], [shard_of([4], BYTES, ZSTD, index_codecs=[BYTES])])

@@ -138,7 +138,9 @@ def locate(job: Job, reader: Reader, trust: Trust, whole_shards: bool = False) -
     ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version, stored.store.gap_bytes)
     located = Located(job.take(order[by_start]), reader, keys, object_of, walk.changed, ranges)
     largest = int(ranges.size.argmax())
-    located.check_stored_size(largest, int(ranges.size[largest]))
+    if (size := ranges.size.item(largest)) > located.limit_bytes and trust is not Trust.NEVER:
+        return locate(job, reader, Trust.NEVER)  # a cached index may be that of a shard that has been repaired
+    located.check_stored_size(largest, size)
     return located
 
 
