@@ -255,6 +255,14 @@ def test_a_call_that_fails_at_once_can_be_mended(tmp_path, resume):
     np.testing.assert_array_equal(result[...], np.sqrt(VALUES))
 
 
+def test_a_call_that_fails_at_once_leaves_no_consolidated_member(tmp_path):
+    zarr_gpu.create_group(tmp_path)
+    zarr_gpu.consolidate_metadata(tmp_path)
+    with pytest.raises(TypeError):
+        map_blocks(np.sqrt, VALUES, tmp_path, path="a")
+    assert list(zarr_gpu.open_group(tmp_path, "r", use_consolidated=True)) == []
+
+
 def test_an_open_target_must_be_writable_and_takes_no_layout(tmp_path):
     target = stored(tmp_path, VALUES)
     with pytest.raises(TypeError, match="chunks is for a target that is to be created"):

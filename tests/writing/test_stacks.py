@@ -34,6 +34,16 @@ def test_selections_follow_numpy(tmp_path, layout, seed):
     assert_others_read(tmp_path, model)
 
 
+def test_record_fields():
+    dtype = np.dtype([("id", "u1"), ("at", "f4", (2,)), ("tag", "S2")])
+    array = create(None, shape=200, chunks=4, dtype=dtype, zarr_format=2)
+    model, values = np.zeros(200, dtype), np.arange(400).reshape(200, 2)
+    array["at", ::-1] = model["at"][::-1] = values
+    array["tag", ::3] = model["tag"][::3] = b"ab"
+    array["id", values[:100, 0]] = model["id"][values[:100, 0]] = values[:100, 1]
+    assert_same(array[...], model, "cpu")
+
+
 def test_a_view_that_repeats_items_keeps_their_last_values():
     array, values = create(None, shape=40, chunks=2, shards=40), np.arange(120).reshape(3, 40)
     array.lazy[None][[0, 0, 0]] = values

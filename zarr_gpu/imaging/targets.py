@@ -11,11 +11,12 @@ from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.engine.replacement import check_in_place
 from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.attributes import change_attributes
-from zarr_gpu.hierarchy.consolidation import consolidate
+from zarr_gpu.hierarchy.consolidation import consolidate, refreshing_copies
 from zarr_gpu.hierarchy.creation import create_node
 from zarr_gpu.hierarchy.deletion import survey
 from zarr_gpu.hierarchy.handle import take_options
@@ -116,8 +117,13 @@ class Destination:
 
     def withdraw(self) -> None:
         """Deletes a new array, which would be in the way of the mended call. A group may hold older nodes."""
+        place = self.place
         if self.root is not None and self.root.node_type == "array":
-            survey(self.place).delete(self.durable)
+            with (
+                turn(place.store, place.path, to_delete=True),
+                refreshing_copies(place, self.durable, members_too=True),
+            ):
+                survey(place).delete(self.durable)
 
     def complete(self, journaled: bool) -> None:
         if self.consolidated:

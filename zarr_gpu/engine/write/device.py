@@ -15,7 +15,7 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine import waves
-from zarr_gpu.engine.write.chunks import Encoded
+from zarr_gpu.engine.write.encoded import Encoded
 from zarr_gpu.engine.write.host import run_tasks, write_on_host
 from zarr_gpu.engine.write.painters import ValuePainter
 from zarr_gpu.engine.write.sink import Sink, Task

@@ -11,7 +11,8 @@ from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.inventory import objects_among
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
-from zarr_gpu.engine.write.chunks import ChunkEditor, OldChunks
+from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.encoded import OldChunks
 from zarr_gpu.engine.write.host import thread_count
 from zarr_gpu.engine.write.job import fitting_in_memory
 from zarr_gpu.engine.write.merging import update_object

@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise
 import numpy as np
 
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.chunks import Encoded
+from zarr_gpu.engine.write.encoded import Encoded
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.sink import Sink, Task
@@ -59,9 +59,10 @@ def run_tasks(job: Job, sink: Sink, tasks: Iterator[Task]) -> None:
 def _stretches(job: Job, begin: int, end: int) -> Iterator[tuple[int, int]]:
     """Each is a few small objects or a part of a large one, so that no shard waits for another to be stored."""
     share_bytes = int(job.chunk_bytes[begin:end].sum()) // (_STRETCHES_PER_THREAD * core_count())
-    rows, units = job.stack_rows(max(share_bytes, _LEAST_STRETCH_BYTES)), list(job.units(0, begin, end))
-    most_objects, low, objects = _objects_per_stretch(job.stored, len(units)), begin, 0
-    for _, first, last in units:
+    rows = job.stack_rows(max(share_bytes, _LEAST_STRETCH_BYTES))
+    most_objects = _objects_per_stretch(job.stored, len(job.keys) * (end - begin) // len(job.shapes))
+    low, objects = begin, 0
+    for _, first, last in job.units(0, begin, end):
         if objects and (objects >= most_objects or last - low > rows):
             yield low, first
             low, objects = first, 0

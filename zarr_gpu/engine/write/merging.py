@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, OldChunks
+from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.encoded import Encoded, OldChunks
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.shards import DamagedIndexError, ShardEdit, joined, stored_limit

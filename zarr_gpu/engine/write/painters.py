@@ -7,7 +7,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.target import castable
-from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, stacked
+from zarr_gpu.engine.write.chunks import ChunkEditor, stacked
+from zarr_gpu.engine.write.encoded import Encoded
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Bytes, Shape, Table, Values

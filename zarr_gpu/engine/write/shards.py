@@ -6,7 +6,7 @@ import numpy as np
 
 from zarr_gpu.codecs.layout import Layout
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
-from zarr_gpu.engine.write.chunks import NOT_STORED, OldChunks
+from zarr_gpu.engine.write.encoded import NOT_STORED, OldChunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
 from zarr_gpu.tables import Bytes, Shape, Table, offsets_of

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, OldChunks
+from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.encoded import Encoded, OldChunks
 from zarr_gpu.engine.write.growth import ShapeWatch
 from zarr_gpu.engine.write.job import Job, fitting_in_memory
 from zarr_gpu.engine.write.merging import Change, Draft, Merged, merged, update_object

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from zarr_gpu.engine.write.chunks import Encoded, OldChunks
+from zarr_gpu.engine.write.encoded import Encoded, OldChunks
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.merging import Merged, merged
 from zarr_gpu.engine.write.painters import Painter

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from zarr_gpu.engine.write.chunks import NOT_STORED, ChunkEditor, Encoded
+from zarr_gpu.engine.write.chunks import ChunkEditor
+from zarr_gpu.engine.write.encoded import NOT_STORED, Encoded
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.merging import Draft
 from zarr_gpu.engine.write.painters import Painter

@@ -14,8 +14,9 @@ from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import scatter
 from zarr_gpu.engine.waves import Costs
-from zarr_gpu.engine.write.chunks import NOT_STORED, Encoded, keeps_empty_chunks, stacked
+from zarr_gpu.engine.write.chunks import keeps_empty_chunks, stacked
 from zarr_gpu.engine.write.device_fill import differ_from_fill, fill_chunks
+from zarr_gpu.engine.write.encoded import NOT_STORED, Encoded
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.engine.write.painters import ImagePainter, Painter, ValuePainter
 from zarr_gpu.plan.pieces import Picks
