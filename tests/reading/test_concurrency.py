@@ -189,3 +189,13 @@ def test_read_async_can_be_cancelled(gated, device):
         return await array.read_async(3)
 
     assert_same(asyncio.run(main()), values[3], device)
+
+
+def test_a_linked_member_notices_an_overwrite_through_the_links_path(tmp_path):
+    zg.create_array(tmp_path / "elsewhere", data=np.ones(4, "int32"))
+    group = zg.open_group(tmp_path / "group", mode="w")
+    (tmp_path / "group/a").symlink_to(tmp_path / "elsewhere")
+    member = group["a"]
+    zg.create_array(tmp_path / "group/a", data=np.ones(4, "float32"), overwrite=True)
+    with pytest.raises(zg.MetadataError, match="has been replaced"):
+        member[...]

@@ -1,6 +1,7 @@
 """The nodes that this process has deleted of late."""
 
 import itertools
+import os
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -10,11 +11,16 @@ from zarr_gpu.tables import Shape
 _KEPT = 1024
 
 _numbers = itertools.count(1)
-_recent = deque[tuple[str, int]]([("", 0)], _KEPT)
+_recent = deque[tuple[tuple[str, ...], int]]([((), 0)], _KEPT)
+
+
+def names_of(node_name: str) -> tuple[str, str]:
+    """As prefixes: its own, and where it leads if a folder within its store is a link."""
+    return f"{node_name}/", f"{os.path.realpath(node_name) if os.path.isabs(node_name) else node_name}/"
 
 
 def note_deletion(node_name: str) -> None:
-    _recent.extend(zip([node_name], _numbers, strict=False))  # one step, so that the numbers stay in order
+    _recent.extend(zip([names_of(node_name)], _numbers, strict=False))  # one step, so that the numbers stay in order
 
 
 def deletion_count() -> int:
@@ -23,8 +29,8 @@ def deletion_count() -> int:
 
 def may_be_deleted(node_name: str, known_count: int) -> bool:
     """Whether the node, or a group above it, may be among those after the first `known_count`."""
-    later = [name for name, number in _recent.copy() if number > known_count]
-    return len(later) == _KEPT or any(f"{node_name}/".startswith(f"{name}/") for name in later)
+    later = [names for names, number in _recent.copy() if number > known_count]
+    return len(later) == _KEPT or any(own.startswith(names) for own in names_of(node_name) for names in later)
 
 
 @dataclass

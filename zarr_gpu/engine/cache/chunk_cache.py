@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.cache.shelf import Shelf
+from zarr_gpu.engine.deletions import names_of
 from zarr_gpu.limits import byte_count
 from zarr_gpu.tables import Shape, Table
 from zarr_gpu.threads import PerProcess
@@ -36,7 +37,7 @@ class ChunkCache:
             raise ValueError(f'on must be "device" or "host", not {on!r}')
         self.array_name, self.max_bytes, self.on = array_name, byte_count(max_bytes, 0, "max_bytes"), on
         self.generation = 0  # moves on when chunks have been forgotten
-        self._names = _names_of(array_name)
+        self._names = names_of(array_name)
         # By process too: a forked child must neither use nor free its parent's device memory.
         self._shelves: dict[tuple[int, Gpu | None], Shelf] = {}
 
@@ -61,7 +62,7 @@ class ChunkCache:
         return any(name.startswith(node_names) for name in self._names)
 
     def is_changing(self) -> bool:
-        return any(self.lies_in(_names_of(name)) for name in _filled().changing.copy())
+        return any(self.lies_in(names_of(name)) for name in _filled().changing.copy())
 
     def forget(self, chunks: Table | None = None) -> None:
         """These chunks, or all."""
@@ -87,7 +88,7 @@ def changing(node_name: str, chunks: Table | None = None) -> Iterator[None]:
         filled.changing.append(node_name)
         caches = list(filled.caches)
     try:
-        node_names = _names_of(node_name) if caches else ()
+        node_names = names_of(node_name) if caches else ()
         for cache in caches:
             if cache.lies_in(node_names):
                 cache.forget(chunks)
@@ -95,8 +96,3 @@ def changing(node_name: str, chunks: Table | None = None) -> Iterator[None]:
     finally:
         with filled.lock:
             filled.changing.remove(node_name)
-
-
-def _names_of(node_name: str) -> tuple[str, str]:
-    """As prefixes: its own, and where it leads if a folder within its store is a link."""
-    return f"{node_name}/", f"{os.path.realpath(node_name) if os.path.isabs(node_name) else node_name}/"
