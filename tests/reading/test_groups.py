@@ -61,3 +61,8 @@ def test_damage_among_many_is_put_down_to_its_chunk(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-1])
     with pytest.raises(zg.CorruptChunkError, match="chunk c/3/1/4"):
         array[...]
+
+
+def test_a_result_with_as_many_axes_as_numpy_allows():
+    values, key = np.arange(40), (*[None] * 63, slice(None))
+    np.testing.assert_array_equal(zg.create_array(None, data=values, chunks=(2,), device="cpu")[key], values[key])

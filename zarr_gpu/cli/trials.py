@@ -66,7 +66,7 @@ def _decode(device: str, codecs: Any) -> None:
         device_decoder(stored.layout.chain),
     )
     with gpu.activate():
-        if read_consistently([pending.job], lambda found: DeviceRead(gpu, decoder, found).run(), gpu):
+        if read_consistently([pending.job], lambda found: DeviceRead(gpu, decoder, found).run()):
             raise DeviceError("the GPU refused a sound chunk")
     _compare(gpu.download(pending.result()))
 

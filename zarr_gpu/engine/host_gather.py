@@ -66,15 +66,15 @@ class PieceCopier:
 
     def gather_many(self, rows: Table, chunks: Values) -> None:
         """`chunks` has the rows' chunks along a first axis."""
-        sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
+        sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))
         steps = [0 if run.axis is None else run.step for _, run in self._runs]
         for slots, pieces, counts in self._by_shape(rows):
             if counts is None:
                 for slot, keys in zip(slots.tolist(), self._keys(pieces), strict=True):
-                    self._gather_piece(sources[slot], *keys)
+                    self._gather_piece(sources[slot, *self._new_axes], *keys)
                 continue
             piece, corners, places = self._corners(pieces)
-            boxes = windows(sources, 1 + len(corners) - len(counts), counts, steps)
+            boxes = windows(sources[:, *self._new_axes], 1 + len(corners) - len(counts), counts, steps)
             key: Key = (slots[piece], *corners)
             if len(piece) == len(rows) and not np.any(corners) and (key[0] == np.arange(len(rows))).all():
                 key = (slice(None), *[0] * len(corners))  # a view, which saves a copy
