@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from zarr_gpu.loader.sparse import read_sparse
     from zarr_gpu.loader.windows import Windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These load at first use. `import *` leaves out those that need a package that may not be installed.
 _LAZY = {
