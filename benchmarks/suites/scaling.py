@@ -71,13 +71,13 @@ def scratch_bytes(trial: Trial) -> int:
 
 
 def _loader_row(bench: Bench, layout: str) -> Row:
-    """One shuffled epoch over the planes, with a buffer of the smaller input's size."""
+    """One shuffled epoch over the planes, with a buffer of eight chunks' planes, so that none is decoded twice."""
     dataset = bench.dataset(layout)
     planes = np.arange(len(dataset.values))
 
     def make_loader() -> zarr_gpu.Loader:
         rows = zarr_gpu.Rows(
-            {"x": bench.open(dataset.location), "plane": planes}, buffer_bytes=bench.values("1x").nbytes
+            {"x": bench.open(dataset.location), "plane": planes}, buffer_bytes=4 * bench.values("1x").nbytes
         )
         return zarr_gpu.Loader(rows, BATCH_SIZE, shuffle=True, world_size=1)
 

@@ -11,13 +11,13 @@ from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.tables import Table, cut_by_weight
 from zarr_gpu.threads import core_count, core_share
 
-# The most decoded bytes in a thread's turn, which costs some 0.1 ms to start.
-BATCH_BYTES = 16 * MiB
+# The decoded bytes of a thread's turn, which costs some 0.1 ms to start. Their stored bytes stay in the processor's
+# caches, and decoding starts with a slow store's first answers.
+BATCH_BYTES = 4 * MiB
 # Batches shrink to this share of that as the work runs out, so that the cores finish together.
-LAST_BATCH_SHARE = 8
-# Those of a slow store are this share of it, so that decoding starts with the first answers. In a long read of
-# shards they grow to all of it, since each request costs the client and the server time.
-SLOW_BATCH_SHARE = 4
+LAST_BATCH_SHARE = 4
+# In a long read of a slow store's shards they grow this many times, since each request costs both sides time.
+LONG_BATCH_FACTOR = 4
 # A core decodes about as much as this many connections to an object store carry.
 BATCHES_PER_CORE = 4
 # Waking a thread takes about as long as decoding this much.
@@ -68,11 +68,12 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
     core_bytes = total_bytes // cores + largest_bytes - 1
     if in_flight:
         # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
-        short_bytes, enough = max(BATCH_BYTES // SLOW_BATCH_SHARE, 1), BATCHES_PER_CORE * cores
+        enough = BATCHES_PER_CORE * cores
         may_merge = any(isinstance(part.located.within, Ranges) for part in parts)
-        least = most = max(min(short_bytes, core_bytes), min(total_bytes // enough, BATCH_BYTES) * may_merge)
+        long_bytes = min(total_bytes // enough, BATCH_BYTES * LONG_BATCH_FACTOR) if may_merge else 0
+        least = most = max(min(BATCH_BYTES, core_bytes), long_bytes)
         # Fewer long batches keep as many bytes in flight.
-        threads = max(cores, min(in_flight, max(in_flight * short_bytes // max(most, short_bytes), enough)))
+        threads = max(cores, min(in_flight, max(in_flight * BATCH_BYTES // max(most, BATCH_BYTES), enough)))
     elif len(parts) == 1 and total_bytes <= BATCH_BYTES // LAST_BATCH_SHARE:
         # Threads that each make a few short reads hand the interpreter to and fro, for longer than one takes for all.
         least, most, threads = total_bytes, total_bytes, 1

@@ -37,7 +37,10 @@ class Entries(NamedTuple):
 
 @dataclass(eq=False)
 class Located:
-    """Tables have a row per chunk of the job, unless they say per key. Without `within`, a chunk is a whole object."""
+    """Tables have a row per chunk of the job, unless they say per key. Without `within`, a chunk is a whole object.
+
+    `job` is the caller's with its chunks in stored order. Fetching and decoding report back in `changed` and `refused`.
+    """
 
     job: Job
     reader: Reader

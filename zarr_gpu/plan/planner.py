@@ -48,20 +48,24 @@ def plan_selection(selection: Selection, grid: ChunkGrid) -> Plan:
 def _plan_small_box(strands: list[Strand], shape: Shape, grid: ChunkGrid) -> Plan | None:
     if not grid.is_regular:
         return None
-    cuts, total = [], 1
+    runs, cuts, total = [], [], 1
     for (_, axes, line), size in zip(strands, shape, strict=True):
-        if line is None or line.step != 1:
+        if line is None or line.step <= 0:
             return None
-        first, length = line.start, grid.largest_shape[axes[0]]
-        origins = range(first - first % length, first + size, length)
-        if (total := total * len(origins)) > FEW_CHUNKS:
+        (axis,), own, done = axes, [], 0
+        length = grid.largest_shape[axis]
+        while done < size and total * len(own) <= FEW_CHUNKS:
+            chunk, start = divmod(line.start + done * line.step, length)
+            count = min(-((start - length) // line.step), size - done)
+            own.append((chunk, start, count, done))
+            done += count
+        if (total := total * len(own)) > FEW_CHUNKS:
             return None
-        spans = [(origin, max(origin, first), min(origin + length, first + size)) for origin in origins]
-        cuts.append([(origin // length, low - origin, high - low, low - first) for origin, low, high in spans])
+        runs.append(Run(axis, line.step))
+        cuts.append(own)
     cells, *pieces = np.array([*product(*cuts)], np.int64).transpose(2, 0, 1).copy()
-    axes_by_dim = [strand.axes[0] for strand in strands]
-    chunks = cells.take(sorted(range(len(shape)), key=axes_by_dim.__getitem__), axis=1)
-    return Plan(shape, tuple(map(Run, axes_by_dim)), chunks, np.arange(total), *pieces)
+    chunks = cells.take(sorted(range(len(shape)), key=lambda dim: strands[dim].axes), axis=1)
+    return Plan(shape, tuple(runs), chunks, np.arange(total), *pieces)
 
 
 def empty_plan(shape: Shape, rank: int) -> Plan:
