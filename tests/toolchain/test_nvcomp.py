@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.emulator import nvcomp as stand_in
+from zarr_gpu.codecs.device.streams_encode import MAX_STREAM_BYTES
 from zarr_gpu.cuda import nvcomp
 
 WHEEL = next(found for found in distributions() if re.fullmatch(r"nvidia.libnvcomp.cu\d+", found.name))
@@ -120,8 +121,8 @@ def test_option_structs_and_constants_match_the_headers():
     facts["offsetof(nvcompBatchedCRC32Opts_t, kernel_conf)"] = crc.kernel_conf.offset
     for field in ("poly", "init", "ref_in", "ref_out", "xorout"):
         facts[f"offsetof(nvcompBatchedCRC32Opts_t, spec.{field})"] = getattr(crc, field).offset
-    for codec, limit in nvcomp.MAX_COMPRESS_BYTES.items():
-        facts[f"nvcomp{codec}CompressionMaxAllowedChunkSize"] = limit
+    for codec in ("Zstd", "LZ4"):
+        facts[f"(nvcomp{codec}CompressionMaxAllowedChunkSize >= {MAX_STREAM_BYTES})"] = 1
         facts[f"nvcomp{codec}RequiredCompressionAlignment"] = nvcomp.COMPRESS_ALIGNMENT
         facts[f"offsetof(nvcompBatched{codec}DecompressOpts_t, backend)"] = nvcomp.Options.backend.offset
         for direction in ("Compress", "Decompress"):

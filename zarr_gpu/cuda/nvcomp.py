@@ -13,8 +13,7 @@ from zarr_gpu.errors import DeviceError
 Codec: TypeAlias = Literal["Zstd", "LZ4"]
 Direction: TypeAlias = Literal["Compress", "Decompress"]
 
-# The largest chunk that each encoder takes, and the alignment that serves the input and output of both.
-MAX_COMPRESS_BYTES = {"Zstd": (1 << 31) - 1, "LZ4": 1 << 24}
+# Serves the input and output of both encoders.
 COMPRESS_ALIGNMENT = 4
 
 _size, _pointer = ctypes.c_size_t, ctypes.c_void_p
