@@ -27,8 +27,7 @@ def source_of(folder, rows, device):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_host_memory_does_not_grow(tmp_path, monkeypatch, job):
-    monkeypatch.setattr("zarr_gpu.engine.host_read.GROUP_BYTES", MEMORY_BYTES // 8)
+def test_host_memory_does_not_grow(tmp_path, job):
     JOBS[job](source_of(tmp_path, 256, "cpu"), tmp_path / "warm")
     source = source_of(tmp_path, 10 * 1280, "cpu")
     tracemalloc.start()

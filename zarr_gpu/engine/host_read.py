@@ -56,7 +56,8 @@ def _read_batch(
     located, count = part.located, part.end - part.begin
     room_bytes = part.first_room_bytes() if room_bytes is None else room_bytes
     cores = min(cores, count)
-    core_bytes = located.job.largest_bytes(part.rows) * min(_group_size(located.job), count) if room_bytes else 0
+    group = min(_group_size(located.job), -(-count // cores))
+    core_bytes = located.job.largest_bytes(part.rows) * (group if group >= LEAST_GROUP_CHUNKS else 1) * bool(room_bytes)
     with host_scratch(cores * core_bytes + room_bytes) as memory:
         scratch = memory[: cores * core_bytes].reshape(cores, core_bytes)
         buffer = memory[scratch.size :] if room_bytes else memory[:0]
