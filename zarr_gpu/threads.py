@@ -54,13 +54,23 @@ def core_share() -> int:
     return -(-core_count() // _sharers.get())
 
 
-# Threads start only when none is idle, so the ceiling costs nothing until slow stores need it.
-_pool = PerProcess(lambda: ThreadPoolExecutor(max(128, 4 * core_count()), "zarr_gpu"))
+# Idle workers, of which the last to finish goes first. A shared pool takes its threads in rotation and drifts up to its
+# ceiling, and each thread keeps codec contexts and a heap of its own. Threads start at first use.
+_workers = PerProcess(lambda: [ThreadPoolExecutor(1, "zarr_gpu") for _ in range(8 + 4 * core_count())])
+# For when those are all busy, as they are with slow stores.
+_more_workers = PerProcess(lambda: ThreadPoolExecutor(128, "zarr_gpu"))
 
 
 def submit(function: Callable[[], R]) -> Future[R]:
     """Runs `function` in the background, to be cancelled with the caller."""
-    return _pool().submit(copy_context().run, function)
+    idle, run = _workers(), copy_context().run
+    try:
+        worker = idle.pop()
+    except IndexError:
+        return _more_workers().submit(run, function)
+    future = worker.submit(run, function)
+    future.add_done_callback(lambda _: idle.append(worker))
+    return future
 
 
 class Cancelled(BaseException):

@@ -16,6 +16,7 @@ import zarr_gpu as zg
 from tests.reading.arrays import GZIP, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
 from zarr_gpu.engine import host_batches
+from zarr_gpu.threads import parallel_map, submit
 
 
 @pytest.fixture(params=[ZSTD, GZIP], ids=["zstd", "gzip"])
@@ -199,3 +200,10 @@ def test_a_linked_member_notices_an_overwrite_through_the_links_path(tmp_path):
     zg.create_array(tmp_path / "group/a", data=np.ones(4, "float32"), overwrite=True)
     with pytest.raises(zg.MetadataError, match="has been replaced"):
         member[...]
+
+
+def test_jobs_that_follow_each_other_keep_to_a_few_threads():
+    crowd = threading.Barrier(60)
+    parallel_map(lambda _: crowd.wait(60), range(60), 60)
+    used = {submit(threading.get_ident).result() for _ in range(300)}
+    assert len(used) < 30
