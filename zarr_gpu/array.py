@@ -28,6 +28,7 @@ from zarr_gpu.options import Options
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
+from zarr_gpu.threads import letting_go
 
 
 class Array(ArrayDescription, Handle):
@@ -76,6 +77,7 @@ class Array(ArrayDescription, Handle):
         """
         return type(self)(replace(self._opened, cache=ChunkCache(self._opened.name, max_bytes, on)))
 
+    @letting_go()
     def resize(self, new_shape: int | Shape, *more: int) -> None:
         """Values that are cut off are deleted, and new places hold the fill value."""
         self._check_writable()
@@ -85,6 +87,7 @@ class Array(ArrayDescription, Handle):
         with self._changing():
             self._opened = self._stored = resizing.resize(self._stored, shape)
 
+    @letting_go()
     def append(self, data: Any, axis: int = 0) -> Shape:
         """Grows the array by `data`, and returns the new shape. Appenders at work together each get their own range."""
         self._check_writable()

@@ -29,6 +29,7 @@ from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
+from zarr_gpu.threads import letting_go
 
 _Member = TypeVar("_Member", bound=Handle)
 
@@ -246,6 +247,7 @@ class Group(Handle):
         """Stores `values` as an array, in place of any member of that name."""
         self.create_array(name, data=values, overwrite=True)
 
+    @letting_go()
     def __delitem__(self, name: str) -> None:
         """Deletes a member's documents, chunks and members. Other files in its folder stay."""
         self._check_writable()

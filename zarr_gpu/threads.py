@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -94,6 +95,19 @@ def check_cancelled() -> None:
     for stop in _stops.get():
         if stop.is_set():
             raise Cancelled
+
+
+@contextmanager
+def letting_go() -> Iterator[None]:
+    """Around whatever takes locks. Ctrl-C may strike as a `with` statement is entered or left.
+
+    Its generator then keeps the lock for as long as the traceback refers to it, and a notebook keeps that.
+    """
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        traceback.clear_frames(interrupt.__traceback__)
+        raise
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:

@@ -27,6 +27,10 @@ class _Turn:
         self.prefix, self.mark = f"{name}/", mark
         self._folders = list(map(FolderMarks, with_groups_around(name))) if isinstance(store, LocalStore) else []
 
+    def open(self) -> None:
+        for folder in self._folders:
+            folder.open()
+
     def show(self) -> None:
         _shown().add(self)
         for height, folder in enumerate(self._folders):
@@ -72,6 +76,7 @@ def turn(store: Store, path: str, to_delete: bool = False) -> Iterator[None]:
     while True:
         own = _Turn(store, path, _DELETING if to_delete else _CHANGING)
         try:
+            own.open()
             own.show()
             if not own.meets_deletion():
                 while to_delete and own.meets_change():
@@ -79,7 +84,10 @@ def turn(store: Store, path: str, to_delete: bool = False) -> Iterator[None]:
                 yield
                 return
         finally:
-            own.close()
+            try:
+                own.close()
+            finally:
+                own.close()  # Ctrl-C may have cut the first short
         _pause()
 
 

@@ -15,6 +15,7 @@ from zarr_gpu.metadata.fields import Document, as_object
 from zarr_gpu.metadata.json_text import dump_on_one_line, to_json
 from zarr_gpu.metadata.model import ArrayMetadata, Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ATTRIBUTES_FILE, file_of, parse_array
+from zarr_gpu.threads import letting_go
 
 # What file systems allow. It holds for every store, so that a hierarchy can be copied to a disk.
 _MAX_NAME_BYTES = 255
@@ -38,6 +39,7 @@ def format_for(place: Place, zarr_format: Format | None) -> Format:
     return zarr_format
 
 
+@letting_go()
 def create_node(place: Place, node: NodeMetadata, overwrite: bool, durable: bool) -> None:
     """Of several that create a node at once without `overwrite`, at most one succeeds."""
     _check_names(place, node.zarr_format)

@@ -17,6 +17,7 @@ from zarr_gpu.metadata.model import ArrayMetadata, Format, NodeMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.writers import key_lock
+from zarr_gpu.threads import letting_go
 
 _OPTIONS = ("device", "decode", "encode", "missing", "durable", "write_empty_chunks")
 OPTION_KEYWORDS = (*_OPTIONS, "config")
@@ -125,6 +126,7 @@ class Handle(ABC):
         if (node.node_type == "array") != isinstance(self.metadata, ArrayMetadata):
             raise replaced(self._place.name)
 
+    @letting_go()
     def _change_attributes(self, assigned: Mapping[str, Any], removed: Collection[str] | None) -> None:
         self._check_writable()
         with self._changing():

@@ -21,6 +21,7 @@ from zarr_gpu.plan.pieces import Plan
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import Writer
+from zarr_gpu.threads import letting_go
 
 Route = Callable[[Job, Sink], None]
 
@@ -54,6 +55,7 @@ def naming_target(stored: StoredArray) -> Iterator[None]:
         raise
 
 
+@letting_go()
 def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field, has_document: bool) -> None:
     from zarr_gpu.engine.write.routes import write_fields, write_values  # a reader never loads the encoders
 

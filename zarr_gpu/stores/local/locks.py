@@ -19,7 +19,7 @@ class _Descriptors:
     """A forked child shares its parent's locks, and would keep them if the parent died; so it closes these."""
 
     def __init__(self) -> None:
-        self._open: set[int] = set()
+        self._open: dict[object, int] = {}  # by owner, since numbers are used again
         self._forks_begun = self._forks_ended = 0
         os.register_at_fork(before=self._begin_fork, after_in_parent=self._end_fork, after_in_child=self._in_child)
 
@@ -32,23 +32,23 @@ class _Descriptors:
     def _in_child(self) -> None:
         self._forks_ended = self._forks_begun
         while self._open:
-            os.close(self._open.pop())
+            os.close(self._open.popitem()[1])
 
-    def open(self, path: str, flags: int) -> int:
+    def open(self, owner: object, path: str, flags: int) -> int:
         while True:
             ended = self._forks_ended
-            descriptor = os.open(path, flags | os.O_NONBLOCK)
-            self._open.add(descriptor)
+            descriptor = self._open[owner] = os.open(path, flags | os.O_NONBLOCK)
             if self._forks_begun == ended:
                 return descriptor
-            self.close(descriptor)  # a child may have got it before it was listed
+            self.close(owner)  # a child may have got it before it was listed
 
-    def close(self, descriptor: int) -> None:
-        if descriptor in self._open:
+    def close(self, owner: object) -> None:
+        """May be called again."""
+        if (descriptor := self._open.get(owner)) is not None:
             try:
                 _flock(descriptor, fcntl.LOCK_UN)
             finally:
-                self._open.remove(descriptor)
+                del self._open[owner]  # no call, after which Ctrl-C could strike
                 os.close(descriptor)
 
 
@@ -70,25 +70,23 @@ def _flock(descriptor: int, operation: int) -> bool:
     return True
 
 
-def _acquire(path: str, wait: bool) -> Held | None:
+def _acquire(owner: object, path: str, wait: bool) -> Held | None:
     flags = os.O_RDONLY  # replacing a file takes no right to write to it
     while True:
         try:
-            descriptor = lock_descriptors.open(path, flags)
+            descriptor = lock_descriptors.open(owner, path, flags)
         except FileNotFoundError:
             return None
         try:
             exclusive = _flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 return Held(descriptor, exclusive)
-        except BaseException as error:
-            number = getattr(error, "errno", None)
-            if number == errno.EBADF and flags == os.O_RDONLY:
+        except OSError as error:
+            if error.errno == errno.EBADF and flags == os.O_RDONLY:
                 flags = os.O_RDWR  # NFS locks only what is open for writing
-            elif number not in (errno.ENOENT, errno.ESTALE):
-                lock_descriptors.close(descriptor)
+            elif error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
-        lock_descriptors.close(descriptor)
+        lock_descriptors.close(owner)
 
 
 @contextmanager
@@ -97,9 +95,11 @@ def locked(path: str, wait: bool = True) -> Iterator[Held | None]:
 
     Without `wait`, a lock that is taken raises `BlockingIOError`.
     """
-    held = _acquire(path, wait)
+    owner = object()
     try:
-        yield held
+        yield _acquire(owner, path, wait)
     finally:
-        if held:
-            lock_descriptors.close(held.descriptor)
+        try:
+            lock_descriptors.close(owner)
+        finally:
+            lock_descriptors.close(owner)  # Ctrl-C may have cut the first short

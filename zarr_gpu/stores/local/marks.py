@@ -19,10 +19,12 @@ class FolderMarks:
     """Has no effect where the folder is absent or unreadable, or the system has no such locks."""
 
     def __init__(self, folder: str) -> None:
-        self._descriptor = -1
+        self._folder, self._descriptor = folder, -1
+
+    def open(self) -> None:
         if hasattr(fcntl, "F_OFD_SETLK"):
             with suppress(OSError):
-                self._descriptor = lock_descriptors.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                self._descriptor = lock_descriptors.open(self, self._folder, os.O_RDONLY | os.O_DIRECTORY)
 
     def set(self, mark: int) -> None:
         self._call("F_OFD_SETLK", fcntl.F_RDLCK, mark)
@@ -38,4 +40,4 @@ class FolderMarks:
         return fcntl.F_UNLCK
 
     def close(self) -> None:
-        lock_descriptors.close(self._descriptor)
+        lock_descriptors.close(self)
