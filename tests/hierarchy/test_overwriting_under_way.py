@@ -11,6 +11,7 @@ import zarr
 
 import zarr_gpu as zg
 from tests.project.processes import CHECKOUT
+from zarr_gpu.engine import turns
 
 OLD = {"shape": (8,), "chunks": (4,), "dtype": "int32", "durable": False, "device": "cpu"}
 NEW = OLD | {"dtype": "float32", "overwrite": True}
@@ -84,6 +85,17 @@ def test_a_write_reports_a_replacement_that_did_not_wait_for_it():
     )
     with pytest.raises(zg.MetadataError, match="replaced"):
         write.result()
+
+
+def test_a_write_that_waits_does_not_hold_up_the_deletion(monkeypatch):
+    array = zg.create_array(None, **OLD)
+    shown, show = [], turns._Turn.show
+    with ThreadPoolExecutor(1) as pool, turns.turn(array.store, "", to_delete=True):
+        monkeypatch.setattr(turns._Turn, "show", lambda own: (shown.append(own), show(own)))
+        wait([write := pool.submit(array.__setitem__, 0, 7)], HEAD_START)
+        assert not write.done()
+        assert len(shown) <= 1
+    assert array[0] == 7
 
 
 WRITER = """

@@ -4,6 +4,7 @@ That holds among a process's threads in every store, and among a machine's proce
 mark before it looks for the other's, so they cannot miss each other. Turns must not be nested.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -73,16 +74,18 @@ def _is_node(folder: str) -> bool:
 @contextmanager
 def turn(store: Store, path: str, to_delete: bool = False) -> Iterator[None]:
     """Any number may change a node together."""
-    while True:
+    for attempt in itertools.count():
         own = _Turn(store, path, _DELETING if to_delete else _CHANGING)
         try:
             own.open()
-            own.show()
-            if not own.meets_deletion():
-                while to_delete and own.meets_change():
-                    _pause()
-                yield
-                return
+            # The brief marks of many who wait would keep the deletion from ever starting.
+            if not (attempt and own.meets_deletion()):
+                own.show()
+                if not own.meets_deletion():
+                    while to_delete and own.meets_change():
+                        _pause()
+                    yield
+                    return
         finally:
             try:
                 own.close()
