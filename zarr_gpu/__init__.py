@@ -28,7 +28,7 @@ from zarr_gpu.stores import DiskCache, GpuDirectStore, LocalStore, MemoryStore, 
 from zarr_gpu.views import View, read_many
 
 if TYPE_CHECKING:
-    from zarr_gpu.imaging import ome
+    from zarr_gpu import ome
     from zarr_gpu.imaging.copying import copy
     from zarr_gpu.imaging.mapping import map_blocks
     from zarr_gpu.integrations.dask import from_dask, to_dask
@@ -57,7 +57,7 @@ _LAZY = {
     "read_sparse": "loader.sparse",
     "copy": "imaging.copying",
     "map_blocks": "imaging.mapping",
-    "ome": "imaging.ome",
+    "ome": "ome",
     "from_dask": "integrations.dask",
     "to_dask": "integrations.dask",
     "ZarrGpuCodecPipeline": "integrations.zarr_python.pipeline",

@@ -1,3 +1,4 @@
+import pytest
 import zarr
 
 from tests.project.processes import run_python
@@ -55,3 +56,46 @@ array[0, 0] = 8
 assert array[0, :2].tolist() == [8, 7]
 """
     assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS), code, tmp_path)
+
+
+# Python refuses a thread that holds a module and waits for its package, while another thread runs the package's
+# `__init__`. The first thread stops as it finds the package, until the second has got as far as it can.
+TWO_THREADS = """
+import importlib._bootstrap as machinery, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+import zarr_gpu as zg
+
+def create(codec):
+    zg.create_array(shape=1, dtype="u1", compressors={"id": codec}, zarr_format=2)[0] = 1
+
+package, first, second = sys.argv[1:]
+arrived, find = threading.Event(), machinery._find_spec
+
+def find_slowly(name, *arguments):
+    if name == package:
+        arrived.set()
+        time.sleep(0.3)
+    return find(name, *arguments)
+
+machinery._find_spec = find_slowly
+with ThreadPoolExecutor(1) as pool:
+    other = pool.submit(exec, first, globals())
+    assert arrived.wait(20)
+    exec(second)
+    other.result()
+"""
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("zarr_gpu.imaging.ome", "zg.ome.open", "zg.map_blocks"),
+        ("numcodecs", "create('lz4')", "create('blosc')"),
+        ("numcodecs", "zg.array(['text'], dtype=str)", "create('lz4')"),
+        ("zarr", "zg.codecs.ZstdCodec", "zg.storage.MemoryStore"),
+    ],
+    ids=lambda case: case[2],
+)
+def test_two_threads_may_be_the_first_to_need_a_package(case):
+    result = run_python("-c", TWO_THREADS, *case)
+    assert result.returncode == 0, result.stderr

@@ -1,6 +1,5 @@
 """What a codec is, and what passes between two of them."""
 
-import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
+from zarr_gpu.importing import imported
 from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, KiB
 from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Bytes, Shape, Table, Values
@@ -224,6 +224,6 @@ def join(*parts: Any) -> Bytes:
 
 def require(package: str) -> Any:
     try:
-        return importlib.import_module(package)
+        return imported(package)
     except ImportError as error:
         raise UnsupportedError(f"needs the package {package}; install it") from error

@@ -120,9 +120,9 @@ def _v3_name(spec: CodecSpec) -> str:
         return _PREFIX + bare if spec.configuration.get("location") == "start" else bare
     if spec.name != bare or bare in _DEFAULTS or bare in _DIFFERENT_IN_V3:
         return spec.name
-    from numcodecs.registry import codec_registry
+    from numcodecs import registry
 
-    if bare in codec_registry:
+    if bare in registry.codec_registry:
         return _PREFIX + bare
     if find_codec(bare) is None:
         raise UnsupportedError(

@@ -18,13 +18,13 @@ from zarr_gpu.hierarchy.new.items import DEFAULT
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.overlap import places_read
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.imaging import sources  # which imports this package, so its names may not be there yet
 from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, geometry_of, level_like
 from zarr_gpu.imaging.ome.pyramid import PyramidJob
 from zarr_gpu.imaging.ome.reading import Image, Level
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
+from zarr_gpu.imaging.sources import one_array
 from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, place_for, reopened
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document, as_list
@@ -73,7 +73,7 @@ def write(
     if version not in ome.FORMATS:
         raise ValueError(f"version must be one of {', '.join(map(repr, ome.FORMATS))}, not {version!r}")
     run = Run("ome.write", progress, memory_bytes)
-    values, own = sources.one_array(image), image if isinstance(image, Image | Level) else None
+    values, own = one_array(image), image if isinstance(image, Image | Level) else None
     given = own if like is None else like
     level = None if given is None else level_like(given, values, has_scale=scale is not None)
     geometry = chosen_geometry(values, level, axes, unit, scale, translation).with_pyramid(levels, halved_axes)
@@ -113,7 +113,7 @@ def write_labels(
     if not isinstance(image, Image):
         raise TypeError(f'labels are added to the image from zarr_gpu.ome.open(store, "r+"), not to {image!r:.80}')
     image.group._check_writable()
-    run, values, version = Run("ome.write_labels", progress, memory_bytes), sources.one_array(labels), image.version
+    run, values, version = Run("ome.write_labels", progress, memory_bytes), one_array(labels), image.version
     path, geometry = ome.parse_path(name, "name"), geometry_of(image, tuple(values.shape))
     about = _own_version(version) | _colors(colors) | {"source": {"image": "../" * (2 + path.count("/"))}}
     fields = _multiscales(geometry, version, path, True) | {"image-label": about}

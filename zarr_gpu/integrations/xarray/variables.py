@@ -106,9 +106,9 @@ def _layout(array: Array, dims: tuple[str, ...]) -> dict[str, Any]:
 
 def _v2_codec(document: Any) -> Any:
     """zarr-python, which xarray's own writer hands the encoding to, takes v3's codecs as documents but not v2's."""
-    from numcodecs.registry import codec_registry, get_codec
+    from numcodecs import registry
 
-    return get_codec(document) if document["id"] in codec_registry else document
+    return registry.get_codec(document) if document["id"] in registry.codec_registry else document
 
 
 def _chunk_lengths(array: Array, grid: ChunkGrid) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Calls into the cloud vendors' libraries, which find and refresh credentials."""
 
-import importlib
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from zarr_gpu.errors import StoreError, UnsupportedError
+from zarr_gpu.importing import imported
 from zarr_gpu.stores.remote.secrets import describe
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _MARGIN_SECONDS = 120
 
 def library(module: str, package: str, name: str) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        return imported(module)
     except ImportError:
         advice = 'install the remote extra, give credentials in storage_options, or pass {"anon": True} there'
         raise UnsupportedError(f"{name}: looking for credentials needs {package}; {advice}") from None

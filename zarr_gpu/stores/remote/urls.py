@@ -31,13 +31,13 @@ _BUCKETS: dict[str, Callable[[str, StorageOptions], Client]] = {
 
 def _configured(package: str) -> dict[str, Any]:
     """What the user's fsspec configuration files and FSSPEC_ variables say."""
-    from fsspec.config import conf
+    from fsspec import config
 
     return {
         name: value
         for scheme in _PACKAGES
         if _PACKAGES[scheme] == package
-        for name, value in conf.get(scheme, {}).items()
+        for name, value in config.conf.get(scheme, {}).items()
     }
 
 
