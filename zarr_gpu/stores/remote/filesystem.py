@@ -6,13 +6,14 @@ import posixpath
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store
 from zarr_gpu.stores.keys import check_prefix
 from zarr_gpu.stores.remote.flight import Flight, LocalToProcess
-from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat, causes
+from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
+from zarr_gpu.stores.remote.listing import Listing, has_own_find, is_a, listing_under, unless_absent, walk
 from zarr_gpu.stores.remote.secrets import digest, public
 from zarr_gpu.stores.writers import key_lock
 
@@ -20,31 +21,10 @@ from zarr_gpu.stores.writers import key_lock
 _VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "mtime", "LastModified", "created")
 
 
-@cache
-def _names_of(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
-
-
-def _is(filesystem: object, class_name: str) -> bool:
-    return class_name in _names_of(type(filesystem))  # type: ignore[arg-type]
-
-
 def _takes_one_thread(filesystem: Any) -> bool:
     """Only asynchronous file systems can be trusted with threads; others may share one connection or file."""
-    is_unsafe = not filesystem.async_impl or _is(filesystem, "CachingFileSystem")
-    return is_unsafe and not _is(filesystem, "SimpleCacheFileSystem")
-
-
-@contextmanager
-def _unless_absent() -> Iterator[None]:
-    """fsspec's HTTP turns every failure into FileNotFoundError; only one with no other cause is believed."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        for cause in causes(error.__cause__):
-            of_network = isinstance(cause, ConnectionError | TimeoutError) or "aiohttp" in type(cause).__module__
-            if of_network and getattr(cause, "status", None) != 404:
-                raise
+    is_unsafe = not filesystem.async_impl or is_a(filesystem, "CachingFileSystem")
+    return is_unsafe and not is_a(filesystem, "SimpleCacheFileSystem")
 
 
 def _stat(filesystem: Any, path: str) -> Stat:
@@ -87,9 +67,13 @@ def _stat_cached(filesystem: Any, path: str) -> Stat:
     raise ConnectionError("the object exists, but the cache did not get it")
 
 
+def _find(filesystem: Any, folder: str, detail: bool) -> list[Mapping[str, Any]]:
+    return [info for info in filesystem.find(folder, detail=detail).values() if info["type"] != "directory"]
+
+
 def _evict(filesystem: Any, path: str) -> None:
     with suppress(FileNotFoundError):
-        if not _is(filesystem, "SimpleCacheFileSystem"):
+        if not is_a(filesystem, "SimpleCacheFileSystem"):
             filesystem.pop_from_cache(path)
         elif copy_path := filesystem._check_file(path):
             os.unlink(copy_path)
@@ -143,7 +127,7 @@ class FileSystemStore(ForeignStore):
     def _at(self, key: str) -> Iterator[tuple[Any, str]]:
         filesystem, root = self._opened.get(self._open)
         lock: AbstractContextManager[object] = nullcontext()
-        if _is(filesystem, "SimpleCacheFileSystem"):
+        if is_a(filesystem, "SimpleCacheFileSystem"):
             lock = key_lock((id(filesystem), root + key))
         elif _takes_one_thread(filesystem):
             lock = key_lock(id(filesystem))
@@ -162,25 +146,25 @@ class FileSystemStore(ForeignStore):
 
     def _stat(self, key: str) -> Stat | None:
         with self._at(key) as (filesystem, path):
-            if _is(filesystem, "ReferenceFileSystem"):
+            if is_a(filesystem, "ReferenceFileSystem"):
                 return _stat_reference(filesystem, path)
             if type(filesystem).__name__ == "MemoryFileSystem":
                 return _stat_in_memory(filesystem, path)
-            with _unless_absent():
+            with unless_absent():
                 return (
-                    _stat_cached(filesystem, path) if _is(filesystem, "CachingFileSystem") else _stat(filesystem, path)
+                    _stat_cached(filesystem, path) if is_a(filesystem, "CachingFileSystem") else _stat(filesystem, path)
                 )
         return None
 
     def _get(self, key: str, span: Span) -> Buffer | None:
-        with self._at(key) as (filesystem, path), _unless_absent():
+        with self._at(key) as (filesystem, path), unless_absent():
             return filesystem.cat_file(path, start=span[0], end=span[1]) if span else filesystem.cat_file(path)
         return None
 
     def put(self, key: str, data: bytes | None) -> None:
         with self._at(key) as (filesystem, path):
             if data is None:
-                with _unless_absent():
+                with unless_absent():
                     filesystem.rm_file(path)
             else:
                 try:
@@ -188,37 +172,22 @@ class FileSystemStore(ForeignStore):
                 except FileNotFoundError:  # it has real folders
                     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
                     filesystem.pipe_file(path, data)
-            if _is(filesystem, "CachingFileSystem"):
+            if is_a(filesystem, "CachingFileSystem"):
                 _evict(filesystem, path)
 
-    def _listing(self, prefix: str, recursive: bool) -> dict[str, Mapping[str, Any]]:
-        """The `info` of each name from `prefix` on."""
-
-        def find() -> dict[str, Mapping[str, Any]]:
-            with self._at(prefix) as (filesystem, path), _unless_absent():
-                folder = path.rstrip("/") or path
-                filesystem.invalidate_cache(folder)
-                infos = (
-                    filesystem.find(folder, detail=True).values() if recursive else filesystem.ls(folder, detail=True)
-                )
-                start = path.lstrip("/")
-                names = ((info["name"].lstrip("/"), info) for info in infos)
-                return {
-                    rest: info
-                    for name, info in names
-                    if name.startswith(start) and (rest := name[len(start) :].rstrip("/"))
-                }
-            return {}
+    def _listing(self, prefix: str, finds: bool = False) -> Listing:
+        def attempt() -> Listing:
+            with self._at(prefix) as (filesystem, path):
+                return listing_under(path, partial(_find, filesystem) if finds else filesystem.ls, filesystem)
 
         check_prefix(prefix)
-        return self.call(prefix, find)
+        return self.call(prefix, attempt)
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
-        listing = self._listing(prefix, recursive=False)
+        listing = self._listing(prefix)
         folders = {name for name, info in listing.items() if info["type"] == "directory"}
         return sorted(listing.keys() - folders), sorted(folders)
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for name, info in self._listing(prefix, recursive=True).items():
-            if info["type"] != "directory":
-                yield prefix + name, int(info.get("size") or 0)
+        filesystem, _ = self.call("", partial(self._opened.get, self._open))
+        yield from walk(partial(self._listing, finds=has_own_find(filesystem)), prefix)

@@ -13,13 +13,14 @@ from zarr.abc.store import RangeByteRequest
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync
-from zarr.storage import MemoryStore
+from zarr.storage import FsspecStore, MemoryStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores.base import Buffer, Store, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
 from zarr_gpu.stores.remote.flight import Flight
 from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
+from zarr_gpu.stores.remote.listing import Listing, has_own_find, listing_under, walk
 from zarr_gpu.stores.remote.secrets import public
 
 T = TypeVar("T")
@@ -114,9 +115,9 @@ class ZarrAdapter(ForeignStore):
         try:
             found = await self._store.get(path, cpu.buffer_prototype, RangeByteRequest(*span) if span else None)
         except Exception:
-            if not (span and self.clips_spans) or await self._store.getsize(path):
+            if not (span and self.clips_spans) or span[0] or await self._store.getsize(path) > span[1]:
                 raise
-            return b""  # an empty object has no range
+            return await self._get(key, None)  # an empty object has no range, and some servers send none
         return None if found is None else found.as_numpy_array().view("u1")
 
     async def _put(self, key: str, data: bytes | None) -> None:
