@@ -59,6 +59,14 @@ def test_a_whole_object_costs_obstore_one_request(tmp_path):
         assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize("server_settings", [{"ranges": False}, {"longest_range": 64}])
+def test_obstore_reads_whole_objects_from_a_server_that_lacks_ranges(tmp_path, server_settings):
+    values = zarr.create_array(tmp_path, data=np.arange(400), chunks=(100,))[...]
+    with serve(tmp_path, **server_settings) as server:
+        theirs = zarr.storage.ObjectStore(HTTPStore.from_url(server.url, client_options={"allow_http": True}))
+        np.testing.assert_array_equal(zarr_gpu.open_array(theirs)[...], values)
+
+
 def test_mappers_and_zarr_python_stores_get_our_client(seaweed, url, store, filesystem):
     theirs = zarr.storage.FsspecStore.from_url(url, storage_options=seaweed.storage_options)
     assert open_store(filesystem.get_mapper(url)) == open_store(theirs) == store

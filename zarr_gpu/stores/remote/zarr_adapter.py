@@ -177,8 +177,18 @@ class ZarrAdapter(ForeignStore):
         objects = list(itertools.compress(names, is_object))
         return objects, sorted(set(names).difference(objects))
 
+    def _fsspec_folder(self, prefix: str) -> Listing:
+        filesystem, path = self._store.fs, posixpath.join(self._store.path, self._prefix + prefix)
+
+        def ls(folder: str, detail: bool) -> Any:
+            return self._run(partial(filesystem._ls, folder, detail=detail))
+
+        return self.call(prefix, partial(listing_under, path, ls, getattr(filesystem, "sync_fs", filesystem)))
+
     def list_keys(self, prefix: str) -> Iterator[str]:
         check_prefix(prefix)
+        if isinstance(self._store, FsspecStore) and not has_own_find(self._store.fs):
+            return (key for key, _ in walk(self._fsspec_folder, prefix))
         start = self._prefix + prefix
         return (key[len(self._prefix) :] for key in self._keys_from(start) if key.startswith(start))
 
