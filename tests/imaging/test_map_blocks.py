@@ -255,6 +255,35 @@ def test_a_call_that_fails_at_once_can_be_mended(tmp_path, resume):
     np.testing.assert_array_equal(result[...], np.sqrt(VALUES))
 
 
+@pytest.mark.parametrize("change", ["replace", "replace with an empty one", "replace with a like one", "write"])
+def test_a_call_that_fails_at_once_spares_what_another_has_put_there(tmp_path, change):
+    kept = {}
+
+    def overtaken(block):
+        if change == "write":
+            zarr.open_array(tmp_path)[...] = VALUES
+        elif change == "replace with a like one":
+            map_blocks(abs, VALUES, tmp_path, overwrite=True)
+        else:
+            zarr.create_array(tmp_path, shape=3, dtype="int8", overwrite=True)[...] = change == "replace"
+        kept.update(files(tmp_path))
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        map_blocks(overtaken, VALUES, tmp_path)
+    assert files(tmp_path) == kept
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("attributes", [None, {"b": (1, np.nan), "a": np.float32(0.1)}])
+def test_a_call_that_fails_at_once_knows_its_own_array(tmp_path, zarr_format, resume, attributes):
+    layout = {"attributes": attributes, "zarr_format": zarr_format, "shards": (8, 6) if zarr_format == 3 else None}
+    with pytest.raises(TypeError, match="give the target's dtype"):
+        map_blocks(np.sqrt, VALUES, tmp_path, resume=resume, chunks=(4, 3), order="F", **layout)
+    assert files(tmp_path) == {}
+
+
 def test_a_call_that_fails_at_once_leaves_no_consolidated_member(tmp_path):
     zarr_gpu.create_group(tmp_path)
     zarr_gpu.consolidate_metadata(tmp_path)

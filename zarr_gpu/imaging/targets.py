@@ -23,7 +23,7 @@ from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.overlap import holds, overwrites
 from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.imaging.journal import Journal, forget_jobs
+from zarr_gpu.imaging.journal import Journal, forget_jobs, without_journal
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.threads import core_count, parallel_map
@@ -86,6 +86,11 @@ def opened_for_job(target: Array, creation: Mapping[str, Any], durable: bool) ->
     return replace(stored, options=replace(stored.options, durable=True)) if durable else stored
 
 
+def _as_planned(node: NodeMetadata) -> str:
+    """As text, in which NaN equals itself."""
+    return repr((node.document | {"attributes": None}, without_journal(node.attributes)))
+
+
 @dataclass(frozen=True)
 class Destination:
     place: Place
@@ -116,14 +121,18 @@ class Destination:
         return is_new and not shared
 
     def withdraw(self) -> None:
-        """Deletes a new array, which would be in the way of the mended call. A group may hold older nodes."""
+        """Deletes a new array, which would be in the way of the mended call. A group may hold older nodes.
+
+        The array stays if it has chunks or has been replaced, since that may be another writer's work.
+        """
         place = self.place
-        if self.root is not None and self.root.node_type == "array":
-            with (
-                turn(place.store, place.path, to_delete=True),
-                refreshing_copies(place, self.durable, members_too=True),
-            ):
-                survey(place).delete(self.durable)
+        if self.root is None or self.root.node_type != "array":
+            return
+        with turn(place.store, place.path, to_delete=True):
+            contents, found = survey(place), find_node(place, ZARR_FORMATS)
+            if found and _as_planned(found) == _as_planned(self.root) and not contents.chunks:
+                with refreshing_copies(place, self.durable, members_too=True):
+                    contents.delete(self.durable)
 
     def complete(self, journaled: bool) -> None:
         if self.consolidated:
