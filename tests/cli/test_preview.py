@@ -144,6 +144,14 @@ def test_a_mostly_unwritten_plane_is_read_only_where_it_is_stored(cli, shards, w
     assert sum(items) <= 3 * (4 * written) ** 2
 
 
+def test_a_listing_that_shows_nothing_is_not_believed(picture, monkeypatch):
+    monkeypatch.setattr(planes, "_BAND_CHUNKS", 8)
+    for method in ("list_keys", "list_sizes"):
+        monkeypatch.setattr(zg.LocalStore, method, lambda store, prefix: iter(()))
+    values = sample((16, 16), "uint8")
+    np.testing.assert_array_equal(picture(values, "--range", 0, 255, chunks=(2, 2)), values)
+
+
 def test_a_group_stands_for_its_largest_array(cli):
     root = zg.create_group("g")
     root["small"], root["large"] = sample((2, 2)), sample((4, 5), "uint8")

@@ -2,6 +2,7 @@ import json
 import zipfile
 from collections import Counter
 
+import fsspec
 import numcodecs
 import numpy as np
 import pytest
@@ -198,6 +199,23 @@ def test_a_listing_that_shows_nothing_is_not_believed(monkeypatch):
     source = half_stored(None)
     monkeypatch.setattr(source.store, "list_keys", lambda prefix: iter(()))
     np.testing.assert_array_equal(copy(source, None, memory_bytes=300)[...], source[...])
+
+
+@pytest.mark.parametrize("folder", ["c", "c/0"])
+def test_chunks_behind_a_link_to_nothing_are_not_taken_for_absent(tmp_path, folder):
+    source = half_stored(tmp_path / "a")
+    (tmp_path / "a" / folder).rename(tmp_path / "unmounted")
+    (tmp_path / "a" / folder).symlink_to(tmp_path / "disk")
+    with pytest.raises(zarr_gpu.StoreError, match="link to nothing"):
+        copy(source, None, memory_bytes=300)
+
+
+def test_chunks_behind_a_link_that_a_listing_does_not_follow_are_copied(tmp_path):
+    expected = half_stored(tmp_path / "a")[...]
+    (tmp_path / "a/c").rename(tmp_path / "disk")
+    (tmp_path / "a/c").symlink_to(tmp_path / "disk")
+    source = zarr_gpu.open_array(fsspec.filesystem("dir", path=str(tmp_path), target_protocol="file").get_mapper("a"))
+    np.testing.assert_array_equal(copy(source, None, memory_bytes=300)[...], expected)
 
 
 def test_views_fields_and_other_arrays(device, tmp_path):

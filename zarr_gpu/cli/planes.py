@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.inventory import stored_objects
-from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.engine.inventory import all_objects
+from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Line
@@ -110,8 +110,8 @@ def _stored_lines(array: Array, plane: Plane) -> list[Table]:
 def _few_objects(array: Array, most: int) -> Table | None:
     """The coordinates of all stored objects, unless they are more than `most` or cannot be listed."""
     found = np.empty((0, array.ndim), np.int64)
-    with suppress(UnsupportedError):
-        for objects in stored_objects(array._stored, most_probes=0):
+    with suppress(UnsupportedError, StoreError):
+        for objects in all_objects(array._stored, with_sizes=False):
             if len(found := np.concatenate([found, objects.coordinates])) > most:
                 return None
         return found

@@ -1,6 +1,7 @@
 """What an array has in its store, found at a cost that follows what is stored and not the grid."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
@@ -13,11 +14,14 @@ from zarr_gpu.engine.shard_indexes import WholeIndexWalk
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.limits import MiB
+from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, WHOLE, Reader, Requests
 from zarr_gpu.tables import Flags, Shape, Table, cut_by_weight
 
 # Keys, chunks within shards, and bytes of shard indexes that are held at a time.
 BATCH_KEYS, BATCH_CHUNKS, _BATCH_INDEX_BYTES = 4096, 1 << 16, 1 * MiB
+#: The name of a chunk, or of a folder of chunks, whatever the rank and the key encoding.
+ANY_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 
 class Objects(NamedTuple):
@@ -41,6 +45,22 @@ def sized_objects_among(stored: StoredArray, listed: Iterable[tuple[str, int]]) 
     rows = ((*map(int, match.groups()[::step]), size) for match, size in matches if match)
     table = np.array([row for row in rows if all(map(int.__gt__, counts, row))], np.int64).reshape(-1, rank + 1)
     return Objects(table[:, :-1], table[:, -1])
+
+
+def all_objects(stored: StoredArray, with_sizes: bool) -> Iterator[Objects]:
+    """In batches, for a caller that takes the others for absent. Raises where that might be wrong."""
+    store, metadata, skipped = stored.store, stored.metadata, len(stored.prefix)
+    document, has_document = stored.prefix + file_of(metadata.format, "array"), False
+    pattern = metadata.key_encoding.pattern(len(metadata.shape))
+    listing = store.list_sizes(stored.prefix) if with_sizes else zip(store.list_keys(stored.prefix), repeat(0))
+    while listed := list(islice(listing, BATCH_KEYS)):
+        others = [key for key, _ in listed if not pattern.fullmatch(key, skipped)]
+        has_document = has_document or document in others
+        if any(ANY_CHUNK.fullmatch(key, skipped) for key in others):  # such as a link that was not followed
+            raise UnsupportedError(f"the listing of {stored.name} has a file where there may be a folder of chunks")
+        yield sized_objects_among(stored, listed)
+    if not has_document:
+        raise UnsupportedError(f"the listing of {stored.name} lacks its document, so it may lack chunks too")
 
 
 def stored_objects(stored: StoredArray, most_probes: int) -> Iterator[Objects]:

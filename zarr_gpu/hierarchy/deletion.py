@@ -9,6 +9,7 @@ from itertools import compress, filterfalse, groupby
 
 from zarr_gpu.engine.cache.chunk_cache import changing
 from zarr_gpu.engine.deletions import note_deletion
+from zarr_gpu.engine.inventory import ANY_CHUNK
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
@@ -27,8 +28,6 @@ from zarr_gpu.threads import parallel_map
 
 NODE_FILES = (V3_FILE, V2_ARRAY_FILE, V2_GROUP_FILE)
 ZARR_FILES = (*NODE_FILES, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE)
-# For an array whose document does not tell.
-_ANY_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def _chunk_patterns(place: Place, files: set[str]) -> Iterator[re.Pattern[str]]:
                 continue
             metadata = parse_array(node, place.name)
         except (MetadataError, UnsupportedError):
-            yield _ANY_CHUNK
+            yield ANY_CHUNK  # its document does not tell
             continue
         yield metadata.key_encoding.pattern(len(metadata.shape))
         if may_have_nested_keys(metadata):

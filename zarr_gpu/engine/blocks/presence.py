@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from zarr_gpu.engine.blocks.tiling import Box, Tiling
-from zarr_gpu.engine.inventory import BATCH_KEYS, BadIndex, Objects, Spans, sized_objects_among, stored_chunks
+from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, all_objects, stored_chunks
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
 from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.tables import Shape, Table, run_starts
 
 # A shard that takes this many times less than its values may be mostly empty, which is worth reading its index for.
@@ -49,19 +48,12 @@ def _clipped(box: Box, starts: Shape, stops: Shape) -> Box:
 
 def _stored_extents(source: StoredArray) -> Iterator[tuple[Table, Table]]:
     """The origins and shapes of boxes that hold all that is stored."""
-    store, grid = source.store, source.metadata.grid
-    document, has_document = source.prefix + file_of(source.metadata.format, "array"), False
-    is_sharded = bool(source.layout.levels)
-    listing = store.list_sizes(source.prefix) if is_sharded else ((key, 0) for key in store.list_keys(source.prefix))
-    while listed := list(itertools.islice(listing, BATCH_KEYS)):
-        has_document = has_document or any(key == document for key, _ in listed)
-        objects = sized_objects_among(source, listed)
+    grid, is_sharded = source.metadata.grid, bool(source.layout.levels)
+    for objects in all_objects(source, with_sizes=is_sharded):
         shapes = grid.shapes_of(objects.coordinates)
         is_sparse = is_sharded & (objects.sizes < shapes.prod(axis=1) * source.metadata.dtype.itemsize / _SPARSE_RATIO)
         yield from _chunk_extents(source, objects.take(is_sparse))
         yield grid.starts_of(objects.coordinates[~is_sparse]), shapes[~is_sparse]
-    if not has_document:
-        raise UnsupportedError(f"the listing of {source.name} lacks its document, so it may lack chunks too")
 
 
 def _chunk_extents(source: StoredArray, shards: Objects) -> Iterator[tuple[Table, Table]]:
