@@ -82,6 +82,15 @@ def test_each_kind_of_damage_is_named_by_its_key(cli):
     assert "No checksum in 1 array" in text
 
 
+@pytest.mark.parametrize("folder", ["c", "c/1"])
+def test_a_folder_of_chunks_that_leads_nowhere_is_reported(cli, folder):
+    write("a", sample((8, 8)), chunks=4)
+    os.rename(f"a/{folder}", "unmounted")
+    os.symlink("nowhere", f"a/{folder}")
+    result = cli("verify", "a")
+    assert (result.status != 0, f"a/{folder} is a link to nothing" in result.out) == (True, True)
+
+
 def test_a_bad_index_does_not_hide_the_other_shards(cli):
     write("a", sample(48), chunks=4, shards=12)
     flip("a/c/0", -10)

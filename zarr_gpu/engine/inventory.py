@@ -80,7 +80,18 @@ def _listed(stored: StoredArray, most_probes: int) -> Iterator[Objects]:
         return
     while listed:
         yield sized_objects_among(stored, listed)
+        _check_folders(stored, listed)
         listed = list(islice(listing, BATCH_KEYS))
+
+
+def _check_folders(stored: StoredArray, listed: list[tuple[str, int]]) -> None:
+    """Raises as a read would if a file, such as a link to nothing, is in the place of a folder of chunks."""
+    rank, encoding = len(stored.metadata.shape), stored.metadata.key_encoding
+    pattern, skipped = encoding.pattern(rank), len(stored.prefix)
+    depth = encoding.keys(stored.prefix, np.zeros((1, rank), np.int64))[0].count("/")
+    below = (key + "/0" * lacking for key, _ in listed if (lacking := depth - key.count("/")) > 0)
+    if chunks := [key for key in below if pattern.fullmatch(key, skipped)]:
+        stored.store.holds_any(chunks)
 
 
 def _probed(stored: StoredArray, counts: Shape) -> Iterator[Objects]:
