@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +106,7 @@ def interrupted(request, cli, monkeypatch):
     for name in "abc":
         root.create_array(name, data=VALUES)
     with monkeypatch.context() as patch:
-        real = copy.copy
-        patch.setattr(copy, "copy", lambda *stores, **keywords: real(*stores, **keywords | {"progress": interrupt}))
+        patch.setattr(copy.output, "progress", lambda label: nullcontext(interrupt))
         assert cli("copy", "g", *request.param).status == 130
     return [word for word in request.param if word != "--resume"]
 
@@ -131,6 +131,12 @@ def test_overwriting_keeps_nothing_of_an_interrupted_copy(cli, interrupted):
         zarr.open_array(f"g/{name}")[...] = VALUES + 1
     assert cli("copy", "g", *interrupted, "--overwrite").status == 0
     assert_holds(interrupted[0], VALUES + 1)
+
+
+def test_a_mistake_in_an_overwrite_leaves_an_interrupted_copy_to_be_finished(cli, interrupted):
+    assert cli("copy", "g", *interrupted, "--overwrite", "--chunks", "1,1,1,1,1").status == 1
+    assert cli("copy", "g", *interrupted, "--resume").status == 0
+    assert_holds(interrupted[0], VALUES)
 
 
 def test_a_damaged_target_can_be_overwritten(cli):

@@ -64,15 +64,27 @@ def copy(
     The other keywords are those of `map_blocks`.
     """
     run = Run("copy", progress, memory_bytes, resume, client, rank, world_size)
+    return run_copy(run, source, target, path, overwrite, storage_options, layout)
+
+
+def run_copy(
+    run: Run,
+    source: Any,
+    target: Any,
+    path: str | None,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+    layout: dict[str, Any],
+) -> Array | Group:
     source, target = opened(source), as_target(target)
     if isinstance(target, Array):
         creation = {"path": path, "overwrite": overwrite, "storage_options": storage_options} | layout
-        _copy_into(source, opened_for_job(target, creation, bool(resume)), run)
+        _copy_into(source, opened_for_job(target, creation, bool(run.resume)), run)
         return target
     options = creation_options(layout, source)
     place = place_for(target, path, storage_options)
     zarr_format = format_for(place, layout.pop("zarr_format", None))
-    writing = replace(options, durable=options.durable or bool(resume))
+    writing = replace(options, durable=options.durable or bool(run.resume))
     destination = Destination(place, zarr_format, None, overwrite, writing.durable)
     (_copy_group if isinstance(source, Group) else _copy_array)(source, destination, writing, layout, run)
     return reopened(place, options)

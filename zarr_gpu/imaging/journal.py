@@ -35,6 +35,13 @@ def forget_jobs(place: Place, zarr_format: Format) -> None:
         change_attributes(place, zarr_format, {}, entries, durable=True)
 
 
+def abandon_jobs(place: Place) -> None:
+    """No job goes on from its records, but the target still counts as unfinished."""
+    node = find_node(place, ZARR_FORMATS)
+    if node and _stored_entries(place):
+        Journal(place, node.zarr_format, "abandoned", 0, 1).begin(continues=False)
+
+
 class Journal:
     def __init__(self, place: Place, zarr_format: Format, job: str, rank: int, world_size: int) -> None:
         self._place, self._format, self._rank, self._world_size = place, zarr_format, rank, world_size

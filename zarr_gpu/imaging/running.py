@@ -12,7 +12,7 @@ from zarr_gpu.engine.blocks.sources import Source, StoredSource
 from zarr_gpu.engine.blocks.tiling import shape_of
 from zarr_gpu.imaging.cluster import stream_on_cluster
 from zarr_gpu.imaging.fingerprint import fingerprint
-from zarr_gpu.imaging.journal import Journal
+from zarr_gpu.imaging.journal import Journal, abandon_jobs
 from zarr_gpu.imaging.progress import Report, reporting
 from zarr_gpu.imaging.targets import Destination
 
@@ -28,6 +28,7 @@ class Run:
     client: Any = None
     rank: int = 0
     world_size: int = 1
+    restarts: bool = False  # records its progress for `resume`, but builds on no earlier run
 
     def __post_init__(self) -> None:
         counts = {"rank": self.rank, "world_size": self.world_size, "memory_bytes": self.memory_bytes or 0}
@@ -54,6 +55,8 @@ class Run:
         """`recipe` is whatever else decides the values."""
         self._check(jobs, destination)
         journal = self._journal(jobs, destination, sources, recipe)
+        if self.restarts:
+            abandon_jobs(destination.place)
         is_own, written = destination.prepare(journal, shared=self.world_size > 1), _Tally(jobs)
         if journal is not None:
             journal.begin(continues=bool(self.resume))

@@ -17,8 +17,8 @@ from zarr_gpu.errors import MetadataError, NodeExistsError
 from zarr_gpu.hierarchy.creation import format_for
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.imaging.copying import copy
-from zarr_gpu.imaging.journal import Journal
+from zarr_gpu.imaging.copying import run_copy
+from zarr_gpu.imaging.running import Run
 from zarr_gpu.metadata.model import Format
 
 _COMPRESSOR = re.compile(r"(zstd|gzip|blosc-(?:lz4|lz4hc|zstd))(?::(-?[0-9]{1,6}))?")
@@ -81,16 +81,14 @@ def _layout(arguments: argparse.Namespace, is_array: bool, zarr_format: Format) 
     return layout | {"zarr_format": zarr_format}
 
 
-def _record_anew(target: Place, overwrite: bool) -> bool:
-    """The `resume` of a first run: it records its progress, but must not build on an earlier run's."""
+def _can_record(target: Place, overwrite: bool) -> bool:
+    """Whether a first run will create the target, and so can record its progress there."""
     try:
         node = find_node(target, ZARR_FORMATS)
     except MetadataError:  # a damaged target can be overwritten, but not asked for its records
         return False
-    if node and is_unfinished(node):
-        if not overwrite:
-            raise NodeExistsError(f"{target.name} is unfinished; --resume goes on, and --overwrite starts anew")
-        Journal(target, node.zarr_format, "abandoned", 0, 1).begin(continues=False)
+    if node and is_unfinished(node) and not overwrite:
+        raise NodeExistsError(f"{target.name} is unfinished; --resume goes on, and --overwrite starts anew")
     return node is None or overwrite
 
 
@@ -99,11 +97,11 @@ def run(arguments: argparse.Namespace) -> int:
     source = open_node(origin.store, path=origin.path, device=arguments.device)
     target = Place(open_location(arguments.target, arguments.target_option, writable=True), "")
     layout = _layout(arguments, isinstance(source, Array), format_for(target, arguments.zarr_format))
-    manner = {name: getattr(arguments, name) for name in ("overwrite", "resume", "rank", "world_size")}
-    if arguments.world_size == 1 and not arguments.resume:
-        manner["resume"] = _record_anew(target, arguments.overwrite)
+    restarts = arguments.world_size == 1 and not arguments.resume and _can_record(target, arguments.overwrite)
+    manner = {"resume": arguments.resume or restarts, "rank": arguments.rank, "world_size": arguments.world_size}
     with output.progress("copy") as advance:
-        copy(source, target.store, progress=advance, **manner, **layout)
+        job = Run("copy", advance, restarts=restarts, **manner)
+        run_copy(job, source, target.store, None, arguments.overwrite, None, layout)
     share = f"share {arguments.rank} of " if arguments.world_size > 1 else ""
     document = {"source": origin.name, "target": target.name}
     output.show(arguments.json, document, [f"Copied {share}{origin.name} to {target.name}"])
