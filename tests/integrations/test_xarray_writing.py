@@ -1,4 +1,6 @@
 import shutil
+import traceback
+from contextlib import suppress
 
 import dask.array
 import numpy as np
@@ -203,12 +205,26 @@ def test_an_append_that_is_killed_at_any_step_is_whole_or_absent(tmp_path, monke
         found = xr.open_dataset(state, engine="zarr_gpu", device="cpu", consolidated=False)
         lengths.add(found.sizes["time"])
         xr.testing.assert_identical(found, both.isel(time=slice(found.sizes["time"])))
+        xr.testing.assert_identical(ours(state, device="cpu", consolidated=True), found)
+        with suppress(ValueError):  # unequal lengths
+            assert theirs(state, consolidated=True).sizes == found.sizes
+        refused = shutil.copytree(state, tmp_path / f"refused{state.name}")
+        with pytest.raises(ValueError, match="lacks rain"):
+            zg.to_zarr(second.drop_vars("rain"), refused, append_dim="time", durable=False)
+        xr.testing.assert_identical(theirs(refused, consolidated=True), found)
         seen = zg.open_array(state / "rain", device="cpu")[...]
         np.testing.assert_array_equal(seen, both.rain[: len(seen)])
         rest = both.isel(time=slice(found.sizes["time"], None))
         zg.to_zarr(rest, state, append_dim="time", durable=False)
         xr.testing.assert_identical(theirs(state), both)
     assert lengths == {6, 12}
+
+
+def test_an_existing_dataset_is_refused_with_advice_that_works(tmp_path):
+    zg.to_zarr(xr.Dataset(), tmp_path)
+    with pytest.raises(zg.NodeExistsError, match='mode="w" replaces it') as caught:
+        zg.to_zarr(xr.Dataset(), tmp_path)
+    assert "overwrite" not in "".join(traceback.format_exception(caught.value, limit=0))
 
 
 def test_more_variables_do_not_rewrite_the_consolidated_metadata_more_often(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from xarray.backends import AbstractDataStore, StoreBackendEntrypoint
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.group import Group
-from zarr_gpu.integrations.xarray.growing import APPENDING_KEY, half_grown, with_shape
+from zarr_gpu.integrations.xarray.growing import APPENDING_KEY, settled_arrays
 from zarr_gpu.integrations.xarray.placing import placed
 from zarr_gpu.integrations.xarray.variables import stored_variable, without_netcdf
 
@@ -34,8 +34,7 @@ def dataset_of(
 ) -> xr.Dataset:
     """Lazy, and without indexes: xarray adds those after an engine has returned."""
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-    arrays, variables = dict(group.arrays()), {}
-    arrays |= {name: with_shape(arrays[name], shape) for name, shape in half_grown(group, arrays).items()}
+    arrays, variables = settled_arrays(group), {}
     attributes = {name: value for name, value in group.metadata.attributes.items() if name != APPENDING_KEY}
     for name, array in arrays.items():
         # A dropped variable still counts, as its bounds take their units from it.

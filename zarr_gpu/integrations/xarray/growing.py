@@ -21,12 +21,21 @@ from zarr_gpu.tables import Shape
 APPENDING_KEY = "zarr_gpu_appending"
 
 
-def with_shape(array: Array, shape: Shape) -> Array:
+def _with_shape(array: Array, shape: Shape) -> Array:
     """A handle only: the store does not change."""
     return Array(resizing.reshaped(array._stored, shape))
 
 
-def half_grown(group: Group, arrays: Mapping[str, Array]) -> dict[str, Shape]:
+def settled_arrays(group: Group) -> dict[str, Array]:
+    """As they were before an append that is unfinished, or else as they are."""
+    arrays = dict(group.arrays())
+    if APPENDING_KEY in group.metadata.attributes:  # consolidated metadata may not know that the last one has grown
+        stored = Group(group._place, group.metadata, group.config)
+        arrays = {name: stored.get_array(name) for name in arrays}
+    return arrays | {name: _with_shape(arrays[name], shape) for name, shape in _half_grown(group, arrays).items()}
+
+
+def _half_grown(group: Group, arrays: Mapping[str, Array]) -> dict[str, Shape]:
     """The old shapes of those arrays that an append has lengthened, if it has not lengthened them all."""
     mark: Any = group.metadata.attributes.get(APPENDING_KEY)
     if not (isinstance(mark, dict) and type(length := mark.get("length")) is int and length >= 0):
@@ -48,8 +57,10 @@ def cut_back(group: Group) -> None:
     """Undoes an append that was killed."""
     if APPENDING_KEY in group.attrs:
         arrays = dict(group.arrays())
-        with refreshing_once(group.config.durable):
-            for name, shape in half_grown(group, arrays).items():
+        with refreshing_once(group.config.durable) as refresh:
+            for array in arrays.values():  # the kill may have come before a refresh
+                refresh.add(array._place, members_too=False)
+            for name, shape in _half_grown(group, arrays).items():
                 arrays[name].resize(shape)
         del group.attrs[APPENDING_KEY]
 
@@ -61,7 +72,7 @@ def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length:
     def show(chosen: list[_Growth]) -> None:
         if chosen:
             group.attrs[APPENDING_KEY] = {"dim": dim, "length": length}
-        # Consolidated metadata is rewritten twice, and has the old dataset until the last array has grown.
+        # Consolidated metadata is rewritten twice, so that it never shows the whole old dataset beside the new one.
         for some in (chosen[:-1], chosen[-1:]):
             with refreshing_once(group.config.durable):
                 for growth in some:
@@ -83,7 +94,7 @@ def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length:
 class _Growth:
     def __init__(self, array: Array, values: xr.Variable, axis: int) -> None:
         self._array, self.values, self._axis, length = array, values, axis, array.shape[axis]
-        self.longer = with_shape(array, _along(array.shape, axis, length + values.shape[axis]))
+        self.longer = _with_shape(array, _along(array.shape, axis, length + values.shape[axis]))
         self.region = (*[slice(None)] * axis, slice(length, None))
         # Icechunk takes no chunk outside the shape, and a rectilinear grid has none there.
         self.must_precede_values = array.store.hides_outside_shape or self.longer.metadata.grid != array.metadata.grid

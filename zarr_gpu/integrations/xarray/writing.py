@@ -59,8 +59,8 @@ def to_zarr(
             return target
         target = _create(dataset, place, mode == "w", encoding or {}, format_for(place, zarr_format), options)
     except NodeExistsError as error:
-        error.add_note('to_zarr replaces a dataset with mode="w", and adds to one with append_dim')
-        raise
+        advice = 'mode="w" replaces it, and append_dim adds to it'
+        raise NodeExistsError(str(error).replace("overwrite=True replaces it", advice)) from None
     except (TypeError, ValueError) as error:
         error.add_note(f"while writing a dataset to {place.name}")
         raise
