@@ -129,6 +129,36 @@ def test_overwriting_waits_for_the_write_of_another_process(tmp_path, replaced, 
     assert [path.name for path in (tmp_path / replaced).iterdir()] == ["zarr.json"]
 
 
+DELETER = """
+import sys
+import zarr_gpu as zg
+
+class Waiting(zg.LocalStore):
+    def delete_tree(self, prefix, durable=True):
+        super().delete_tree(prefix, durable)
+        print(flush=True)
+        sys.stdin.readline()
+
+zg.create_array(Waiting(sys.argv[1]), sys.argv[2], shape=3, dtype="int8", overwrite=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the locks")
+@pytest.mark.parametrize("path", ["g/a", "g"])
+def test_overwriting_keeps_its_turn_while_the_folder_is_gone(tmp_path, path):
+    zg.create_array(tmp_path, "g/a", **OLD)
+    command = [sys.executable, "-c", DELETER, tmp_path, path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ThreadPoolExecutor(1) as pool, subprocess.Popen(command, cwd=CHECKOUT, **pipes) as deleter:
+        deleter.stdout.readline()
+        assert not (tmp_path / path).exists()
+        wait([new := pool.submit(zg.create_array, tmp_path, path, **NEW)], HEAD_START)
+        assert not new.done()
+        deleter.stdin.close()
+    assert deleter.returncode == 0
+    assert zarr.open_array(tmp_path / path).dtype == new.result().dtype
+
+
 @pytest.mark.parametrize("key", [slice(None), 5, slice(None, 2, -1), [0, 5], np.arange(8) == 6], ids=str)
 def test_a_write_beyond_the_end_of_an_array_that_has_shrunk_is_refused(tmp_path, key):
     stale = zg.create_array(tmp_path, **OLD)

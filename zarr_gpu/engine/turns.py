@@ -7,6 +7,7 @@ mark before it looks for the other's, so they cannot miss each other. Turns must
 import itertools
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,7 +27,15 @@ class _Turn:
         store = store.uncached
         name = f"{store.name}/{path}" if path else store.name
         self.prefix, self.mark = f"{name}/", mark
-        self._folders = list(map(FolderMarks, with_groups_around(name))) if isinstance(store, LocalStore) else []
+        self._folders: list[FolderMarks] = []
+        # For the node and each group around it: the folders that bear its marks, and where in them.
+        self._places: list[list[tuple[FolderMarks, int]]] = []
+        if isinstance(store, LocalStore):
+            line = [name.rsplit("/", up)[0] for up in range(path.count("/") + bool(path))]
+            line += with_groups_around(store.name)
+            self._folders = list(map(FolderMarks, [*line, os.path.dirname(line[-1])]))
+            pairs = zip(line, itertools.pairwise(self._folders), strict=True)
+            self._places = [[(own, 0), (parent, _place_in_parent(folder))] for folder, (own, parent) in pairs]
 
     def open(self) -> None:
         for folder in self._folders:
@@ -34,8 +43,9 @@ class _Turn:
 
     def show(self) -> None:
         _shown().add(self)
-        for height, folder in enumerate(self._folders):
-            folder.set(_CHANGING if height else self.mark)
+        for height, places in enumerate(self._places):
+            for folder, start in places:
+                folder.set(start + (_CHANGING if height else self.mark))
 
     def close(self) -> None:
         _shown().discard(self)
@@ -48,15 +58,23 @@ class _Turn:
     def meets_deletion(self) -> bool:
         """Of this node, or of a group around it."""
         here = any(other.mark == _DELETING and self.prefix.startswith(other.prefix) for other in self._others())
-        return here or any(folder.is_set_by_another(_DELETING) for folder in self._folders)
+        return here or self._is_marked(_DELETING, len(self._places))
 
     def meets_change(self) -> bool:
         """Of this node, or of anything in it."""
         here = any(other.prefix.startswith(self.prefix) for other in self._others())
-        return here or any(folder.is_set_by_another(_CHANGING) for folder in self._folders[:1])
+        return here or self._is_marked(_CHANGING, 1)
+
+    def _is_marked(self, mark: int, heights: int) -> bool:
+        return any(folder.is_set_by_another(start + mark) for each in self._places[:heights] for folder, start in each)
 
 
 _shown = PerProcess(set[_Turn])
+
+
+def _place_in_parent(folder: str) -> int:
+    """Marks there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links."""
+    return 2 * (1 + zlib.crc32(os.fsencode(os.path.basename(folder))))
 
 
 def with_groups_around(folder: str) -> list[str]:
