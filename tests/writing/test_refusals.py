@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zarr
 
 import zarr_gpu as zg
 
@@ -36,6 +37,33 @@ def test_a_value_after_a_nan_fill_is_not_lost_in_a_running_sum():
         array[1] = 1
     array[:] = range(6)  # the padding comes last
     assert array[...].tolist() == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("first", "fill"),
+    [
+        ({"id": "fixedscaleoffset", "dtype": "<f8", "scale": 2, "offset": 1000}, 0),
+        ({"id": "quantize", "dtype": "<f8", "digits": 1}, -9999.1),
+        ({"id": "bitround", "keepbits": 20}, 1e20),
+    ],
+    ids=str,
+)
+def test_padding_need_not_fit_after_an_earlier_filter_has_changed_it(tmp_path, first, fill):
+    filters = [first, {"id": "astype", "decode_dtype": "<f8", "encode_dtype": "<u2"}]
+    values = 1000 + np.arange(25.0).reshape(5, 5)
+    array = zg.create_array(tmp_path, data=values, chunks=(3, 3), fill_value=fill, filters=filters, zarr_format=2)
+    with pytest.raises(ValueError, match="cannot store"):
+        array[4, 4] = 1e6
+    assert zarr.open_array(tmp_path)[...].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["<f4", "<f8"])
+def test_values_are_not_lost_in_a_running_sum_after_a_huge_fill(dtype):
+    values = np.linspace(270, 300, 25, dtype=dtype).reshape(5, 5)
+    keywords = {"data": values, "chunks": (3, 3), "filters": [{"id": "delta", "dtype": dtype}], "zarr_format": 2}
+    with pytest.raises(ValueError, match="the fill value counts too"):
+        zg.create_array(None, fill_value=1e20, **keywords)
+    np.testing.assert_allclose(zg.create_array(None, fill_value=-9999, **keywords)[...], values, atol=0.01)
 
 
 def test_every_kind_of_byte_string_is_taken():

@@ -96,6 +96,7 @@ class Source:
     format: Literal[2, 3, "n5"]
     serialized: bool = False  # whether an array-to-bytes codec came before
     later: Sequence[CodecSpec] = ()  # the codecs after this one
+    padding: Values | None = None  # what the earlier codecs' arithmetic makes of the array's fill, if not `fill`
 
 
 class Codec(ABC):
@@ -172,6 +173,10 @@ class Codec(ABC):
     def encoded_fill(self, fill: Values) -> Values:
         """The fill value that later codecs see."""
         return fill
+
+    def encoded_padding(self, padding: Values) -> Values:
+        """What becomes of the items that pad an edge chunk."""
+        return self.encoded_fill(padding)
 
     @property
     def may_refuse_values(self) -> bool:

@@ -32,6 +32,9 @@ class BitRound(ElementCodec):
         round_bits = self._round_floats if items.is_float(self._part) else self._round_integers
         return round_bits(bits).astype(stored, copy=False)
 
+    def encoded_padding(self, padding: Values) -> Values:
+        return self.encode(padding.astype(self.dtype)).view(self.dtype).reshape(())
+
     def _round_floats(self, bits: Values) -> Values:
         native = self._part.newbyteorder("=")
         dropped = items.float_info(native).nmant - self._keep

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -173,9 +174,7 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
     if source.format == 2 and Raw.has_unused_bits(stored_dtype):
         specs = [CodecSpec("bytes"), *specs]
     for position, spec in enumerate(specs):
-        codec = bind_codec(
-            spec, Source(source.form, source.fill, source.format, source.serialized, specs[position + 1 :])
-        )
+        codec = bind_codec(spec, replace(source, later=specs[position + 1 :]))
         if source.format == 3:
             _check_place(codec, source, spec)
         if isinstance(codec, Transpose) and not stages:
@@ -195,8 +194,12 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
 def source_after(codec: Codec, source: Source) -> Source:
     with naming(f"codec {codec.name!r}"):
         fill = codec.encoded_fill(source.fill)
+    padding = None
+    if source.padding is not None or codec.kind == "array":
+        with suppress(Exception):  # reading does not depend on it, and a write says what is wrong
+            padding = codec.encoded_padding(source.fill if source.padding is None else source.padding)
     serialized = source.serialized or codec.kind == "serializer"
-    return Source(_form_after(codec, source.form), fill, source.format, serialized, source.later)
+    return Source(_form_after(codec, source.form), fill, source.format, serialized, source.later, padding)
 
 
 def _check_place(codec: Codec, source: Source, spec: CodecSpec) -> None:

@@ -25,8 +25,9 @@ class Filter(ElementCodec):
     def _bind(self, codec: Any, source: Source, *arguments: Any) -> None:
         if self.dtype.hasobject != source.form.dtype.hasobject:
             raise MetadataError(f"cannot read {source.form.dtype} as {self.dtype}")
-        is_comparable = source.fill.dtype.kind in NUMBERS or source.fill.dtype.kind == self.dtype.kind
-        self._fill = source.fill if is_comparable else np.zeros((), self.dtype)
+        padding = source.fill if source.padding is None else source.padding
+        is_comparable = padding.dtype.kind in NUMBERS or padding.dtype.kind == self.dtype.kind
+        self._fill = padding if is_comparable else np.zeros((), self.dtype)
         try:
             self._codec = codec(*arguments)
         except (TypeError, ValueError) as error:
@@ -47,6 +48,12 @@ class Filter(ElementCodec):
             return np.zeros((), self.encoded_dtype)
         with np.errstate(all="ignore"):
             return fill.astype(self.encoded_dtype)
+
+    def encoded_padding(self, padding: Values) -> Values:
+        if not self.is_itemwise or not {padding.dtype.kind, self.dtype.kind} <= set("iuf"):
+            return self.encoded_fill(padding)
+        with np.errstate(all="ignore"):
+            return self._encode(padding.astype(self.dtype).reshape(1))[0].reshape(())
 
     def encode(self, values: Values) -> Values:
         values = values.ravel().astype(self.dtype) if self.dtype.hasobject else as_bytes(values).view(self.dtype)
@@ -109,12 +116,17 @@ class Delta(Filter):
             if self.encoded_dtype.kind not in "fc":
                 differences = np.diff(values.real, prepend=values.real.dtype.type(0))
                 return encoded, np.logical_or.accumulate(encoded != np.trunc(differences))
-            return encoded, _became_infinite(values, self._codec.decode(encoded))
+            return encoded, self._drowned(values, self._codec.decode(encoded))
         return encoded, _differ(self._codec.decode(encoded), values) if self.may_refuse_values else None
+
+    def _drowned(self, values: Values, sums: Values) -> Flags:
+        """Rounding is allowed, but a huge fill value leaves no digit of the values that follow it."""
+        is_data = np.isfinite(values) & ~self._is_padding(values)
+        return is_data & ~(np.abs(sums - values) <= np.abs(values).max(initial=0, where=is_data) / 2)
 
     def _circumstance(self) -> str:
         if self.dtype.kind in "fc" and self.encoded_dtype.kind in "fc":
-            return "after a value or a difference in its chunk that is not finite; the fill value counts too"
+            return "after a value or a difference in its chunk that is huge or not finite; the fill value counts too"
         return super()._circumstance()
 
 
