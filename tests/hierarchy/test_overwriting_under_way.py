@@ -159,6 +159,17 @@ def test_overwriting_keeps_its_turn_while_the_folder_is_gone(tmp_path, path):
     assert zarr.open_array(tmp_path / path).dtype == new.result().dtype
 
 
+@pytest.mark.parametrize("target", [".", ".."])
+def test_deleting_a_link_to_a_group_around_it_does_not_wait_for_itself(tmp_path, target):
+    zg.create_array(tmp_path, "g/a", data=np.ones(8), **OLD)
+    (tmp_path / "g/latest").symlink_to(target)
+    group = zg.open_group(tmp_path / "g", mode="r+")
+    (deleter := threading.Thread(target=group.__delitem__, args=["latest"], daemon=True)).start()
+    deleter.join(60)
+    assert sorted(path.name for path in (tmp_path / "g").iterdir()) == ["a", "zarr.json"]
+    assert group["a"][:].tolist() == [1] * 8
+
+
 @pytest.mark.parametrize("key", [slice(None), 5, slice(None, 2, -1), [0, 5], np.arange(8) == 6], ids=str)
 def test_a_write_beyond_the_end_of_an_array_that_has_shrunk_is_refused(tmp_path, key):
     stale = zg.create_array(tmp_path, **OLD)

@@ -36,6 +36,8 @@ class _Turn:
             self._folders = list(map(FolderMarks, [*line, os.path.dirname(line[-1])]))
             pairs = zip(line, itertools.pairwise(self._folders), strict=True)
             self._places = [[(own, 0), (parent, _place_in_parent(folder))] for folder, (own, parent) in pairs]
+            if mark == _DELETING and name.startswith(f"{os.path.realpath(name)}/"):
+                del self._places[0][0]  # a link to a group around it, where it would wait for its own mark
 
     def open(self) -> None:
         for folder in self._folders:
