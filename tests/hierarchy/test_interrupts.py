@@ -1,6 +1,7 @@
 """Ctrl-C leaves no lock behind, though a notebook keeps its traceback."""
 
 import gc
+import inspect
 import itertools
 import os
 import sys
@@ -27,6 +28,8 @@ def interrupted(step, change, *arguments):
     steps = itertools.count()
 
     def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR and sys.exception():
+            return  # `throw` handles no signal, and in Python 3.11 an error from here would skip the `finally`
         is_step = event in ("call", "c_return") and os.path.basename(frame.f_code.co_filename) in LOCKING_FILES
         if is_step and next(steps) == step:
             raise KeyboardInterrupt
