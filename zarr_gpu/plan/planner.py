@@ -52,7 +52,8 @@ def _plan_small_box(strands: list[Strand], shape: Shape, grid: ChunkGrid) -> Pla
     for (_, axes, line), size in zip(strands, shape, strict=True):
         if line is None or line.step <= 0:
             return None
-        (axis,), own, done = axes, [], 0
+        own: list[Shape] = []
+        (axis,), done = axes, 0
         length = grid.largest_shape[axis]
         while done < size and total * len(own) <= FEW_CHUNKS:
             chunk, start = divmod(line.start + done * line.step, length)
