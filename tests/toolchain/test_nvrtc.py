@@ -18,8 +18,8 @@ from zarr_gpu.engine.device_gather import kernel_for
 from zarr_gpu.engine.write import casts
 from zarr_gpu.imaging.ome import downsample
 from zarr_gpu.integrations.xarray import unpacking
-from zarr_gpu.loader.cast import as_dtype
 from zarr_gpu.loader.moving import spread_kernel
+from zarr_gpu.metadata.dtypes import numpy_dtype
 
 ARCHITECTURES = ("sm_75", "sm_90")
 
@@ -36,7 +36,7 @@ def all_programs():
     for pair in ("f4:u1", "f8:f2", "c8:i8"):
         casts.kernel_for(*map(number_code, pair.split(":")))
     for name in ("bool", "int16", "float16", "bfloat16", "float32", "complex128"):
-        spread_kernel(as_dtype(name))
+        spread_kernel(numpy_dtype(name))
     for name in ("uint8", "uint16", "int64", "float16", "float32", "float64"):
         downsample.kernel_for(name, False)
     downsample.kernel_for("uint32", True)
