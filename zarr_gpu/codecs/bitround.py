@@ -40,7 +40,7 @@ class BitRound(ElementCodec):
         dropped = items.float_info(native).nmant - self._keep
         if dropped <= 0:
             return bits
-        rounded = _round(bits, np.array([dropped], bits.dtype))  # NumPy 2.1 cannot shift uint64 scalars
+        rounded = _round(bits, bits.dtype.type(dropped))
         # Rounding could turn a NaN into infinity or zero, and the largest numbers, which mark gaps, into infinity.
         before, after = bits.view(native), rounded.view(native)
         odd = np.flatnonzero(~(np.isfinite(before) & np.isfinite(after)))
