@@ -89,8 +89,16 @@ class Chain:
             rows = scratch
             for data, row in zip(batch.chunks(), rows, strict=True):
                 self.decode_into(data, shape, row)
-        chunks = rows.view(self.stored_dtype).reshape(len(rows), *forms[0].array_shape)
+        return self.stacked(rows.view(self.stored_dtype), shape)
+
+    def stacked(self, flat: Values, shape: Shape) -> Values:
+        """`flat` has a row of items for each chunk, in the order in which they decode. A view of it in array axes."""
+        chunks = flat.reshape(len(flat), *permute(shape, self.axes))
         return chunks.transpose(0, *(axis + 1 for axis in self._to_array_axes))
+
+    def in_memory_axes(self, chunks: Values) -> Values:
+        """For chunks along a first axis: a view with each one's axes from slowest to fastest."""
+        return chunks.transpose(0, *(axis + 1 for axis in self.axes))
 
     def _decode_together(self, batch: Batch | None, forms: Sequence[Form], out: Bytes) -> Bytes | None:
         position = len(self.stages)
@@ -142,7 +150,7 @@ class Chain:
         The bytes may be a view of `chunks`.
         """
         forms = self.forms(chunks.shape[1:])
-        batch = Batch.split(self._as_stored(chunks.transpose(0, *(axis + 1 for axis in self.axes))), len(chunks))
+        batch = Batch.split(self._as_stored(self.in_memory_axes(chunks)), len(chunks))
         for stage, (form, encoded) in zip(self.stages, pairwise(forms), strict=True):
             batch = stage.encode_many(batch, form)
             _check_growth(stage, int(batch.sizes.max()), encoded)

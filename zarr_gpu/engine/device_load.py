@@ -120,7 +120,7 @@ class _PinnedSink(Sink):
 
     def take_many(self, rows: Table, chunks: Values) -> None:
         self._statuses[rows - self._begin] = SOUND
-        decoded = chunks.transpose(0, *(axis + 1 for axis in self._chain.axes)).reshape(len(rows), -1).view(np.uint8)
+        decoded = self._chain.in_memory_axes(chunks).reshape(len(rows), -1).view(np.uint8)
         sliding_window_view(self._pinned, decoded.shape[1], writeable=True)[self._starts[rows - self._begin]] = decoded
 
     def absent(self, rows: Table) -> None:

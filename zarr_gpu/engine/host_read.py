@@ -94,8 +94,8 @@ class _Chunks(NamedTuple):
 
 def _group_size(job: Job) -> int:
     """How many of the job's chunks are decoded together."""
-    are_alike = job.stored.layout.grid.is_regular and not job.stored.metadata.dtype.hasobject
-    return GROUP_BYTES // job.largest_bytes() if are_alike and job.largest_bytes() <= SMALL_CHUNK_BYTES else 1
+    is_grouped = job.stored.can_stack_chunks and job.largest_bytes() <= SMALL_CHUNK_BYTES
+    return GROUP_BYTES // job.largest_bytes() if is_grouped else 1
 
 
 def _decode(located: Located, chunks: _Chunks, sink: Sink, scratch: Bytes) -> None:

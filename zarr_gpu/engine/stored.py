@@ -36,6 +36,11 @@ class StoredArray:
     def prefix(self) -> str:
         return f"{self.path}/" if self.path else ""
 
+    @property
+    def can_stack_chunks(self) -> bool:
+        """They have one shape and items of a fixed size, so many can be handled as one array."""
+        return self.layout.grid.is_regular and not self.metadata.dtype.hasobject
+
     def keys(self, objects: Table) -> list[str]:
         """The keys of rows of coordinates in `metadata.grid`."""
         return self.metadata.key_encoding.keys(self.prefix, objects)

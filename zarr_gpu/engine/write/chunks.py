@@ -28,12 +28,6 @@ def keeps_empty_chunks(stored: StoredArray) -> bool:
     return stored.options.write_empty_chunks or has_null_fill(stored)
 
 
-def stacked(flat: Values, shape: Shape, memory_axes: Shape) -> Values:
-    """`flat`, which has a row for each chunk, in array axes, of which `memory_axes` go from slowest to fastest."""
-    inverse = (1 + memory_axes.index(axis) for axis in range(len(shape)))
-    return flat.reshape(len(flat), *(shape[axis] for axis in memory_axes)).transpose(0, *inverse)
-
-
 class ChunkEditor:
     """Each thread has one stack at a time, whose memory is used again for its next."""
 
@@ -50,7 +44,7 @@ class ChunkEditor:
         stack: Values | None = getattr(self._local, "stack", None)
         if stack is None or stack.shape[1:] != shape or len(stack) < count:
             flat = np.empty((count, math.prod(shape)), self._fill.dtype)
-            stack = self._local.stack = stacked(flat, shape, self._chain.axes)
+            stack = self._local.stack = self._chain.stacked(flat, shape)
         return stack[:count]
 
     def opened(self, old: OldChunks, shape: Shape, coordinates: Table) -> Values:

@@ -52,8 +52,7 @@ class Job:
 
     def stack_rows(self, most_bytes: int = STACK_BYTES) -> int:
         """How many chunks may share a stack."""
-        can_stack = self.stored.layout.grid.is_regular and not self.stored.metadata.dtype.hasobject
-        return max(1, min(most_bytes, STACK_BYTES) // self.chunk_bytes.item(0)) if can_stack else 1
+        return max(1, min(most_bytes, STACK_BYTES) // self.chunk_bytes.item(0)) if self.stored.can_stack_chunks else 1
 
     def shape_of(self, row: int) -> Shape:
         return tuple(self.shapes[row].tolist())

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.engine.host_gather import PieceCopier
 from zarr_gpu.engine.target import castable
-from zarr_gpu.engine.write.chunks import ChunkEditor, stacked
+from zarr_gpu.engine.write.chunks import ChunkEditor
 from zarr_gpu.engine.write.encoded import Encoded
 from zarr_gpu.engine.write.job import Job
 from zarr_gpu.limits import KiB
@@ -74,13 +74,13 @@ class ValuePainter(Painter):
         job, first = self._job, rows.item(0)
         if not self._may_hold_chunks or job.chunk_bytes[first] * len(rows) < _IN_PLACE_BYTES:
             return None
-        shape, axes = job.shape_of(first), job.stored.layout.chain.axes
-        if job.needs_fill[rows].any() or (place := self._copier.place_of(first, shape, axes)) is None:
+        shape, chain = job.shape_of(first), job.stored.layout.chain
+        if job.needs_fill[rows].any() or (place := self._copier.place_of(first, shape, chain.axes)) is None:
             return None
         if len(rows) > 1 and (np.diff(job.plan.target[rows] @ self._values.strides) != len(place)).any():
             return None
         memory = as_strided(place, (len(rows), len(place)), (len(place), 1), writeable=False)
-        return stacked(memory.view(self._values.dtype), shape, axes)
+        return chain.stacked(memory.view(self._values.dtype), shape)
 
 
 class FieldPainter(Painter):
@@ -121,7 +121,7 @@ class ImagePainter(Painter):
         if len(images) == 1:
             return images[0]
         flat = np.empty((len(images), images[0].size), images[0].dtype)
-        return np.concatenate(images, out=stacked(flat, images[0].shape[1:], self._job.stored.layout.chain.axes))
+        return np.concatenate(images, out=self._job.stored.layout.chain.stacked(flat, images[0].shape[1:]))
 
     def lasting(self, rows: Table) -> Painter:
         return ImagePainter(self._job, {row: self._images[row].copy("K") for row in rows.tolist()})

@@ -14,7 +14,7 @@ from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.device_gather import scatter
 from zarr_gpu.engine.waves import Costs
-from zarr_gpu.engine.write.chunks import keeps_empty_chunks, stacked
+from zarr_gpu.engine.write.chunks import keeps_empty_chunks
 from zarr_gpu.engine.write.device_fill import differ_from_fill, fill_chunks
 from zarr_gpu.engine.write.encoded import NOT_STORED, Encoded
 from zarr_gpu.engine.write.job import Job
@@ -133,4 +133,4 @@ class WaveMaker:
         return ImagePainter(self.job, images)
 
     def _stack_in(self, memory: Bytes, row: int, dtype: np.dtype[Any]) -> Values:
-        return stacked(memory.view(dtype), self.job.shape_of(row), self.job.stored.layout.chain.axes)
+        return self.job.stored.layout.chain.stacked(memory.view(dtype), self.job.shape_of(row))
