@@ -70,7 +70,7 @@ def _in_cache(part: Part) -> Fetched:
 
 def _directly(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
     """Offsets are device addresses."""
-    buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(_room_bytes, parts)]
+    buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(Part.room_bytes, parts)]
     work.wait()  # the store's transfers are not ordered with the stream
     answers = _fetch(parts, cast(list[Bytes], buffers), turn)
     return [each._replace(offset=buffer.address + each.offset) for buffer, each in zip(buffers, answers, strict=True)]
@@ -78,7 +78,7 @@ def _directly(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetche
 
 def _through_pinned(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
     """Offsets are device addresses."""
-    bounds = [0, *accumulate(map(_room_bytes, parts))]
+    bounds = [0, *accumulate(map(Part.room_bytes, parts))]
     address, pinned = work.allocate(bounds[-1]), work.pinned(bounds[-1])
     answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)], turn), []
     for start, (status, offset, size) in zip(bounds, answers, strict=False):
@@ -86,10 +86,6 @@ def _through_pinned(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[
         work.copy_in(address + start, pinned[start : start + used_bytes])
         tables.append(Fetched(status, address + start + offset, size))
     return tables
-
-
-def _room_bytes(part: Part) -> int:
-    return int(part.located.room_bytes[part.rows].sum())
 
 
 def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes], turn: Turn) -> list[Fetched]:

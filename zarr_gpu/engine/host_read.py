@@ -57,9 +57,10 @@ def _read_batch(
     room_bytes = part.first_room_bytes() if room_bytes is None else room_bytes
     cores = min(cores, count)
     group = min(_group_size(located.job), -(-count // cores))
-    core_bytes = located.job.largest_bytes(part.rows) * (group if group >= LEAST_GROUP_CHUNKS else 1) * bool(room_bytes)
-    with host_scratch(cores * core_bytes + room_bytes) as memory:
-        scratch = memory[: cores * core_bytes].reshape(cores, core_bytes)
+    group = group if room_bytes and group >= LEAST_GROUP_CHUNKS else 1
+    chunk_bytes = located.job.largest_bytes(part.rows) if room_bytes else 0
+    with host_scratch(cores * group * chunk_bytes + room_bytes) as memory:
+        scratch = memory[: cores * group * chunk_bytes].reshape(cores, group, chunk_bytes)
         buffer = memory[scratch.size :] if room_bytes else memory[:0]
         fetched = fetch_part(part, buffer)
         if isinstance(located.within, Entries):
@@ -99,16 +100,17 @@ def _group_size(job: Job) -> int:
 
 
 def _decode(located: Located, chunks: _Chunks, sink: Sink, scratch: Bytes) -> None:
-    if min(len(chunks.rows), _group_size(located.job)) < LEAST_GROUP_CHUNKS or not len(scratch):
-        _decode_each(located, chunks, sink, scratch)
+    """`scratch` has a row for each chunk of a group."""
+    if min(len(chunks.rows), len(scratch)) < LEAST_GROUP_CHUNKS:
+        _decode_each(located, chunks, sink, scratch[0])
         return
-    layout, matrix = located.job.stored.layout, scratch.reshape(-1, located.job.largest_bytes())
-    for begin in range(0, len(chunks.rows), len(matrix)):
-        rows, offsets, sizes, buffer = group = chunks.part(begin, begin + len(matrix))
+    layout = located.job.stored.layout
+    for begin in range(0, len(chunks.rows), len(scratch)):
+        rows, offsets, sizes, buffer = group = chunks.part(begin, begin + len(scratch))
         try:
-            decoded = layout.chain.decode_many(buffer, offsets, sizes, layout.grid.largest_shape, matrix[: len(rows)])
+            decoded = layout.chain.decode_many(buffer, offsets, sizes, layout.grid.largest_shape, scratch[: len(rows)])
         except CorruptChunkError:
-            _decode_each(located, group, sink, scratch)
+            _decode_each(located, group, sink, scratch[0])
         else:
             sink.take_many(rows, decoded)
 

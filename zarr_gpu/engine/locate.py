@@ -117,11 +117,14 @@ class Part(NamedTuple):
     def rows(self) -> slice:
         return slice(self.begin, self.end)
 
+    def room_bytes(self) -> int:
+        return int(self.located.room_bytes[self.rows].sum())
+
     def first_room_bytes(self) -> int:
         """The host buffer for its first fetch. A whole object that finds no room there is fetched again."""
         located = self.located
         asks_first = located.within is None and located.job.largest_bytes(self.rows) > UNASKED_BYTES
-        return 0 if asks_first else int(located.room_bytes[self.rows].sum())
+        return 0 if asks_first else self.room_bytes()
 
 
 def locate(job: Job, reader: Reader, trust: Trust, whole_shards: bool = False) -> Located:
