@@ -108,8 +108,12 @@ class FileSystemStore(ForeignStore):
             filesystem, root = self._given if self._made_in == os.getpid() else copy.deepcopy(self._given), self._path
         return filesystem, f"{root.rstrip('/')}/" if root else ""
 
+    def _ready(self) -> tuple[Any, str]:
+        """The file system and the root in it, with a failure to open reported as any other."""
+        return self.call("", partial(self._opened.get, self._open))
+
     def parent(self) -> tuple[Store, str] | None:
-        root = self.call("", partial(self._opened.get, self._open))[1]
+        root = self._ready()[1]
         above, slash, name = root.removesuffix("/").rpartition("/")
         if not slash or "://" in root:  # a bucket, or a web server
             return None
@@ -135,7 +139,7 @@ class FileSystemStore(ForeignStore):
             yield filesystem, root + key
 
     def flight(self) -> Flight:
-        filesystem, _ = self.call("", partial(self._opened.get, self._open))
+        filesystem, _ = self._ready()
         return Flight(1) if _takes_one_thread(filesystem) else super().flight()
 
     def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]:
@@ -189,5 +193,5 @@ class FileSystemStore(ForeignStore):
         return sorted(listing.keys() - folders), sorted(folders)
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        filesystem, _ = self.call("", partial(self._opened.get, self._open))
+        filesystem, _ = self._ready()
         yield from walk(partial(self._listing, finds=has_own_find(filesystem)), prefix)
