@@ -5,7 +5,8 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda import budget, startup, transfers
+from zarr_gpu.cuda.handles import OwnsHandles
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Shape, Values
@@ -29,17 +31,16 @@ class _Thread(threading.local):
 _thread, _UNCHANGED = _Thread(), nullcontext()
 
 
-class Mark:
+class Mark(OwnsHandles):
     """A point in a stream. It may be dropped on any thread, so its event is used again rather than destroyed."""
 
     def __init__(self, event: Any, idle: list[Any]) -> None:
-        self.event, self._idle = event, idle
+        self.event = event
+        # Unlike `__del__`, this holds the event, so the collector cannot destroy it along with a cycle.
+        weakref.finalize(self, idle.append, event).atexit = False
 
     def synchronize(self) -> None:
         self.event.synchronize()
-
-    def __del__(self) -> None:
-        self._idle.append(self.event)
 
 
 class Gpu:
@@ -55,6 +56,10 @@ class Gpu:
 
     def __repr__(self) -> str:
         return f"cuda:{self.number}"
+
+    def __reduce__(self) -> tuple[Callable[[int], "Gpu"], tuple[int]]:
+        """By its number, since its events belong to this process."""
+        return numbered, (self.number,)
 
     def activate(self) -> AbstractContextManager[Any]:
         """Makes this the thread's current device, and restores the earlier one afterwards.

@@ -15,6 +15,7 @@ from typing import Any
 
 from zarr_gpu.cuda.arrays import consumer_stream, import_framework
 from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.cuda.handles import OwnsHandles
 from zarr_gpu.cuda.startup import forked_after_start
 
 
@@ -25,7 +26,7 @@ def _stream_of(gpu: Gpu) -> Any:
         return gpu.xp.cuda.Stream(non_blocking=True)
 
 
-class Loan:
+class Loan(OwnsHandles):
     """All that is allocated for one batch. It has no streams until it is handed over."""
 
     def __init__(self) -> None:
@@ -37,17 +38,19 @@ class _Owner:
     """Of one allocation. It may be dropped on any thread, so the consumer's streams are left to `reclaim`."""
 
     def __init__(self, pointer: Any, loan: Loan, producer: "Producer") -> None:
-        self._pointer, self._loan, self._producer = pointer, loan, producer
         loan.addresses.add(pointer.ptr)
-
-    def __del__(self) -> None:
-        self._loan.addresses.discard(self._pointer.ptr)
-        if self._loan.streams and self._producer.is_open:
-            self._producer.returned.append((self._pointer, self._loan.streams))
-        del self._pointer  # before the producer, which frees the pool when it goes
+        # Unlike `__del__`, this holds the memory, so the collector cannot free it along with a cycle.
+        weakref.finalize(self, _give_back, [pointer], loan, producer).atexit = False
 
 
-class Producer:
+def _give_back(held: list[Any], loan: Loan, producer: "Producer") -> None:
+    pointer = held.pop()  # so that it goes before the producer, which frees the pool when it goes
+    loan.addresses.discard(pointer.ptr)
+    if loan.streams and producer.is_open:
+        producer.returned.append((pointer, loan.streams))
+
+
+class Producer(OwnsHandles):
     def __init__(self, gpu: Gpu, framework: str | None) -> None:
         self._gpu, self._framework, self._stream = gpu, framework, _stream_of(gpu)
         self._pool, self.is_open = gpu.xp.cuda.MemoryPool(), True

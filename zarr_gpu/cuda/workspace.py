@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda.arenas import DeviceArena, PinnedArena
+from zarr_gpu.cuda.handles import OwnsHandles
 from zarr_gpu.cuda.program import Kernel
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Bytes, Values
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 PADDING_BYTES = 64
 
 
-class Workspace:
+class Workspace(OwnsHandles):
     """Serves one thread at a time, whichever device is current. Only `wait` and `reset` wait for the device."""
 
     def __init__(self, gpu: "Gpu") -> None:
