@@ -5,6 +5,7 @@ VENV ?= .venv
 # Passed on, as in: make test PYTEST_ARGS="-k shard", or make bench BENCH_ARGS="--only reads"
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+REPORT_ARGS ?=
 FUZZ_CASES ?= 6000
 FUZZ_SEED ?= 0
 
@@ -19,13 +20,15 @@ ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain i
 # `make test` skips the pages whose examples need large packages.
 DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
-BORROWED = .venv-borrowed
+REPORT = -m benchmarks.gpu_report --pytest-args='$(PYTEST_ARGS)' $(REPORT_ARGS)
+# The library is installed here for the sake of its entry points.
+REPORT_SITE = build/report-site
 OLDEST = .venv-oldest
 
 # The stamps of the library, of its CUDA extra where there is a driver, and of the named extras.
 with = $(VENV)/has-library $(addprefix $(VENV)/extra-,$(sort $(CUDA_EXTRA) $(1)))
 
-.PHONY: help demo test test-gpu test-gpu-online test-gpu-borrowed test-remote test-frameworks test-toolchain \
+.PHONY: help demo test test-gpu gpu-report test-remote test-frameworks test-toolchain \
 	test-integrations test-install test-oldest fuzz lint docs bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
@@ -39,24 +42,16 @@ demo: $(call with) ## Write a small volume, read it back, and print the device, 
 test: compiler $(call with,test) ## Run the tests, with the GPU code on an emulator
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
 
-test-gpu: compiler ## Run the tests on a real GPU; fails without one
-	@if $(PYTHON) -c 'import cupy, nvidia.libnvcomp' 2>/dev/null; then $(MAKE) test-gpu-borrowed; \
-	elif [ -n "$(CUDA_EXTRA)" ]; then $(MAKE) test-gpu-online; \
-	else echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none. make test needs no GPU." >&2; exit 1; fi
+test-gpu: ## Run the tests on a real GPU, as the first half of gpu-report
+	@$(MAKE) --no-print-directory gpu-report REPORT_ARGS="--only tests $(REPORT_ARGS)"
 
-test-gpu-online: $(call with,test)
-	$(PYTEST) --gpu $(ORDINARY_TESTS)
-
-# Uses the packages that $(PYTHON) has, without changing them. Offline, they must include setuptools;
-# a missing test package fails the run, after all the tests that do without it.
-test-gpu-borrowed:
-	$(PYTHON) -m venv --clear --without-pip $(BORROWED)
-	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
-		> "$$($(BORROWED)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	$(BORROWED)/bin/python -m pip install -q --retries 0 --timeout 10 -e '.[test]' 2>/dev/null || { \
-		echo "Could not fetch packages; using those already installed."; \
-		$(BORROWED)/bin/python -m pip install -q --no-index --no-build-isolation --no-deps -e .; }
-	$(BORROWED)/bin/python -m pytest $(PYTEST_ARGS) --continue-on-collection-errors --gpu $(ORDINARY_TESTS)
+# Where $(PYTHON) has CuPy and nvCOMP, this needs no network and changes none of its packages.
+gpu-report: ## Run the tests and the goal rows on a real GPU, and write gpu-report.md and gpu-report.json
+	@if $(PYTHON) -c 'from importlib.util import find_spec as f; exit(not (f("cupy") and f("nvidia.libnvcomp")))' 2>/dev/null; \
+	then $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $(REPORT_SITE) . && \
+		PYTHONPATH="$(abspath $(REPORT_SITE))$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) $(REPORT); \
+	elif [ -n "$(CUDA_EXTRA)" ]; then $(MAKE) $(call with,test bench) && $(BIN)/python $(REPORT); \
+	else echo "This needs an NVIDIA GPU, and nvidia-smi finds none. make test needs no GPU." >&2; exit 1; fi
 
 test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)

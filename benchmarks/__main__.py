@@ -6,23 +6,19 @@ import re
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.conditions import describe
-from benchmarks.harness import WrongValuesError, race
 from benchmarks.markdown import BESIDE_PEERS
 from benchmarks.memory import Memory
-from benchmarks.peers import installed_peers
+from benchmarks.peers import LIBRARIES, installed_peers
 from benchmarks.results import Result, Run, load, title
-from benchmarks.suites import load_suite, suite_names
+from benchmarks.suites import load_suite, measure, suite_names
 from benchmarks.workloads import FULL, SIZES
 from zarr_gpu.errors import ZarrError
-
-LIBRARIES = ("zarr-python", "zarrs", "tensorstore")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,9 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     def wants(suite: str, row: str) -> bool:
         return (suite, row) not in done and any(pattern.search(row) for pattern in patterns)
 
-    with scratch as folder, memory.gpu.activate() if memory.gpu else nullcontext():
-        peers = [peer for peer in installed_peers() if peer.library.partition(",")[0] in arguments.peers]
-        bench = Bench(size, memory, peers, Path(folder).resolve())
+    with scratch as folder, memory.activate():
+        bench = Bench(size, memory, installed_peers(arguments.peers), Path(folder).resolve())
         if arguments.list:
             _list(bench, arguments.only, wants)
         else:
@@ -73,18 +68,6 @@ def _start_run(conditions: str, file: Path | None) -> Run:
             run.merge(load([file]))
         run.save(file)  # fails now, if it is going to
     return run
-
-
-def measure(bench: Bench, suite: str, wants: Callable[[str, str], bool]) -> Iterator[Result]:
-    with closing(load_suite(suite).cases(bench)) as cases:  # a suite may hold servers
-        for position, case in enumerate(cases):
-            if wants(suite, name := title(case.name, case.variant)):
-                row = case.make()
-                try:
-                    timings = race(row, bench.size)
-                except WrongValuesError as error:
-                    sys.exit(f"{error} for {name}")
-                yield Result(suite, position, case.name, case.variant, row.unit, row.amount, timings)
 
 
 def _list(bench: Bench, suites: Sequence[str], wants: Callable[[str, str], bool]) -> None:

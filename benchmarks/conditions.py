@@ -10,7 +10,7 @@ from benchmarks.memory import Memory
 from benchmarks.workloads import Size
 from zarr_gpu.threads import core_count
 
-PACKAGES = ("zarr_gpu", "zarr", "zarrs", "tensorstore")
+PACKAGES = ("zarr_gpu", "zarr", "zarrs", "tensorstore", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def describe(size: Size, memory: Memory) -> str:

@@ -30,6 +30,7 @@ class Trial:
     run: Callable[[], Any]  # returns only when its work is done, on the GPU too
     prepare: Callable[[], Any] = lambda: None
     remark: Callable[[], str] = lambda: ""  # on the run that just ended, such as its requests
+    share: float = 1  # of the row's work that it does; its time is scaled up to all of it
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _time(row: Row, trial: Trial) -> Timing:
     seconds = time.perf_counter() - start
     if not row.is_right(result):
         raise WrongValuesError(f"{trial.library} gave wrong values")
-    return Timing(seconds, trial.setting, trial.remark())
+    return Timing(seconds / trial.share, trial.setting, trial.remark())
 
 
 def _best_by_library(timings: dict[Trial, list[Timing]]) -> dict[str, Timing]:

@@ -1,6 +1,7 @@
 """Where values start and end: the same place for every library."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ class Memory:
     @property
     def description(self) -> str:
         return f"{self.device} with {self.gpu.processors} multiprocessors" if self.gpu else "no GPU"
+
+    def activate(self) -> AbstractContextManager[Any]:
+        return self.gpu.activate() if self.gpu else nullcontext()
 
     def host_empty(self, shape: Shape, dtype: Any) -> np.ndarray:
         """Pinned if there is a GPU."""
@@ -55,6 +59,8 @@ class Memory:
     def equal(self, found: Any, expected: Any) -> bool:
         """A result that has axes must also be in this memory."""
         in_place = np.ndim(expected) == 0 or isinstance(found, self.xp.ndarray)
+        if in_place and isinstance(expected, self.xp.ndarray):
+            return bool(self.xp.array_equal(found, expected))
         return in_place and np.array_equal(to_host(found), expected)
 
 
@@ -85,12 +91,14 @@ class Destination:
     def __init__(self, memory: Memory, expected: np.ndarray, dtype: Any = None) -> None:
         self._memory = memory
         self._expected = expected
+        self._host_is_used = True
         self.host = memory.host_empty(expected.shape, expected.dtype)
         self._uncast = memory.xp.empty(expected.shape, expected.dtype) if memory.gpu else self.host
         self.is_cast = dtype is not None and dtype != expected.dtype
         self.array = memory.xp.empty(expected.shape, dtype) if self.is_cast else self._uncast
 
     def deliver(self) -> Any:
+        self._host_is_used = True
         if self._memory.gpu:
             self._memory.upload(self.host, self._uncast)
         if self.is_cast:
@@ -98,9 +106,12 @@ class Destination:
         return self._memory.wait(self.array)
 
     def poison(self) -> None:
-        self.host.view("uint8")[...] = POISON
+        if self._host_is_used:
+            self.host.view("uint8")[...] = POISON
+            self._host_is_used = False
         self.array.view("uint8")[...] = POISON
         self._memory.wait()
 
     def is_right(self, result: Any) -> bool:
+        self._expected = self._memory.from_host(self._expected)  # once, since a download takes longer than a read
         return self._memory.equal(result, self._expected)

@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.results import ZARR_BEST, ZARR_DEFAULT
 from zarr_gpu.threads import core_count, parallel_map
 
+LIBRARIES = ("zarr-python", "zarrs", "tensorstore")
 # Requests that a peer may have in flight. tensorstore's default is 32.
 REMOTE_CONCURRENCY = 128
 # zarr-python's defaults.
@@ -250,7 +251,7 @@ def _kvstore(location: Location) -> Any:
     }
 
 
-def installed_peers() -> list[Peer]:
+def installed_peers(libraries: Sequence[str] = LIBRARIES) -> list[Peer]:
     peers: list[Peer] = []
     if find_spec("zarr"):
         from zarr.core import codec_pipeline
@@ -262,4 +263,10 @@ def installed_peers() -> list[Peer]:
         peers.append(ZarrPython("zarrs", "", "zarrs.ZarrsCodecPipeline"))
     if find_spec("tensorstore"):
         peers += [Tensorstore(batched=False), Tensorstore(batched=True)]
-    return peers
+    return [peer for peer in peers if peer.library.partition(",")[0] in libraries]
+
+
+def strongest(peers: Sequence[Peer]) -> list[Peer]:
+    """Leaves zarr-python only its last setting, the fused pipeline where it has one."""
+    weaker = [peer for peer in peers if peer.library in (ZARR_DEFAULT, ZARR_BEST)][:-1]
+    return [peer for peer in peers if peer not in weaker]

@@ -70,11 +70,15 @@ class Run:
         return sorted((each for each in self.results.values() if each.suite == suite), key=lambda each: each.position)
 
     def save(self, path: Path) -> None:
-        """The file stays whole if the process is killed."""
         document = {"conditions": self.conditions, "results": [asdict(result) for result in self.results.values()]}
-        draft = path.with_name(f"{path.name}.new")
-        draft.write_text(json.dumps(document, indent=1))
-        draft.replace(path)
+        write_whole(path, json.dumps(document, indent=1))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file stays whole if the process is killed."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(text, "utf-8")
+    draft.replace(path)
 
 
 def load(paths: Sequence[Path]) -> Run:

@@ -64,6 +64,8 @@ class Size:
     points: int = 100_000
     rows: int = 4096
     batches: int = 32  # in a run of the loader
+    peer_batches: int = 32  # of those, the first ones, which a peer reads
+    dataloaders: bool = True  # whether peers also run in a PyTorch DataLoader
     arrays: int = 1000  # in the hierarchy
     decoder_batches: tuple[int, int] = (GiB, 64 * MiB)
     decoder_chunks: tuple[int, ...] = (64 * KiB, 256 * KiB, MiB, 4 * MiB, 32 * MiB)
@@ -151,7 +153,35 @@ SMALL = replace(
     trial_seconds=1,
 )
 
-SIZES = {size.name: size for size in (SMALL, FULL)}
+
+def _tiny(layout: Layout) -> Layout:
+    rank = len(layout.shape)
+    shards = layout.shards and (8, 16, 16)[-rank:]
+    return replace(layout, shape=(2, 2, 8, 16, 32)[-rank:], chunks=(1, 2, 8, 8, 16)[-rank:], shards=shards)
+
+
+def _few(boxes: Boxes) -> Boxes:
+    return Boxes(boxes.layout, (2, 5, 7), 2)
+
+
+# Shows that the rows run and give right values. Its times mean nothing.
+TINY = replace(
+    SMALL,
+    name="tiny",
+    layouts={name: _tiny(layout) for name, layout in SMALL.layouts.items()},
+    crops={name: _few(boxes) for name, boxes in SMALL.crops.items()},
+    window=_few(SMALL.window),
+    remote_crops=_few(SMALL.remote_crops),
+    points=20,
+    rows=5,
+    batches=2,
+    arrays=12,
+    decoder_batches=(16384, 4096),
+    decoder_chunks=(2048,),
+    repeats=0,
+)
+
+SIZES = {size.name: size for size in (TINY, SMALL, FULL)}
 
 
 def metadata(layout: Layout) -> tuple[str, dict[str, Any]]:

@@ -4,7 +4,14 @@ A suite that does not compare zarr_gpu with the peers has a `TABLE` of its own.
 """
 
 import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from types import ModuleType
+
+from benchmarks.bench import Bench
+from benchmarks.harness import WrongValuesError, race
+from benchmarks.results import Result, title
 
 # With their headings in the summary.
 COMPARISONS = {
@@ -28,3 +35,15 @@ def suite_names() -> list[str]:
 
 def load_suite(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
+
+
+def measure(bench: Bench, suite: str, wants: Callable[[str, str], bool]) -> Iterator[Result]:
+    with closing(load_suite(suite).cases(bench)) as cases:  # a suite may hold servers
+        for position, case in enumerate(cases):
+            if wants(suite, name := title(case.name, case.variant)):
+                row = case.make()
+                try:
+                    timings = race(row, bench.size)
+                except WrongValuesError as error:
+                    sys.exit(f"{error} for {name}")
+                yield Result(suite, position, case.name, case.variant, row.unit, row.amount, timings)

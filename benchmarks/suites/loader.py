@@ -8,7 +8,6 @@ as a batch takes.
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
@@ -64,18 +63,23 @@ def _row(bench: Bench, batch: Boxes) -> Row:
     location, values = stream.dataset.location, stream.dataset.values
     expected = np.concatenate([stream.excerpt(values[box][None]).copy() for box in stream.selections])
 
+    peer_boxes = batch.count * min(bench.size.peer_batches, bench.size.batches)
+
     def ours(loader: zarr_gpu.Loader) -> list[Any]:
-        return bench.memory.wait([stream.excerpt(batch["x"]).copy() for batch in loader])
+        excerpts = [stream.excerpt(batch["x"]).copy() for batch in loader]
+        assert len(excerpts) == bench.size.batches
+        return bench.memory.wait(excerpts)
 
     def is_right(excerpts: list[Any]) -> bool:
         found = np.concatenate([each.cpu() if hasattr(each, "cpu") else to_host(each) for each in excerpts])
-        return found.dtype == "float32" and np.array_equal(found, expected)
+        wanted = expected if len(found) == len(expected) else expected[:peer_boxes]
+        return found.dtype == "float32" and np.array_equal(found, wanted)
 
     waiting = cache(lambda: f"waiting share {_waiting_share(bench, stream):.1%}")
     trials = [replace(opening_trial(OURS, "", partial(_loader, bench, stream), ours), remark=waiting)]
     for peer in bench.peers_for(location):
-        trials.append(_threaded_trial(bench, peer, stream))
-        if isinstance(peer, ZarrPython) and find_spec("torch"):
+        trials.append(_threaded_trial(bench, peer, stream, peer_boxes))
+        if bench.size.dataloaders and isinstance(peer, ZarrPython) and find_spec("torch"):
             device = bench.memory.device
             trials += dataloader_trials(peer, location, stream.selections, batch.count, device, stream.excerpt)
     return Row(trials, is_right, "boxes/s", stream.boxes.count)
@@ -91,8 +95,8 @@ def _loader(bench: Bench, stream: Stream) -> zarr_gpu.Loader:
     return zarr_gpu.Loader(sampler, stream.batch_size, shuffle=False, world_size=1)
 
 
-def _threaded_trial(bench: Bench, peer: Peer, stream: Stream) -> Trial:
-    memory, selections, size = bench.memory, stream.selections, stream.batch_size
+def _threaded_trial(bench: Bench, peer: Peer, stream: Stream, box_count: int) -> Trial:
+    memory, selections, size = bench.memory, stream.selections[:box_count], stream.batch_size
     like = np.broadcast_to(np.zeros((), stream.dataset.values.dtype), (size, *stream.boxes.shape))
     destinations = [Destination(memory, like, "float32") for _ in range(LANES)]
 
@@ -102,7 +106,7 @@ def _threaded_trial(bench: Bench, peer: Peer, stream: Stream) -> Trial:
 
     def read(idle: list[tuple[Destination, Any]], first: int) -> Any:
         destination, array = idle.pop()
-        with memory.gpu.activate() if memory.gpu else nullcontext():
+        with memory.activate():
             batch = read_batch(bench, selections[first : first + size], destination, peer, array)
             excerpt = memory.wait(stream.excerpt(batch).copy())
         idle.append((destination, array))
@@ -111,7 +115,7 @@ def _threaded_trial(bench: Bench, peer: Peer, stream: Stream) -> Trial:
     def run(lanes: list[tuple[Destination, Any]]) -> list[Any]:
         return parallel_map(partial(read, lanes), range(0, len(selections), size), LANES)
 
-    return opening_trial(peer.library, peer.setting, open_lanes, run)
+    return replace(opening_trial(peer.library, peer.setting, open_lanes, run), share=box_count / stream.boxes.count)
 
 
 def _waiting_share(bench: Bench, stream: Stream) -> float:

@@ -11,43 +11,17 @@ import zarr
 
 import benchmarks.suites
 from benchmarks import harness
-from benchmarks.__main__ import main, measure
+from benchmarks.__main__ import main
 from benchmarks.bench import Bench
 from benchmarks.harness import Row, Trial, race
 from benchmarks.markdown import BESIDE_PEERS
 from benchmarks.memory import Memory
 from benchmarks.peers import Tensorstore, installed_peers
 from benchmarks.results import OURS, ZARR_DEFAULT, load
-from benchmarks.suites import COMPARISONS, load_suite, routes, suite_names
+from benchmarks.suites import COMPARISONS, load_suite, measure, routes, suite_names
 from benchmarks.suites.scaling import scratch_bytes
-from benchmarks.workloads import FIXED_SIZE, FULL, SIZES, SMALL, Boxes
+from benchmarks.workloads import FIXED_SIZE, FULL, SIZES, SMALL, TINY
 from zarr_gpu.array import Array
-
-
-def tiny(layout):
-    rank = len(layout.shape)
-    shards = layout.shards and (8, 16, 16)[-rank:]
-    return replace(layout, shape=(2, 2, 8, 16, 32)[-rank:], chunks=(1, 2, 8, 8, 16)[-rank:], shards=shards)
-
-
-def few(boxes):
-    return Boxes(boxes.layout, (2, 5, 7), 2)
-
-
-TINY = replace(
-    SMALL,
-    layouts={name: tiny(layout) for name, layout in SMALL.layouts.items()},
-    crops={name: few(boxes) for name, boxes in SMALL.crops.items()},
-    window=few(SMALL.window),
-    remote_crops=few(SMALL.remote_crops),
-    points=20,
-    rows=5,
-    batches=2,
-    arrays=12,
-    decoder_batches=(16384, 4096),
-    decoder_chunks=(2048,),
-    repeats=0,
-)
 
 
 @pytest.fixture(autouse=True)
