@@ -23,6 +23,7 @@ template <class Argument> struct ArgumentOf<void(Argument)> { static constexpr u
 
 constexpr u32 WARP = 32, ALL_LANES = 0xffffffffu;
 
+DEVICE u32 high_bit(u32 value) { return 31 - __clz(value); }
 DEVICE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE u32 lane_id() { return threadIdx.x % WARP; }
 DEVICE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }  // so the compiler sees it is uniform

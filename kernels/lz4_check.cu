@@ -1,8 +1,4 @@
 // Walks LZ4 blocks without decoding them, because nvCOMP writes out of bounds on a damaged one.
-// The format is https://github.com/lz4/lz4/blob/dev/doc/lz4_Block_format.md.
-
-constexpr u32 LZ4_MIN_MATCH = 4, LZ4_LAST_LITERALS = 5;
-constexpr u32 LZ4_LAST_MATCH = 12;  // no match starts closer than this to the end
 
 DEVICE u32 extended(u32 length, const u8* in, u32& at, u32 end) {
     for (u32 more = length == 15 ? 255 : 0; more == 255 && at < end && length < 1u << 31; length += more)

@@ -1,13 +1,6 @@
-// The tables that all stages of the zstd decoder share. The format is RFC 8878.
-
-constexpr u32 NONE = 0xffffffffu;
-constexpr u32 MAX_BLOCK = 128 << 10;  // decoded bytes in one block
-constexpr u32 MIN_MATCH = 3;
+// The tables that all stages of the zstd decoder share.
 
 enum Status { OK, CORRUPT, TARGET_TOO_SMALL, UNSUPPORTED, SCRATCH_FULL, BAD_CHECKSUM };
-enum Coding { RAW, RLE, COMPRESSED, TREELESS };  // of a block (the first three) or of its literals
-enum TableMode { PREDEFINED, SINGLE_SYMBOL, DESCRIBED, REPEATED };
-enum Field { LITERAL_LENGTH, OFFSET, MATCH_LENGTH, FIELDS };
 
 // A raw or RLE block is treated as a block with literals and no sequences.
 struct __align__(16) Block {
@@ -87,7 +80,6 @@ DEVICE u32 concrete_offset(u32 offset, u32 first, u32 second, u32 third) {
     return (slot == 0 ? first : slot == 1 ? second : third) - (~offset & SYMBOLIC_MINUS);
 }
 
-DEVICE u32 high_bit(u32 value) { return 31 - __clz(value); }
 DEVICE void fail(const Batch& batch, u32 chunk, Status status) { atomicCAS(batch.statuses + chunk, OK, status); }
 
 DEVICE u8* literals_of(const Batch& batch, u32 chunk) { return (u8*)(batch.words + batch.chunks[chunk].first_word); }

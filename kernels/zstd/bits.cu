@@ -107,15 +107,6 @@ struct BitReader {
     }
 };
 
-// FSE tables. States run from 2^log to 2^(log+1) - 1. An entry is `prefix << 6 | symbol`, and the
-// next state is the prefix followed by as many stream bits as bring it back into that range.
-constexpr u32 SYMBOL_BITS = 6, SYMBOL_MASK = 63, MIN_FSE_LOG = 5;
-
-struct Distribution {
-    u32 log, symbols;
-    short counts[SYMBOL_MASK + 1];  // -1 means "less than one"
-};
-
 // Returns the bytes the description takes, or zero if it is invalid.
 DEVICE u32 read_distribution(Bytes source, u32 max_symbols, u32 max_log, Distribution& found) {
     found.log = source.bits(0, 4) + MIN_FSE_LOG;
@@ -138,25 +129,4 @@ DEVICE u32 read_distribution(Bytes source, u32 max_symbols, u32 max_log, Distrib
     }
     found.symbols = symbol;
     return (at + 7) / 8 <= source.size ? (at + 7) / 8 : 0;
-}
-
-// Uses up the distribution. Entries lie STRIDE apart.
-template <u32 STRIDE>
-DEVICE void build_fse_table(Distribution& distribution, u16* table) {
-    short* counts = distribution.counts;
-    u32 size = 1u << distribution.log, common = size, step = size / 2 + size / 8 + 3;
-    for (u32 symbol = 0; symbol < distribution.symbols; symbol++)
-        if (counts[symbol] < 0) table[--common * STRIDE] = 1 << SYMBOL_BITS | symbol;
-    // The step is odd, so `size` steps visit every entry once.
-    for (u32 i = 0, symbol = NONE, left = 0; i < size; i++) {
-        u32 at = i * step & (size - 1);
-        if (at >= common) continue;
-        while (int(left) <= 0) left = counts[++symbol];
-        table[at * STRIDE] = symbol;
-        left--;
-    }
-    for (u32 at = 0; at < common; at++) {
-        u32 symbol = table[at * STRIDE];
-        table[at * STRIDE] = counts[symbol]++ << SYMBOL_BITS | symbol;
-    }
 }

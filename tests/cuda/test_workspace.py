@@ -94,22 +94,14 @@ def download_blobs(work, addresses, written, statuses):
 
 
 CHUNKS = [bytes(4), bytes(range(256)) * 40, np.random.default_rng(0).bytes(3000)]
-HOST_CODECS = {
-    "Zstd": (numcodecs.Zstd().encode, lambda data, size: numcodecs.Zstd().decode(data)),
-    "LZ4": (
-        lambda data: numcodecs.LZ4().encode(data)[4:],
-        lambda data, size: numcodecs.LZ4().decode(size.to_bytes(4, "little") + data),
-    ),
-}
+HOST_ENCODERS = {"Zstd": numcodecs.Zstd().encode, "LZ4": lambda data: numcodecs.LZ4().encode(data)[4:]}
 
 
-@pytest.mark.parametrize("codec", HOST_CODECS)
-def test_nvcomp_and_numcodecs_read_each_other(work, codec):
-    (encode, decode), sizes = HOST_CODECS[codec], [len(chunk) for chunk in CHUNKS]
-    targets = [work.allocate(nvcomp.max_compressed_bytes(codec, max(sizes))) for _ in CHUNKS]
+@pytest.mark.parametrize("codec", HOST_ENCODERS)
+def test_nvcomp_reads_what_numcodecs_writes(work, codec):
+    encode, sizes = HOST_ENCODERS[codec], [len(chunk) for chunk in CHUNKS]
+    targets = [work.allocate(size) for size in sizes]
     table, load = work.upload(np.array(targets)), (max(sizes), sum(sizes))
-    outcome = nvcomp.compress(work, codec, 3, *upload_blobs(work, CHUNKS), table, *load)
-    assert list(map(decode, download_blobs(work, targets, *outcome), sizes)) == CHUNKS
     sources = upload_blobs(work, list(map(encode, CHUNKS)))
     outcome = nvcomp.decompress(work, codec, 3, *sources, table, work.upload(np.array(sizes)), *load)
     assert download_blobs(work, targets, *outcome) == CHUNKS

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.emulator import nvcomp as stand_in
-from zarr_gpu.codecs.device.streams_encode import MAX_STREAM_BYTES
 from zarr_gpu.cuda import nvcomp
 
 WHEEL = next(found for found in distributions() if re.fullmatch(r"nvidia.libnvcomp.cu\d+", found.name))
@@ -90,18 +89,6 @@ def test_decompress_passes_each_argument_in_its_place(recorder, codec):
     }
 
 
-@pytest.mark.parametrize("codec", ["Zstd", "LZ4"])
-def test_compress_passes_each_argument_in_its_place(recorder, codec):
-    nvcomp.max_compressed_bytes(codec, LARGEST)
-    assert nvcomp.compress(recorder, codec, COUNT, SOURCES, SIZES, TARGETS, LARGEST, TOTAL) == (at(24), at(12))
-    assert recorder.passed == SHARED | {
-        "device_uncompressed_chunk_ptrs": SOURCES,
-        "device_uncompressed_chunk_bytes": SIZES,
-        "device_compressed_chunk_ptrs": TARGETS,
-        "device_compressed_chunk_bytes": at(24),
-    }
-
-
 def test_crc32c_passes_each_argument_in_its_place(recorder):
     assert nvcomp.crc32c(recorder, COUNT, SOURCES, SIZES, LARGEST) == at(12)
     assert recorder.passed == {
@@ -122,11 +109,8 @@ def test_option_structs_and_constants_match_the_headers():
     for field in ("poly", "init", "ref_in", "ref_out", "xorout"):
         facts[f"offsetof(nvcompBatchedCRC32Opts_t, spec.{field})"] = getattr(crc, field).offset
     for codec in ("Zstd", "LZ4"):
-        facts[f"(nvcomp{codec}CompressionMaxAllowedChunkSize >= {MAX_STREAM_BYTES})"] = 1
-        facts[f"nvcomp{codec}RequiredCompressionAlignment"] = nvcomp.COMPRESS_ALIGNMENT
         facts[f"offsetof(nvcompBatched{codec}DecompressOpts_t, backend)"] = nvcomp.Options.backend.offset
-        for direction in ("Compress", "Decompress"):
-            facts[f"sizeof(nvcompBatched{codec}{direction}Opts_t)"] = ctypes.sizeof(nvcomp.Options)
+        facts[f"sizeof(nvcompBatched{codec}DecompressOpts_t)"] = ctypes.sizeof(nvcomp.Options)
     source = "typedef void* cudaStream_t;\n#define NVCOMP_EXPORT\n" + DECLARATIONS.replace('#include "nvcomp.h"', "")
     source += "".join(f"static_assert({name} == {value});\n" for name, value in facts.items())
     result = subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=source, text=True)
@@ -137,13 +121,10 @@ def test_the_stand_in_has_the_real_alignments_and_sizes(monkeypatch):
     monkeypatch.setattr(nvcomp, "_library", lambda: LIBRARY)
     work = SimpleNamespace(gpu=SimpleNamespace(activate=nullcontext), stream=SimpleNamespace(ptr=0))
     sizes = (1, 255, 256, 1000, 65536, 65791, 65792, 131073, 1 << 24)
-    for (codec, direction), expected in stand_in.ALIGNMENTS.items():
+    for codec in ("Zstd", "LZ4"):
         found = (ctypes.c_size_t * 3)()
-        nvcomp._call(f"{codec}{direction}GetRequiredAlignments", nvcomp._OPTIONS[direction], found)
-        assert tuple(found) == expected
-        for size in sizes:
-            assert nvcomp.max_compressed_bytes(codec, size) == stand_in.max_output_bytes(codec, size)
-        if (codec, direction) != ("Zstd", "Compress"):  # that one needs a GPU
-            for count, size, share in itertools.product((1, 100), sizes, (1, 0.5)):
-                load = codec, direction, count, size, max(size, int(count * size * share))
-                assert nvcomp.temp_bytes(work, *load) == stand_in.temp_bytes(*load), load
+        assert not getattr(LIBRARY, f"nvcompBatched{codec}DecompressGetRequiredAlignments")(nvcomp._OPTIONS, found)
+        assert tuple(found) == stand_in.ALIGNMENTS[codec, "Decompress"]
+        for count, size, share in itertools.product((1, 100), sizes, (1, 0.5)):
+            load = count, size, max(size, int(count * size * share))
+            assert nvcomp.temp_bytes(work, codec, *load) == stand_in.temp_bytes(codec, "Decompress", *load), load

@@ -96,18 +96,6 @@ def test_a_zstd_chunk_is_one_frame_with_its_size_and_the_checksum_asked_for(gpu,
     assert zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False) == values.tobytes()
 
 
-def test_a_size_that_nvcomp_leaves_out_is_added(gpu, machine, tmp_path, monkeypatch):
-    def encode(codec, data):
-        return zstandard.ZstdCompressor(write_content_size=len(data) >= 256).compress(data)
-
-    monkeypatch.setattr("tests.emulator.nvcomp._encode", encode)
-    grid = codec("rectilinear", kind="inline", chunk_shapes=[[100, 500, 3]])
-    on_gpu(tmp_path, (603,), grid, [BYTES, ZSTD, CRC32C])[...] = gpu.upload(smooth(603))
-    frames = [frame[:-4] for _, frame in sorted(objects_in(tmp_path).items())]
-    assert list(map(zstandard.frame_content_size, frames)) == [200, 1000, 6]
-    assert b"".join(map(zstandard.decompress, frames)) == smooth(603).tobytes()
-
-
 def test_a_checksum_may_come_first(gpu, tmp_path):
     compressor = {"id": "crc32c", "location": "start"}
     keywords = {"chunks": 33, "zarr_format": 2, "compressors": compressor, "encode": "device"}
@@ -181,7 +169,7 @@ def test_a_write_gets_by_when_memory_is_shorter_than_it_seemed(gpu, machine, tmp
     machine.reset_counters()
     machine.memory_bytes = machine.device_bytes[0] + free_bytes
     array[...] = values
-    assert (machine.launches["nvcompZstdCompress"] > 2) == bool(free_bytes)
+    assert (machine.launches["encode_zstd"] > 2) == bool(free_bytes)
     assert_others_read(tmp_path, smooth(32, 2048))
 
 
@@ -214,14 +202,14 @@ def test_values_are_encoded_on_their_own_gpu(gpu, machine, tmp_path):
         values = gpu.xp.asarray(smooth(3, 1, 64))
     array = on_gpu(tmp_path, (6, 64), regular(1, 64), [BYTES, ZSTD])
     array[np.arange(6).reshape(3, 2)] = values
-    assert (machine.launches["nvcompZstdCompress"], gpu.xp.cuda.runtime.getDevice()) == (1, 0)
+    assert (machine.launches["encode_zstd"], gpu.xp.cuda.runtime.getDevice()) == (1, 0)
     assert_others_read(tmp_path, smooth(3, 64).repeat(2, axis=0))
 
 
 @pytest.mark.parametrize(("encode", "launches"), [("auto", 0), ("host", 0), ("device", 1)])
 def test_a_small_write_takes_the_host_route_unless_forced(gpu, machine, tmp_path, encode, launches):
     on_gpu(tmp_path, (64,), regular(64), [BYTES, ZSTD], encode=encode)[...] = gpu.upload(smooth(64))
-    assert machine.launches["nvcompZstdCompress"] == launches
+    assert machine.launches["encode_zstd"] == launches
     assert_others_read(tmp_path, smooth(64))
 
 
@@ -231,9 +219,9 @@ def test_a_small_write_takes_the_host_route_unless_forced(gpu, machine, tmp_path
         (ZSTD, 64 * KiB, 32768, True, True),
         (ZSTD, MiB, 2048, True, True),
         (ZSTD, 64 * KiB, 4, False, False),
-        (ZSTD, 16 * MiB, 16, False, False),
+        (ZSTD, 16 * MiB, 16, True, True),
         (codec("zstd", level=19, checksum=False), 64 * KiB, 32768, False, False),
-        (blosc(), 2 * MiB, 1024, True, False),
+        (blosc(), 2 * MiB, 1024, True, True),
         (blosc("lz4hc"), 2 * MiB, 1024, False, False),
         (blosc("zstd", clevel=9), 2 * MiB, 1024, False, False),
         (CRC32C, MiB, 1024, True, False),
@@ -250,8 +238,8 @@ def test_the_cost_model_on_sixteen_cores(
 
 
 @pytest.mark.parametrize(
-    ("compressor", "has_form"), [(ZSTD, False), (blosc(), True), (blosc(blocksize=1 << 28), False)]
+    ("compressor", "has_form"), [(ZSTD, False), (blosc(), True), (blosc(blocksize=3 << 29, typesize=1), False)]
 )
-def test_nvcomp_is_given_no_stream_past_its_limit(tmp_path, compressor, has_form):
-    chain = declare(tmp_path, (1,), regular(32 * MiB), [BYTES, compressor])._stored.layout.chain
-    assert (device_encoder(chain, (32 * MiB,)) is not None) == has_form
+def test_no_stream_passes_the_kernels_limit(tmp_path, compressor, has_form):
+    chain = declare(tmp_path, (1,), regular(768 * MiB), [BYTES, compressor])._stored.layout.chain
+    assert (device_encoder(chain, (768 * MiB,)) is not None) == has_form

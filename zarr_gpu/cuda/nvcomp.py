@@ -11,10 +11,6 @@ from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.errors import DeviceError
 
 Codec: TypeAlias = Literal["Zstd", "LZ4"]
-Direction: TypeAlias = Literal["Compress", "Decompress"]
-
-# Serves the input and output of both encoders.
-COMPRESS_ALIGNMENT = 4
 
 _size, _pointer = ctypes.c_size_t, ctypes.c_void_p
 
@@ -40,7 +36,7 @@ class CrcOptions(ctypes.Structure):
 
 # The default back end may pick Blackwell's hardware engine, which has other limits and alignments.
 CUDA_BACKEND = 2
-_OPTIONS = {"Compress": Options(), "Decompress": Options(CUDA_BACKEND)}
+_OPTIONS = Options(CUDA_BACKEND)
 _ONLY_SEGMENT = 0
 
 
@@ -49,37 +45,26 @@ def _library() -> Any:
     from nvidia.libnvcomp import load_library
 
     library = load_library()
-    if library is None or not hasattr(library, "nvcompBatchedZstdCompressGetTempSize"):
+    if library is None or not hasattr(library, "nvcompBatchedZstdDecompressGetTempSize"):
         raise DeviceError("nvCOMP 6 did not load; install the cuda12 or cuda13 extra")
     return library
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), f"nvcompBatched{name}")(*arguments):
-        raise DeviceError(f"nvcompBatched{name} failed with status {status}")
-
-
 def _enqueue(work: Workspace, name: str, *arguments: Any) -> None:
     with work.gpu.activate():
-        _call(name, *arguments, _pointer(work.stream.ptr))
+        if status := getattr(_library(), f"nvcompBatched{name}")(*arguments, _pointer(work.stream.ptr)):
+            raise DeviceError(f"nvcompBatched{name} failed with status {status}")
 
 
 def _at(address: int) -> ctypes.c_void_p:
     return _pointer(int(address))
 
 
-def max_compressed_bytes(codec: Codec, largest: int) -> int:
-    """The room that `compress` needs at each target."""
-    found = _size()
-    _call(f"{codec}CompressGetMaxOutputChunkSize", _size(largest), _OPTIONS["Compress"], ctypes.byref(found))
-    return found.value
-
-
-def temp_bytes(work: Workspace, codec: Codec, direction: Direction, count: int, largest: int, total: int) -> int:
+def temp_bytes(work: Workspace, codec: Codec, count: int, largest: int, total: int) -> int:
     """The scratch for `count` chunks whose decoded sizes are at most `largest` and sum to at most `total`."""
     found = _size()
-    arguments = _size(count), _size(largest), _OPTIONS[direction], ctypes.byref(found), _size(total)
-    _enqueue(work, f"{codec}{direction}GetTempSize", *arguments)
+    arguments = _size(count), _size(largest), _OPTIONS, ctypes.byref(found), _size(total)
+    _enqueue(work, f"{codec}DecompressGetTempSize", *arguments)
     return found.value
 
 
@@ -100,23 +85,10 @@ def decompress(
     """
     written, statuses = work.allocate(8 * count), work.allocate(4 * count)
     if count:
-        room = temp_bytes(work, codec, "Decompress", count, largest, total)
+        room = temp_bytes(work, codec, count, largest, total)
         inputs = _at(sources), _at(source_sizes), _at(capacities), _at(written), _size(count)
-        outputs = _at(work.allocate(room)), _size(room), _at(targets), _OPTIONS["Decompress"], _at(statuses)
+        outputs = _at(work.allocate(room)), _size(room), _at(targets), _OPTIONS, _at(statuses)
         _enqueue(work, f"{codec}DecompressAsync", *inputs, *outputs)
-    return written, statuses
-
-
-def compress(
-    work: Workspace, codec: Codec, count: int, sources: int, source_sizes: int, targets: int, largest: int, total: int
-) -> tuple[int, int]:
-    """The addresses of each chunk's bytes written (u64) and status (i32, 0 if well)."""
-    written, statuses = work.allocate(8 * count), work.allocate(4 * count)
-    if count:
-        room = temp_bytes(work, codec, "Compress", count, largest, total)
-        inputs = _at(sources), _at(source_sizes), _size(largest), _size(count), _at(work.allocate(room)), _size(room)
-        outputs = _at(targets), _at(written), _OPTIONS["Compress"], _at(statuses)
-        _enqueue(work, f"{codec}CompressAsync", *inputs, *outputs)
     return written, statuses
 
 

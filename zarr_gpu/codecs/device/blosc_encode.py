@@ -1,28 +1,24 @@
-"""Blosc 1 frames around nvCOMP's streams. `kernels/blosc_format.cu` describes the container."""
+"""Blosc 1 frames around LZ4 or zstd streams. `kernels/blosc_format.cu` describes the container."""
 
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.codecs.blosc import COPIED, HEADER, LZ4_FORMAT, MAX_SPLITS, MIN_SPLIT_BYTES, SHUFFLES, UNSPLIT, WORD
+from zarr_gpu.codecs.device.compressors import LZ4, ZSTD
 from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, contiguous, join_ranges
 from zarr_gpu.codecs.device.shuffle import LAYOUT, rearrange
 from zarr_gpu.codecs.device.steps import ROW_ALIGNMENT, allocate_rows, ceil_div, open_step
-from zarr_gpu.codecs.device.streams_encode import Streams, compress
-from zarr_gpu.cuda import nvcomp
+from zarr_gpu.codecs.device.streams_encode import Streams
 from zarr_gpu.cuda.rows import Rows
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Flags, Table, expand, offsets_of
 
 _ZSTD_FORMAT = 4
-COMPRESSORS: dict[str, tuple[nvcomp.Codec, int]] = {
-    "lz4": ("LZ4", LZ4_FORMAT),
-    "lz4hc": ("LZ4", LZ4_FORMAT),
-    "zstd": ("Zstd", _ZSTD_FORMAT),
-}
-# nvCOMP gives a stream one warp, so it needs thousands. LZ4 finds nearly all its matches within 16 KiB.
-_STREAM_BYTES = {"LZ4": 16 * KiB, "Zstd": 64 * KiB}
+COMPRESSORS = {"lz4": (LZ4, LZ4_FORMAT), "lz4hc": (LZ4, LZ4_FORMAT), "zstd": (ZSTD, _ZSTD_FORMAT)}
+# A stream has one warp, here and in a reader, so a wave needs thousands. LZ4 finds nearly all its matches nearby.
+_STREAM_BYTES = {"lz4": 32 * KiB, "zstd": 128 * KiB}
 _VERSIONS = 2 | 1 << 8  # of the container and of the compressor's format
 _SHUFFLE_FLAGS = (0, 0x01, 0x04)
 _HEADER_WORDS = HEADER.size // WORD.size
@@ -30,30 +26,32 @@ _HEADER_WORDS = HEADER.size // WORD.size
 
 class BloscEncoder:
     def __init__(self, configuration: dict[str, Any]) -> None:
-        self._codec, format_number = COMPRESSORS[configuration["cname"]]
+        self._compressor, format_number = COMPRESSORS[configuration["cname"]]
         self._item_bytes: int = configuration["typesize"]
         self._shuffle = SHUFFLES.index(configuration["shuffle"])
         self._flags = _SHUFFLE_FLAGS[self._shuffle] | format_number << 5
         self._planes = self._item_bytes if self._shuffle and self._item_bytes <= MAX_SPLITS else 1
-        # The bit shuffle takes eight items at a time; that also aligns every stream.
-        wanted = configuration["blocksize"] or _STREAM_BYTES[self._codec] * self._planes
+        # The bit shuffle takes eight items at a time.
+        wanted = configuration["blocksize"] or _STREAM_BYTES[self._compressor.name] * self._planes
         self._block_bytes = max(wanted // (8 * self._item_bytes), MIN_SPLIT_BYTES // 8) * 8 * self._item_bytes
 
     def streams(self, size: int) -> Streams:
         block = min(size, self._block_bytes)
         splits = int(self._splits(np.array(block)))
-        return Streams(self._codec, size // block * splits + bool(size % block), max(block // splits, size % block))
+        count = size // block * splits + bool(size % block)
+        return Streams(self._compressor, count, max(block // splits, size % block))
 
     def scratch_bytes(self, size: int) -> int:
         shuffled = size + ROW_ALIGNMENT if self._shuffle else 0
-        return shuffled + RANGE_TABLE_BYTES * (2 + ceil_div(size, self._block_bytes))
+        joined = size * (self.streams(size).largest > self._compressor.segment_bytes)
+        return shuffled + joined + RANGE_TABLE_BYTES * (2 + ceil_div(size, self._block_bytes))
 
     def encode(self, work: Workspace, chunks: Ranges) -> Ranges:
         chunks = contiguous(work, chunks, ROW_ALIGNMENT)
         block_bytes = np.minimum(chunks.sizes, self._block_bytes)
         splits = self._splits(block_bytes)
         plain, opens_block = _cut_into_streams(self._shuffled(work, chunks), block_bytes, splits)
-        streams = _smaller_of(plain, compress(work, self._codec, plain))
+        streams = _smaller_of(plain, contiguous(work, self._compressor.compress(work, plain), 1))
         head_words = _HEADER_WORDS + -(-chunks.sizes // block_bytes)
         frame_bytes, block_starts = _lay_out(streams, opens_block, WORD.size * head_words)
         # A frame may be no larger than its header and the chunk.
@@ -68,7 +66,7 @@ class BloscEncoder:
 
     def _splits(self, block_bytes: Table) -> Table:
         """A stream for each byte of the item lets noisy bytes be stored raw, and the others compress better."""
-        even = block_bytes % (nvcomp.COMPRESS_ALIGNMENT * self._planes) == 0
+        even = block_bytes % self._planes == 0
         return np.where(even & (block_bytes >= MIN_SPLIT_BYTES * self._planes), self._planes, 1)
 
     def _shuffled(self, work: Workspace, chunks: Ranges) -> Ranges:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from zarr_gpu.codecs.base import Codec
 from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.device.compressors import MAX_STREAM_BYTES
 from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, back_to_back
 from zarr_gpu.codecs.device.streams_encode import (
-    MAX_STREAM_BYTES,
     Crc32cEncoder,
     Lz4Encoder,
     StageEncoder,
@@ -49,8 +49,7 @@ def device_encoder(chain: Chain, largest_shape: Shape) -> DeviceEncoder | None:
             return None
         stages.append(stage)
         streams += filter(None, [stage.streams(form.bound)])
-        # What an earlier stage has framed must be joined first; zstd's frames are in one piece, unless tiny.
-        joins = number > 0 and not isinstance(stages[-2], ZstdEncoder)
+        joins = number > 0  # what an earlier stage gave in several ranges
         scratch_bytes += stage.scratch_bytes(form.bound) + joins * _packed_bytes(form.bound)
     if any(each.largest > MAX_STREAM_BYTES for each in streams):
         return None
@@ -65,7 +64,7 @@ def _packed_bytes(size: int) -> int:
 def _stage_encoder(codec: Codec) -> StageEncoder | None:
     settings = codec.configuration
     match codec.name:
-        case "zstd" if not settings["checksum"]:  # nvCOMP writes none
+        case "zstd" if not settings["checksum"]:  # the kernel writes none
             return ZstdEncoder()
         case "lz4":
             return Lz4Encoder()

@@ -24,7 +24,7 @@ class Lz4Check(ctypes.Structure):
     _fields_ = (("streams", Streams),)
 
 
-_CHECK_LZ4 = Program(["stream_table.cu", "lz4_check.cu"]).kernel("check_lz4", Lz4Check)
+_CHECK_LZ4 = Program(["stream_table.cu", "lz4_format.cu", "lz4_check.cu"]).kernel("check_lz4", Lz4Check)
 
 
 class Lz4:
@@ -46,7 +46,7 @@ class TrustedZstd:
         return Zstd().scratch_bound(streams, total, largest) + more
 
     def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
-        asked = nvcomp.temp_bytes(work, "Zstd", "Decompress", load.streams, load.largest, load.total)
+        asked = nvcomp.temp_bytes(work, "Zstd", load.streams, load.largest, load.total)
         if asked + load.streams * STREAM_BYTES + FIXED_BYTES > self.scratch_bound(load.streams, load.total, 0):
             return Zstd().decompress(work, streams, load)  # nvCOMP charges many small streams as the largest
         return _decompress(work, "Zstd", streams, load, ZSTD_STAND_IN)

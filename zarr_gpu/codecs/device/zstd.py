@@ -49,8 +49,9 @@ class Batch(ctypes.Structure):
     )
 
 
+_FILES = ("format", "batch", "bits", "scan", "literals", "sequences", "execute", "checksum")
 _PROGRAM = Program(
-    [f"zstd/{name}.cu" for name in ("batch", "bits", "scan", "literals", "sequences", "execute", "checksum")],
+    [f"zstd/{name}.cu" for name in _FILES],
     {
         "BYTES_PER_BLOCK": BYTES_PER_BLOCK,
         "SPARE_BLOCKS": SPARE_BLOCKS,

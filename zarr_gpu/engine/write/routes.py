@@ -23,11 +23,11 @@ from zarr_gpu.tables import Table, Values
 from zarr_gpu.threads import core_count
 
 # Decoded bytes a second: on one core, on the device with thousands of streams, and in one stream there.
-_CORE_RATES = {"Zstd": 1.8e9 / 16, "LZ4": 13.3e9 / 16}
-_DEVICE_RATES = {"Zstd": 9.4e9, "LZ4": 13.1e9}
-_STREAM_RATES = {"Zstd": 4.6e9 / 512, "LZ4": 2.7e9 / 512}
+_CORE_RATES = {"zstd": 1.8e9 / 16, "lz4": 13.3e9 / 16}
+_DEVICE_RATES = {"zstd": 20e9, "lz4": 30e9}
+_STREAM_RATES = {"zstd": 30e6, "lz4": 40e6}
 _BUS_RATE = 54e9
-# nvCOMP has no levels. Its files are a little larger than those of zstd's level 3.
+# The device's encoders have no levels. Their files are a little larger than those of zstd's level 3.
 _HIGHEST_ZSTD_LEVEL = 5
 # Values this much smaller than a wave cross the bus in one copy.
 _SMALL_VALUES_SHARE = 8
@@ -35,22 +35,22 @@ _SMALL_VALUES_SHARE = 8
 
 def prefers_device(chain: Chain, encoder: DeviceEncoder, decoded_bytes: Table, values_on_device: bool) -> bool:
     """The cost model: whether the device would be done with these chunks first, and compress about as well."""
-    if any(map(_asks_for_more_than_nvcomp, chain.stages)):
+    if any(map(_asks_for_a_high_level, chain.stages)):
         return False
     total_bytes, cores = int(decoded_bytes.sum()), min(core_count(), len(decoded_bytes))
     rounds = 1 + total_bytes // (waves.WAVE_BYTES * waves.LANES)
     copy_seconds = total_bytes / COPY_RATE / cores
     host_seconds, device_seconds = copy_seconds, WAVE_SECONDS
     for streams in encoder.streams:
-        host_seconds += total_bytes / _CORE_RATES[streams.codec] / cores
-        serial_seconds = rounds * streams.largest / _STREAM_RATES[streams.codec]
-        device_seconds += max(total_bytes / _DEVICE_RATES[streams.codec], serial_seconds)
+        name, segment_bytes = streams.compressor.name, min(streams.largest, streams.compressor.segment_bytes)
+        host_seconds += total_bytes / _CORE_RATES[name] / cores
+        device_seconds += max(total_bytes / _DEVICE_RATES[name], rounds * segment_bytes / _STREAM_RATES[name])
     if values_on_device:
         return device_seconds < host_seconds + total_bytes / _BUS_RATE
     return device_seconds + copy_seconds + total_bytes / _BUS_RATE < host_seconds
 
 
-def _asks_for_more_than_nvcomp(codec: Codec) -> bool:
+def _asks_for_a_high_level(codec: Codec) -> bool:
     settings = codec.configuration
     if codec.name == "blosc":
         zstd_level = 2 * settings["clevel"] - 1 if settings["cname"] == "zstd" else 0
