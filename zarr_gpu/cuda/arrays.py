@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -21,23 +21,27 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_device_array(value: Any) -> bool:
-    """Whether it is in GPU memory, whichever library owns it."""
+    """Whether it is in the memory of one GPU, whichever library owns it."""
     if isinstance(value, np.ndarray | type):
         return False
+    if _is_instance(value, "cupy", "ndarray"):  # its __dlpack_device__ makes a context on the current device
+        return True
     if hasattr(value, "__dlpack_device__"):
-        return value.__dlpack_device__()[0] in _DLPACK_ON_GPU
+        try:
+            return value.__dlpack_device__()[0] in _DLPACK_ON_GPU
+        except BufferError:  # such as a JAX array over several devices, which only `__array__` puts together
+            return False
     return hasattr(value, "__cuda_array_interface__")
 
 
 def as_array(value: Any) -> Any:
-    """A NumPy or CuPy view. On a GPU, the current stream waits for the producer's."""
+    """A NumPy or CuPy array. That of a GPU's memory is a view there, and the current stream waits for its producer."""
     if isinstance(value, np.ndarray) or _is_instance(value, "cupy", "ndarray"):
         return value
     if _is_instance(value, "torch", "Tensor"):
         return _from_torch(value.detach())
     if is_device_array(value):
-        cupy = startup.start()
-        return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+        return _from_dlpack(value) if hasattr(value, "__dlpack_device__") else _from_cuda_array_interface(value)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)
@@ -45,6 +49,11 @@ def as_array(value: Any) -> Any:
 
 def gpu_of(array: Any) -> Gpu:
     return numbered(array.device.id)
+
+
+def on_device_of(array: Any) -> AbstractContextManager[Any]:
+    """Selects the device of a CuPy array, since CuPy computes and copies on the current one. Ignores other arrays."""
+    return gpu_of(array).activate() if _is_instance(array, "cupy", "ndarray") else nullcontext()
 
 
 def address_of(array: Any) -> int:
@@ -92,15 +101,33 @@ def import_framework(name: str) -> Any:
         raise UnsupportedError(f"framework={name!r} needs the package {name}: {error}") from error
 
 
+def _from_dlpack(value: Any) -> Any:
+    gpu = numbered(value.__dlpack_device__()[1])
+    with gpu.using(gpu.current_stream()):  # an exporter may refuse a per-thread default stream, as PyTorch does
+        return gpu.xp.from_dlpack(value)
+
+
+def _from_cuda_array_interface(value: Any) -> Any:
+    """The interface names no device, and CuPy copies what is not on the current one."""
+    cupy, address = startup.start(), value.__cuda_array_interface__["data"][0]
+    number = cupy.cuda.runtime.pointerGetAttributes(address).device if address else None
+    if number is not None and number < 0:
+        raise ValueError(f"the __cuda_array_interface__ of this {type(value).__name__} points to no GPU's memory")
+    with numbered(number).activate():
+        view = cupy.asarray(value)
+    if view.size and address_of(view) != address:
+        raise ValueError(f"CuPy can copy this {type(value).__name__}, but cannot share its memory on cuda:{number}")
+    return view
+
+
 def _from_torch(tensor: Any) -> Any:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("this tensor is a lazy conjugate or negative; call resolve_conj() and resolve_neg() on it")
     torch = sys.modules["torch"]
     if tensor.is_cuda:
-        gpu = numbered(tensor.__dlpack_device__()[1])
-        # PyTorch refuses a per-thread default stream, and a tensor that is not on its own current device.
-        with gpu.using(gpu.current_stream()), torch.cuda.device(gpu.number):
-            return gpu.xp.from_dlpack(tensor)
+        number = tensor.__dlpack_device__()[1]
+        with numbered(number).activate(), torch.cuda.device(number):  # PyTorch exports only from its current device
+            return _from_dlpack(tensor)
     if tensor.dtype == torch.bfloat16:  # PyTorch and NumPy share it only as bits
         return tensor.view(torch.int16).numpy().view(import_module("ml_dtypes").bfloat16)
     return tensor.numpy()

@@ -1,13 +1,12 @@
 """Makes the array that a read fills, or checks the caller's, and the job that fills it."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zarr_gpu.cuda.arrays import FRAMEWORKS, address_of, as_array, gpu_of
+from zarr_gpu.cuda.arrays import FRAMEWORKS, address_of, as_array, gpu_of, on_device_of
 from zarr_gpu.cuda.devices import Gpu, resolve
 from zarr_gpu.engine.job import Field, Job, Padding, field_dtype
 from zarr_gpu.engine.read import read_jobs
@@ -38,7 +37,7 @@ class PendingRead:
             return self.values
         filled = self.job.target.values
         if filled.size and _address(filled) != _address(self.values):  # its strides did not allow the plan's shape
-            with _on_device_of(filled):
+            with on_device_of(filled):
                 self.values[...] = filled.reshape(self.values.shape)
         if self.out is not self.values and not isinstance(self.values, np.ndarray):
             gpu_of(self.values).synchronize()  # its owner's stream is unknown
@@ -123,13 +122,8 @@ def _writable_view(out: Any) -> Any:
 def _target(values: Any, rank: int, plan: Plan) -> Target:
     """Axes past `rank` are those of a record's field."""
     plain = np.asarray(values) if isinstance(values, np.ndarray) else values  # a subclass may reshape in its own way
-    with _on_device_of(plain):
+    with on_device_of(plain):
         return Target(plain.reshape(plan.shape + values.shape[rank:]))
-
-
-def _on_device_of(values: Any) -> AbstractContextManager[Any]:
-    """CuPy makes its copies on the current device."""
-    return nullcontext() if isinstance(values, np.ndarray) else gpu_of(values).activate()
 
 
 def pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
