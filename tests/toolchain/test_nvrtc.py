@@ -17,7 +17,7 @@ from zarr_gpu.cuda.program import FOLDER, OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
 from zarr_gpu.engine.write import casts
 from zarr_gpu.imaging.ome import downsample
-from zarr_gpu.integrations.xarray import unpacking
+from zarr_gpu.integrations.xarray import packing, unpacking
 from zarr_gpu.loader.moving import spread_kernel
 from zarr_gpu.metadata.dtypes import numpy_dtype
 
@@ -42,6 +42,8 @@ def all_programs():
     downsample.kernel_for("uint32", True)
     for pair in ("i2:f8", "u1:f4", "f2:f2", "f4:f4", "i4:i8", "i1:?"):
         unpacking.kernel_for(*map(np.dtype, pair.split(":")))
+    for types in ("f8:f8:i2:f8:f8", "f4:f4:u1:f4:f8", "f2:f2:f4:f4:f4", "i8:i8:i4:f4:f4", "?:?:i1:f4:f4"):
+        packing.kernel_for(*map(np.dtype, types.split(":")))
     return [*PROGRAMS, PROGRAM]
 
 

@@ -1,4 +1,4 @@
-"""Variables as the numbers to store. xarray encodes them, and would wrap around those that do not fit."""
+"""Variables as the numbers to store. Those that do not fit are refused, where xarray would wrap them around."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,6 +11,9 @@ from xarray.backends.zarr import encode_zarr_variable
 from xarray.coders import CFDatetimeCoder, CFTimedeltaCoder
 from xarray.coding.times import TIME_UNITS
 
+from zarr_gpu.cuda.arrays import export, gpu_of, is_device_array, on_device_of
+from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.integrations.xarray.packing import Packing, meant_dtype, missing_marks, missing_sample, packing_for
 from zarr_gpu.metadata.dtypes import DType
 
 PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
@@ -31,16 +34,44 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
     if wanted.kind == "T":  # xarray may fix the length, which the codecs in the encoding are not for
         text = variable if variable.dtype.kind == "T" else encode_zarr_variable(variable, name=name)
         return variable.copy(deep=False, data=text.data.astype(StringDType()))
+    if Gpu.holds(variable.dtype):
+        variable = variable.copy(deep=False, data=variable.data)  # lazy values are read once
     if variable.dtype.kind in "iuf" and wanted.kind in "iuf":
         may_hold_nat = str(variable.attrs.get("units")) in TIME_UNITS
         check = partial(_checked, name=name, encoding=variable.encoding, may_round=may_round, may_hold_nat=may_hold_nat)
         data = variable.data
         data = data.map_blocks(check, meta=data._meta) if variable.chunks is not None else check(data)
         variable = variable.copy(deep=False, data=data)
-    result = encode_zarr_variable(variable, name=name)
+    if Gpu.holds(variable.dtype) and is_device_array(variable.data if variable.chunks is None else variable.data._meta):
+        result = _encoded_on_device(name, variable)
+    else:
+        result = encode_zarr_variable(variable, name=name)
     if "_Unsigned" in result.encoding and result.dtype.kind in "iu":  # xarray stores it only with a fill value
         result.attrs["_Unsigned"] = result.encoding["_Unsigned"]
     return result
+
+
+def _encoded_on_device(name: str, variable: xr.Variable) -> xr.Variable:
+    """xarray never sees the values: it gives CuPy scalars that it refuses, and CuPy's casts differ from NumPy's."""
+    sample = missing_sample(variable)
+    with np.errstate(all="ignore"):
+        model = encode_zarr_variable(sample, name=name)
+    packing = packing_for(sample, model)
+    pack = partial(_packed, name=name, sample=sample, packing=packing)
+    if variable.chunks is None:
+        data = pack(variable.data)
+    else:
+        meta = variable.data._meta
+        empty = np.empty(meta.shape, model.dtype) if packing is None else gpu_of(meta).empty(meta.shape, model.dtype)
+        data = variable.data.map_blocks(pack, meta=empty)
+    return xr.Variable(variable.dims, data, model.attrs, model.encoding)
+
+
+def _packed(values: Any, name: str, sample: xr.Variable, packing: Packing | None) -> Any:
+    if packing is not None and is_device_array(values):
+        return packing.apply(values)
+    on_host = export(values, "numpy") if is_device_array(values) else values
+    return encode_zarr_variable(xr.Variable(sample.dims, on_host, sample.attrs, sample.encoding), name=name).data
 
 
 def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
@@ -64,11 +95,16 @@ def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
 
 def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool, may_hold_nat: bool) -> Any:
     """Returns `values`, if they keep their meaning in the encoding's type."""
-    dtype, is_packed = _meant_dtype(encoding, values.dtype), "scale_factor" in encoding or "add_offset" in encoding
+    with on_device_of(values):
+        _check(values, name, encoding, may_round, may_hold_nat)
+    return values
+
+
+def _check(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool, may_hold_nat: bool) -> None:
+    dtype, is_packed = meant_dtype(encoding, values.dtype), "scale_factor" in encoding or "add_offset" in encoding
     if not values.size or (not is_packed and np.can_cast(values.dtype, dtype)):
-        return values
-    marks = [encoding[key] for key in ("_FillValue", "missing_value") if _is_mark(encoding.get(key))]
-    known = values
+        return
+    marks, known = missing_marks(encoding), values
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         if dtype.kind != "f" and (not marks or np.isinf(values).any()):
             raise ValueError(f"{name}: {dtype} holds no infinity, and NaN only with a _FillValue in the encoding")
@@ -82,17 +118,6 @@ def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: boo
         if not _fits(number, dtype) or (is_packed and dtype.kind != "f" and np.isin(round(number), marks)):
             packing = " with this scale_factor, add_offset and _FillValue" if is_packed else ""
             raise ValueError(f"{name}: {extreme} is outside the range of {dtype}{packing}")
-    return values
-
-
-def _meant_dtype(encoding: Mapping[str, Any], default: DType) -> DType:
-    dtype: DType = np.dtype(encoding.get("dtype", default))
-    kind = {"true": "u", "false": "i"}.get(str(encoding.get("_Unsigned"))) if dtype.kind in "iu" else None
-    return np.dtype(f"{kind}{dtype.itemsize}") if kind else dtype
-
-
-def _is_mark(value: Any) -> bool:
-    return value is not None and not np.isnan(value).all()
 
 
 def _fits(number: float, dtype: DType) -> bool:
