@@ -8,7 +8,7 @@ import numpy as np
 
 from zarr_gpu.api.opening import open_group
 from zarr_gpu.cuda.devices import Gpu, resolve
-from zarr_gpu.cuda.sparse import MAX_SPARSE_INDEX, device_matrix
+from zarr_gpu.cuda.sparse import MAX_SPARSE_INDEX, device_matrix, require_device_matrices
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.loader.arguments import as_indices, listed
@@ -24,10 +24,19 @@ SLAB_ENTRIES = 1 << 24
 
 
 def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
-    """A CSR or CSC group in AnnData's layout, in its own format: a cupyx matrix on a GPU, and else a SciPy one.
+    """Read a CSR or CSC group in AnnData's layout, in its own format: as a cupyx matrix on a GPU, and else as SciPy's.
 
-    `rows` is a slice, a mask or a list. Types that the matrix class lacks become the smallest float that holds them:
-    half precision, and on a GPU integers too.
+    A GPU needs the `sparse-cuda12` or `sparse-cuda13` extra, and the CPU the `sparse` extra.
+
+    Parameters
+    ----------
+    group : Group or store
+        The group that holds ``data``, ``indices`` and ``indptr``. Its device is that of the result.
+    rows : slice, mask or list of int, optional
+        The rows to read. By default all are read.
+    dtype : dtype, optional
+        The type of the values. Types that the matrix class lacks become the smallest float that holds them:
+        half precision, and on a GPU integers too.
     """
     group = group if isinstance(group, Group) else open_group(group, mode="r")
     gpu = resolve(group.config.device)
@@ -37,7 +46,11 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
     chosen = as_indices(rows, height, "rows")
     if gpu is not None:
         _check_fits(matrix, max(len(chosen), width, matrix.data.shape[0] if rows is None else 0))
-    if matrix.is_transposed and rows is not None:
+        require_device_matrices(gpu)
+    is_scanned = matrix.is_transposed and rows is not None
+    if gpu is None or is_scanned:
+        scipy_sparse()  # a missing package is named before the read, which may be long
+    if is_scanned:
         found = scan_columns(matrix, listed(chosen))
         parts = (found.data, found.indices) if gpu is None else (gpu.upload(found.data), gpu.upload(found.indices))
         lines = SparseRows(*parts, found.indptr, found.shape[::-1])
