@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from zarr_gpu.cuda import startup
 from zarr_gpu.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -60,11 +61,29 @@ class Program:
             if source not in self._modules:
                 self._modules[source] = cupy.RawModule(code=source, options=OPTIONS)
             try:
-                return self._modules[source].get_function(name)
+                return _compiled(self._modules[source], name)
             except (cupy.cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
-                raise DeviceError(
-                    f"cannot compile {self.files[-1]}, which needs NVRTC from the cuda12 or cuda13 extra: {error}"
-                ) from error
+                raise DeviceError(_why_not_loaded(self.files[-1], error)) from error
+
+
+def _compiled(module: Any, name: str) -> Any:
+    try:
+        return module.get_function(name)
+    except OSError as error:
+        if error.errno is None or startup.lacks_memory(error):  # the dynamic loader's errors have no number
+            raise
+        startup.keep_kernels_in_memory(error)  # since CUDA started, the disk has filled up or the folder has gone
+        return module.get_function(name)
+
+
+def _why_not_loaded(file: str, error: Exception) -> str:
+    if startup.lacks_memory(error):
+        return f"cannot load the kernels of {file} for lack of memory ({error}); {startup.MEMORY_ADVICE}"
+    if isinstance(error, OSError) and error.errno is not None:
+        return f"cannot compile {file}, because a file cannot be read or written: {error}"
+    if type(error).__name__ == "CUDADriverError":
+        return f"the driver cannot load the kernels of {file}: {error}"
+    return f"cannot compile {file}, which needs NVRTC from the cuda12 or cuda13 extra: {error}"
 
 
 @dataclass

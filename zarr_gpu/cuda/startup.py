@@ -1,9 +1,12 @@
 """Starts CUDA in this process, or says why it cannot."""
 
 import ctypes
+import errno
 import os
 import sys
+import tempfile
 import threading
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +21,9 @@ _FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA started; "
     'start workers with the "spawn" method, or use device="cpu" in them'
 )
+# What the dynamic loader, the C library and NVRTC say, where they give no number.
+_OUT_OF_MEMORY_TEXTS = ("failed to map segment", os.strerror(errno.ENOMEM), "NVRTC_ERROR_OUT_OF_MEMORY")
+MEMORY_ADVICE = "other programs may have filled the GPU or the host, or `ulimit -v` may be too low for CUDA"
 
 _started_in: int | None = None  # a process id
 
@@ -64,21 +70,80 @@ def explain(error: Any) -> DeviceError:
     """Our error for one that CUDA gave on first use."""
     if error.status == _NOT_INITIALISED:  # what the driver says in a child, whichever library started it
         return NoGpuError(f"{_FORKED} ({error})")
+    if lacks_memory(error):
+        return DeviceError(f"CUDA did not start for lack of memory ({error}); {MEMORY_ADVICE}")
     if error.status == _NO_DEVICE or not driver_present():
         return NoGpuError(f"no NVIDIA GPU can be used ({error})")
     return DeviceError(f"CUDA did not start ({error}); the cuda12 or cuda13 extra must match the driver")
 
 
+def lacks_memory(error: Exception) -> bool:
+    """Whether loading a library or a kernel, or starting CUDA, failed for lack of host or device memory."""
+    return (
+        isinstance(error, MemoryError)
+        or getattr(error, "status", None) == OUT_OF_MEMORY  # the same number in the driver and in the runtime
+        or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
+    )
+
+
+def keep_kernels_in_memory(error: OSError) -> None:
+    """Turn off CuPy's cache on disk, which has failed with this error. CuPy reads the switch at each compilation."""
+    was_on_disk, folder = _caches_on_disk(), _cache_folder()
+    # Even so, importing CuPy 14.3 makes the folder unless it exists.
+    os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)
+    if was_on_disk:
+        warnings.warn(
+            f"CuPy cannot keep compiled kernels in {folder} ({error}), so every process compiles them anew; "
+            "set CUPY_CACHE_DIR to a folder that can be written, or CUPY_CACHE_IN_MEMORY=1",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _caches_on_disk() -> bool:
+    return os.environ.get("CUPY_CACHE_IN_MEMORY") != "1"
+
+
+def _cache_folder() -> str:
+    return os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
+
+
+def _check_kernel_cache() -> None:
+    """Where CuPy cannot write, it fails on import or at any of its own kernels, with a bare `OSError`."""
+    try:
+        os.makedirs(_cache_folder(), exist_ok=True)
+        if _caches_on_disk():
+            for folder in (_cache_folder(), tempfile.gettempdir()):  # each source is compiled in a temporary folder
+                with tempfile.TemporaryFile(dir=folder) as file:
+                    file.write(b"\0")
+    except OSError as error:
+        keep_kernels_in_memory(error)
+
+
 def _import_packages() -> Any:
     try:
         import_module("nvidia.libnvcomp")
-        if "cupy" in sys.modules or not driver_present() or not find_spec("cupy"):
-            return import_module("cupy")
-        starting = threading.Thread(target=ctypes.CDLL(DRIVER).cuInit, args=(0,))  # while CuPy takes its second
+        if find_spec("cupy"):
+            _check_kernel_cache()
+            if "cupy" not in sys.modules and driver_present():
+                return _import_while_the_driver_starts()
+        return import_module("cupy")
+    except (ImportError, OSError, MemoryError, RuntimeError) as error:
+        if lacks_memory(error):
+            raise DeviceError(f"CuPy did not load for lack of memory ({error!r}); {MEMORY_ADVICE}") from error
+        if isinstance(error, ImportError):
+            raise DeviceError(f"the GPU needs CuPy and nvCOMP; install the cuda12 or cuda13 extra ({error})") from error
+        raise DeviceError(f"CuPy did not load ({error})") from error
+
+
+def _import_while_the_driver_starts() -> Any:
+    """Each takes about a second."""
+    starting = threading.Thread(target=ctypes.CDLL(DRIVER).cuInit, args=(0,))
+    try:
         starting.start()
-        try:
-            return import_module("cupy")
-        finally:
-            starting.join()
-    except ImportError as error:
-        raise DeviceError(f"the GPU needs CuPy and nvCOMP; install the cuda12 or cuda13 extra ({error})") from error
+    except RuntimeError:  # no room for a thread, which only saves time
+        return import_module("cupy")
+    try:
+        return import_module("cupy")
+    finally:
+        starting.join()
