@@ -26,6 +26,8 @@ ON_THE_DEVICE = [
     ("f8", {"units": "hours"}, {"dtype": "i4", "_FillValue": -1}),
     ("f4", {}, {"_FillValue": 1e20}),
     ("f8", {}, {"dtype": "f2"}),
+    ("f4", {}, {"scale_factor": 0.7, "add_offset": 1}),  # stored as float64
+    ("u1", {}, {"scale_factor": 0.7}),
     ("f8", {}, {"dtype": "f4", "scale_factor": 1e42, "_FillValue": np.nan}),  # the results are subnormal
     ("i2", {}, {"dtype": "i1", "scale_factor": 2.0}),
     ("i8", {"units": "days"}, {"dtype": "i2", "_FillValue": -1}),

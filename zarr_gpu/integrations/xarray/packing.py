@@ -101,7 +101,7 @@ def packing_for(sample: xr.Variable, encoded: xr.Variable) -> Packing | None:
         return None
     fill = encoded.to_numpy().ravel()[0]
     has_fill = marks and (source.kind == "f" or (source == np.int64 and fill != np.iinfo(np.int64).min))
-    return Packing(working, meant_dtype(encoding, source), dtype, fill if has_fill else None, offset, scale)
+    return Packing(working, meant_dtype(encoding, dtype), dtype, fill if has_fill else None, offset, scale)
 
 
 def meant_dtype(encoding: Mapping[Any, Any], default: DType) -> DType:
