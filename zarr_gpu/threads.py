@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -136,35 +138,88 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int | 
     return cast(list[R], results)
 
 
-def _run_together(work: Callable[[], None], threads: int) -> None:
-    stop, errors = threading.Event(), []
+class _Team:
+    """The threads of one `parallel_map`. The caller does not wait for a helper that has yet to wake."""
 
-    def guarded() -> None:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._working: list[threading.Lock] = []  # each is held until its helper has finished
+        self.stop = threading.Event()
+        self.errors: list[BaseException] = []
+
+    def run(self) -> None:
         try:
-            work()
+            if (work := self._work) is not None:
+                work()
         except BaseException as error:
-            errors.append(error)
-            stop.set()
+            self.errors.append(error)
+            self.stop.set()
 
-    workers: list[Future[None]] = []
-    try:
-        with cancellable(stop):
+    def help(self, on_finishing: Callable[[], None]) -> None:
+        with (working := threading.Lock()):
+            self._working.append(working)
+            self.run()
+            on_finishing()
+
+    def join(self) -> None:
+        """No helper starts the work after this begins."""
+        self._work = None
+        for working in self._working.copy():
+            with working:
+                pass
+
+
+class _Helper:
+    """A thread that waits for teams. An executor's futures would take several times as long to hand work over."""
+
+    def __init__(self) -> None:
+        self.calls: SimpleQueue[tuple[Context, _Team]] = SimpleQueue()
+        # A team's caller always waits for it, so it has no work left when Python exits.
+        threading.Thread(target=self._serve, name="zarr_gpu_helper", daemon=True).start()
+
+    def _serve(self) -> None:
+        become_idle = partial(_helpers().idle.append, self)
+        while True:
+            context, team = self.calls.get()
+            context.run(team.help, become_idle)
+            del context, team
+
+
+class _Helpers:
+    """The last to finish goes first, since each thread keeps codec contexts and a heap of its own."""
+
+    def __init__(self) -> None:
+        self.idle: list[_Helper] = []
+        # Beyond those that the cores can use, enough for the requests of slow stores.
+        self._unstarted = iter(range(136 + 4 * core_count()))
+
+    def take(self) -> _Helper | None:
+        try:
+            return self.idle.pop()
+        except IndexError:
             with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
-                workers.extend(submit(guarded) for _ in range(threads - 1))
-            guarded()
-        _join(workers)
+                return None if next(self._unstarted, None) is None else _Helper()
+        return None
+
+
+_helpers = PerProcess(_Helpers)
+
+
+def _run_together(work: Callable[[], None], threads: int) -> None:
+    team, helpers = _Team(work), _helpers()
+    try:
+        with cancellable(team.stop):
+            for _ in range(threads - 1):
+                if (helper := helpers.take()) is not None:
+                    helper.calls.put((copy_context(), team))
+            team.run()
+        team.join()
     except BaseException:
-        stop.set()
-        _join(workers)
+        team.stop.set()
+        team.join()
         raise
-    if errors:
+    if errors := team.errors:
         try:
             raise next((error for error in errors if isinstance(error, KeyboardInterrupt)), errors[0])
         finally:
             errors.clear()  # or a cycle through the traceback would keep the read's buffers
-
-
-def _join(workers: list[Future[None]]) -> None:
-    for worker in workers:
-        if not worker.cancel():
-            worker.exception()
