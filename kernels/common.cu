@@ -24,10 +24,12 @@ template <class Argument> struct ArgumentOf<void(Argument)> { static constexpr u
 constexpr u32 WARP = 32, ALL_LANES = 0xffffffffu;
 
 DEVICE u32 high_bit(u32 value) { return 31 - __clz(value); }
+DEVICE u32 little_endian_word(const u8* at) { return at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24; }
 DEVICE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE u32 lane_id() { return threadIdx.x % WARP; }
 DEVICE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }  // so the compiler sees it is uniform
 DEVICE u32 lanes_through_mine() { return ALL_LANES >> (WARP - 1 - lane_id()); }
+DEVICE u32 lanes_below(u32 lane) { return lane < WARP ? (1u << lane) - 1 : ALL_LANES; }
 
 DEVICE u32 warp_inclusive_sum(u32 value) {
     for (u32 step = 1; step < WARP; step *= 2) {
@@ -36,6 +38,8 @@ DEVICE u32 warp_inclusive_sum(u32 value) {
     }
     return value;
 }
+
+DEVICE u32 warp_sum(u32 value) { return __shfl_sync(ALL_LANES, warp_inclusive_sum(value), WARP - 1); }
 
 // Any status from REFUSED up sends the chunk to the host decoder.
 constexpr i32 SOUND = 0, ABSENT = 1, REFUSED = 2;

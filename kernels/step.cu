@@ -14,5 +14,3 @@ struct Step {
     METHOD u64 first_item() const { return u64(part()) * blockDim.x + threadIdx.x; }
     METHOD u64 stride() const { return u64(parts) * blockDim.x; }
 };
-
-DEVICE u32 little_endian_word(const u8* at) { return at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24; }

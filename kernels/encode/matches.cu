@@ -31,8 +31,6 @@ DEVICE u64 load_eight(const u8* at) {
 }
 
 DEVICE u32 equal_bytes(u64 a, u64 b) { return a == b ? 8 : (__ffsll(a ^ b) - 1) / 8; }
-DEVICE u32 lanes_below(u32 lane) { return lane < WARP ? (1u << lane) - 1 : ALL_LANES; }
-DEVICE u32 warp_sum(u32 value) { return __shfl_sync(ALL_LANES, warp_inclusive_sum(value), WARP - 1); }
 
 // Each lane asks for a copy. Most are of a few bytes, and the warp shares the others.
 DEVICE void copy_literals(const u8* data, u32 from, u8* out, u32 to, u32 count) {

@@ -23,10 +23,10 @@ def test_each_route_has_its_rows_and_nothing_is_written(cli, device):
 
 
 def test_a_codec_without_a_device_form_has_no_row_that_claims_one(cli, gpu):
-    write("a", sample(64), compressors="gzip")
+    write("a", sample(64), compressors="bz2")
     result = cli("bench", "a", "--device", "cuda", *BRIEFLY)
     assert [line.split()[1:3] for line in result.out.splitlines()[2:-1:2]] == [["cpu", "host"], ["cuda:0", "host"]]
-    assert "gzip has no device form" in result.out
+    assert "bz2 has no device form" in result.out
 
 
 def test_reads_keep_to_the_stored_part_and_to_the_limit(cli, monkeypatch):

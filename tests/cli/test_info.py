@@ -85,7 +85,7 @@ def blosc(name):
         ("float32", None, None),
         ("uint16", blosc("lz4"), None),
         ("uint16", blosc("zlib"), "blosc with zlib has no"),
-        ("uint16", ["gzip", "crc32c"], "gzip has no"),
+        ("uint16", ["bz2", "crc32c"], "bz2 has no"),
         ("datetime64[s]", "auto", "CuPy cannot hold"),
     ],
 )
@@ -129,7 +129,7 @@ def words_of(command):
 @pytest.mark.parametrize("name", ["plain", "-it's $(touch made) `x`", "new\nline\x1b[2J'!\u202e"])
 def test_the_suggested_command_makes_the_better_layout(cli, name):
     values = sample((40, 128, 128))
-    layout = {"chunks": (1, 128, 128), "filters": {"id": "delta", "dtype": "<u2"}, "compressors": "zlib"}
+    layout = {"chunks": (1, 128, 128), "filters": {"id": "delta", "dtype": "<u2"}, "compressors": "bz2"}
     zg.create_group("my store", zarr_format=2).create_array(name, data=values, **layout)
     better = cli("info", "my store", "--crop", "all,2,2", "--json").json["nodes"][1]["crop"]["better"]
     assert better["command"] in cli("info", "my store", "--crop", "all,2,2").out

@@ -163,7 +163,7 @@ def test_input_of_the_wrong_length_is_refused(work, configuration):
         {"id": "shuffle", "elementsize": 5000},
         {"id": "blosc", "cname": "zlib"},
         {"id": "crc32"},
-        {"id": "gzip"},
+        {"id": "bz2"},
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ from unittest import mock
 import numcodecs
 import numpy as np
 
-from tests.decoders import blosc_frames, harness, shards, zstd_frames
+from tests.decoders import blosc_frames, deflate_streams, harness, shards, zstd_frames
 from tests.decoders.harness import ABSENT, REFUSED, chain_of
 from tests.decoders.samples import samples
 from zarr_gpu.codecs.device import zstd
@@ -100,6 +100,15 @@ def fuzz_blosc(work, rng):
 
 
 @cache
+def deflate_cases():
+    return [(blob, len(data)) for size in (100, 2000) for _, blob, data in deflate_streams.cases(size)]
+
+
+def fuzz_deflate(work, rng):
+    return compare(work, rng, chain_of({"id": "gzip"}), deflate_cases())
+
+
+@cache
 def sample_arrays():
     return [np.frombuffer(data[:size], np.uint8) for data in samples(SAMPLE_BYTES).values() for size in (24, 1680)]
 
@@ -168,6 +177,7 @@ TARGETS = {
     "zstd": fuzz_zstd,
     "lz4": partial(fuzz_chains, [[LZ4]]),
     "blosc": fuzz_blosc,
+    "deflate": fuzz_deflate,
     "crc32c": partial(fuzz_chains, [[CRC32C], [CRC32C | {"location": "start"}]]),
     "stacked": partial(fuzz_chains, [[CRC32C, LZ4], [LZ4, ZSTD], [ZSTD, BLOSC], [BLOSC, LZ4], [ZSTD, ZSTD]]),
     "shard-index": fuzz_shard_index,

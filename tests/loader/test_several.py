@@ -50,7 +50,7 @@ def test_rows_come_from_their_own_source(device, seed):
     np.testing.assert_array_equal(found["x"], expected[rows])
 
 
-@pytest.mark.parametrize("codecs", [("gzip", "gzip", "gzip"), ("zstd", "gzip", None), ("gzip", "zstd", "gzip")])
+@pytest.mark.parametrize("codecs", [("bz2", "bz2", "bz2"), ("zstd", "bz2", None), ("bz2", "zstd", "bz2")])
 def test_a_small_batch_that_the_host_decodes_has_every_sources_rows(device, codecs, monkeypatch):
     monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", 1 << 27)
     parts = [numbered(5, 3, first=100 * number) for number in range(3)]

@@ -11,6 +11,7 @@ BYTES, CRC32C = codec("bytes", endian="little"), {"name": "crc32c"}
 ZSTD = codec("zstd", level=3, checksum=False)
 BLOSC = codec("blosc", cname="lz4", clevel=5, shuffle="shuffle", typesize=2, blocksize=0)
 GZIP = codec("gzip", level=1)
+BZ2 = codec("numcodecs.bz2", level=1)  # has no device form
 
 
 def by_zarr(path, values=None, **keywords):

@@ -13,13 +13,13 @@ import pytest
 import zarr
 
 import zarr_gpu as zg
-from tests.reading.arrays import GZIP, ZSTD, GatedStore, by_zarr
+from tests.reading.arrays import BZ2, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
 from zarr_gpu.engine import host_batches
 from zarr_gpu.threads import parallel_map, submit
 
 
-@pytest.fixture(params=[ZSTD, GZIP], ids=["zstd", "gzip"])
+@pytest.fixture(params=[ZSTD, BZ2], ids=["zstd", "bz2"])
 def case(request, device, tmp_path):
     values = by_zarr(tmp_path, shape=(96, 1024), chunks=(8, 512), shards=(32, 1024), compressors=[request.param])
     return zg.open_array(tmp_path, device=device), values

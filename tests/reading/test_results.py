@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
-from tests.reading.arrays import GZIP, ZSTD, by_zarr
+from tests.reading.arrays import BZ2, ZSTD, by_zarr
 from tests.values import assert_same, to_host
 
 
-@pytest.fixture(params=[ZSTD, GZIP], ids=["zstd", "gzip"])
+@pytest.fixture(params=[ZSTD, BZ2], ids=["zstd", "bz2"])
 def case(request, device, tmp_path):
     values = by_zarr(tmp_path, shape=(40, 50), chunks=(8, 50), compressors=[request.param])
     return zg.open_array(tmp_path, device=device), values

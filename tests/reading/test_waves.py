@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
-from tests.reading.arrays import BLOSC, GZIP, ZSTD, by_zarr
+from tests.reading.arrays import BLOSC, BZ2, GZIP, ZSTD, by_zarr
 from tests.values import assert_same
 from zarr_gpu.cuda import budget
 from zarr_gpu.engine import routes, waves
@@ -27,11 +27,11 @@ def runs(shape):
 
 @on_gpu
 @pytest.mark.parametrize("decode", ["auto", "device", "nvcomp", "host"])
-@pytest.mark.parametrize("compressor", [ZSTD, BLOSC, GZIP], ids=lambda codec: codec["name"])
+@pytest.mark.parametrize("compressor", [ZSTD, BLOSC, GZIP, BZ2], ids=lambda codec: codec["name"])
 def test_every_route_reads_chunks_larger_than_a_wave(device, tmp_path, decode, compressor):
     values = by_zarr(tmp_path, runs((3, 40_000)), chunks=(1, 40_000), compressors=[compressor])
     array = zg.open_array(tmp_path, device=device, decode=decode)
-    assert array.explain().route == ("host" if decode == "host" or compressor is GZIP else "device")
+    assert array.explain().route == ("host" if decode == "host" or compressor is BZ2 else "device")
     assert_same(array[:, 5:], values[:, 5:], device)
 
 

@@ -5,7 +5,6 @@ import os
 import numcodecs
 import numpy as np
 import pytest
-import zstandard
 
 from tests.decoders import harness
 from tests.decoders.samples import samples

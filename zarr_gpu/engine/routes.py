@@ -19,7 +19,7 @@ from zarr_gpu.tables import Table
 from zarr_gpu.threads import core_count
 
 # Decoded bytes a second: one host core by compressor, and from files to the device.
-_CORE_RATES = {"zstd": 0.44e9, "lz4": 0.75e9}
+_CORE_RATES = {"zstd": 0.44e9, "lz4": 0.75e9, "gzip": 0.3e9}
 _DEVICE_RATE = 45e9
 # Opening and reading one small file, which no second thread speeds up.
 _HOST_CHUNK_SECONDS = 8e-6
@@ -27,6 +27,7 @@ _HOST_CHUNK_SECONDS = 8e-6
 _SERIAL_SECONDS = {
     "zstd": ((0, 64 * KiB, 256 * KiB), (0.0, 1.2e-3, 2.3e-3)),
     "lz4": ((0, 64 * KiB, 1 * MiB, 1024 * MiB), (0.0, 4.5e-3, 42e-3, 42.0)),
+    "gzip": ((0, 1024 * MiB), (0.0, 15.0)),
 }
 # Blosc's streams in its default blocks.
 _BLOSC_STREAM_BYTES = 128 * KiB
@@ -53,7 +54,7 @@ def prefers_device(chain: Chain, decoded_bytes: Table) -> bool:
     total_bytes, stream_bytes = int(decoded_bytes.sum()), int(decoded_bytes.max())
     core_seconds, serial_seconds = total_bytes / COPY_RATE, 0.0
     for stage in chain.stages:
-        compressor = stage.name
+        compressor = "gzip" if stage.name == "zlib" else stage.name
         if stage.name == "blosc":
             compressor = stage.configuration["cname"].removesuffix("hc")
             stream_bytes = min(stream_bytes, _BLOSC_STREAM_BYTES)

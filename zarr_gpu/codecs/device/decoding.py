@@ -9,6 +9,7 @@ from zarr_gpu.codecs.chain import Chain
 from zarr_gpu.codecs.device.blosc_decode import COMPRESSORS, BloscDecoder
 from zarr_gpu.codecs.device.crc32c import Crc32cDecoder
 from zarr_gpu.codecs.device.filters import filter_decoder
+from zarr_gpu.codecs.device.inflate import Inflate
 from zarr_gpu.codecs.device.nvcomp_decode import Lz4, TrustedZstd
 from zarr_gpu.codecs.device.plugin import PluginDecoder
 from zarr_gpu.codecs.device.shuffle import MAX_ITEM_BYTES, ShuffleDecoder
@@ -76,6 +77,8 @@ def _stage_decoder(codec: Codec, zstd: Decompressor) -> StageDecoder | None:
             return StreamDecoder(zstd)
         case "lz4":
             return StreamDecoder(Lz4(), prefixed=True)
+        case "gzip" | "zlib":
+            return StreamDecoder(Inflate())
         case "blosc" if configuration["cname"] in COMPRESSORS:
             return BloscDecoder(zstd, expects_zstd=configuration["cname"] == "zstd")
         case "crc32c":
