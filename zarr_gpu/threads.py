@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -112,11 +112,16 @@ def letting_go() -> Iterator[None]:
         raise
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
+def parallel_map(
+    function: Callable[[T], R], items: Sequence[T], threads: int | None = None, queued: bool = False
+) -> list[R]:
     """`function` of each item, on the caller's thread and others; by default one per core.
 
     The caller works too, so calls may nest. After an error or Ctrl-C no further item starts, here or in
     nested calls, and no worker still runs when it is raised.
+
+    `queued` calls share one set of threads, which serves the earliest call first. So several callers keep the cores
+    busy without a gap and without crowding them, and still finish one after another.
     """
     threads = min(len(items), threads or core_count())
     results: list[R | None] = [None] * len(items)
@@ -134,7 +139,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int | 
     if threads <= 1:
         work()
     else:
-        _run_together(work, threads)
+        _run_together(work, threads, _queued_helpers() if queued else _helpers())
     return cast(list[R], results)
 
 
@@ -169,49 +174,64 @@ class _Team:
                 pass
 
 
-class _Helper:
-    """A thread that waits for teams. An executor's futures would take several times as long to hand work over."""
+# An executor's futures would take several times as long to hand work over.
+_Calls: TypeAlias = SimpleQueue[tuple[Context, _Team]]
 
-    def __init__(self) -> None:
-        self.calls: SimpleQueue[tuple[Context, _Team]] = SimpleQueue()
-        # A team's caller always waits for it, so it has no work left when Python exits.
-        threading.Thread(target=self._serve, name="zarr_gpu_helper", daemon=True).start()
 
-    def _serve(self) -> None:
-        become_idle = partial(_helpers().idle.append, self)
+def _start_helper(calls: _Calls, on_finishing: Callable[[], None]) -> bool:
+    """False once the interpreter is exiting. A team's caller waits for its helpers, so none has work left by then."""
+
+    def serve() -> None:
         while True:
-            context, team = self.calls.get()
-            context.run(team.help, become_idle)
+            context, team = calls.get()
+            context.run(team.help, on_finishing)
             del context, team
+
+    with suppress(RuntimeError):
+        threading.Thread(target=serve, name="zarr_gpu_helper", daemon=True).start()
+        return True
+    return False
 
 
 class _Helpers:
     """The last to finish goes first, since each thread keeps codec contexts and a heap of its own."""
 
     def __init__(self) -> None:
-        self.idle: list[_Helper] = []
+        self._idle: list[_Calls] = []
         # Beyond those that the cores can use, enough for the requests of slow stores.
         self._unstarted = iter(range(136 + 4 * core_count()))
 
-    def take(self) -> _Helper | None:
+    def call(self, team: _Team) -> None:
         try:
-            return self.idle.pop()
+            calls = self._idle.pop()
         except IndexError:
-            with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
-                return None if next(self._unstarted, None) is None else _Helper()
-        return None
+            calls = SimpleQueue()
+            if next(self._unstarted, None) is None or not _start_helper(calls, partial(self._idle.append, calls)):
+                return
+        calls.put((copy_context(), team))
 
 
-_helpers = PerProcess(_Helpers)
+class _QueuedHelpers:
+    """They leave a quarter of the cores to the callers, who work too."""
+
+    def __init__(self) -> None:
+        self._calls: _Calls = SimpleQueue()
+        self._count = sum(_start_helper(self._calls, lambda: None) for _ in range(max(1, core_count() * 3 // 4)))
+
+    def call(self, team: _Team) -> None:
+        if self._count:
+            self._calls.put((copy_context(), team))
 
 
-def _run_together(work: Callable[[], None], threads: int) -> None:
-    team, helpers = _Team(work), _helpers()
+_helpers, _queued_helpers = PerProcess(_Helpers), PerProcess(_QueuedHelpers)
+
+
+def _run_together(work: Callable[[], None], threads: int, helpers: _Helpers | _QueuedHelpers) -> None:
+    team = _Team(work)
     try:
         with cancellable(team.stop):
             for _ in range(threads - 1):
-                if (helper := helpers.take()) is not None:
-                    helper.calls.put((copy_context(), team))
+                helpers.call(team)
             team.run()
         team.join()
     except BaseException:

@@ -207,3 +207,17 @@ def test_jobs_that_follow_each_other_keep_to_a_few_threads():
     parallel_map(lambda _: crowd.wait(60), range(60), 60)
     used = {submit(threading.get_ident).result() for _ in range(300)}
     assert len(used) < 30
+
+
+def test_a_queued_map_ends_though_another_holds_every_helper():
+    release, started = threading.Event(), threading.Event()
+
+    def hold(_):
+        started.set()
+        return release.wait(60)
+
+    holding = submit(lambda: parallel_map(hold, range(256), 256, queued=True))
+    assert started.wait(60)
+    assert parallel_map(lambda number: -number, range(50), 8, queued=True) == [-number for number in range(50)]
+    release.set()
+    assert all(holding.result())

@@ -16,7 +16,7 @@ import zarr
 from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, increment, noise, put, whole
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.base import CHANGED, MISSING, NO_ROOM
+from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Requests
 from zarr_gpu.stores.local import files, linux, reader, staging
 
 FORK = multiprocessing.get_context("fork")
@@ -66,6 +66,22 @@ def test_long_and_short_reads_on_threads(store, monkeypatch, batched):
     small = [("other", start * 1001, start) for start in range(700)]
     for rows in [whole("long")], [whole("long"), whole("other")], [("long", 3, 5 << 20), *small, ("other", -9, 9)]:
         assert fetch(store, rows, room=9 << 20, threads=3)[0] == expected(objects, rows)
+
+
+@pytest.mark.parametrize("is_in_memory", [True, False, None])
+def test_long_whole_files_on_threads(store, monkeypatch, is_in_memory):
+    monkeypatch.setattr(linux, "is_in_memory", lambda *_: is_in_memory)
+    objects = {f"c/{number:02}": noise(140_000 + number, number) for number in range(40)} | {"c/empty": b""}
+    put(store, objects | {"large": noise(200_000)})
+    keys = ["large", "gone", *objects]
+    requests = Requests(keys, np.arange(43), np.zeros(43, np.int64), np.full(43, WHOLE), limit_bytes=150_000)
+    answers = store.fetch(requests, buffer := np.empty(sum(map(len, objects.values())), np.uint8), threads=4)
+    assert answers.status.tolist() == [NO_ROOM, MISSING, *[FOUND] * 41]
+    assert answers.size[0] == 200_000
+    found = [
+        buffer[offset : offset + size].tobytes() for offset, size in zip(answers.offset, answers.size, strict=True)
+    ]
+    assert found[2:] == list(objects.values())
 
 
 def test_many_small_ranges_are_not_read_one_by_one(store, monkeypatch):
@@ -399,7 +415,7 @@ def test_whole_files_are_found_beside_absent_folders_and_through_links(tmp_path)
 def test_reads_that_must_wait_for_the_disk_are_announced_together(tmp_path, monkeypatch, is_cold):
     put(store := LocalStore(tmp_path), objects := {"a": noise(100), "b": noise(50)})
     announced, rows = [], [("a", 0, 0), ("a", 5, 10), ("a", -4, 4), ("a", 90, 50), whole("b")]
-    monkeypatch.setattr(linux, "must_wait_for", lambda *_: is_cold)
+    monkeypatch.setattr(linux, "is_in_memory", lambda *_: not is_cold)
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, advice: announced.append((start, size)))
     assert fetch(store, [*rows, whole("absent")])[0] == [*expected(objects, rows), MISSING]
     assert announced == [(5, 10), (96, 4), (90, 10), (0, 50)] * is_cold

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, groupby, pairwise
-from typing import TypeAlias, cast
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -25,13 +25,10 @@ from zarr_gpu.threads import core_count, parallel_map
 # The gather kernel moves 16 bytes at a time where it can.
 _ALIGNMENT = 16
 
-# Held while a wave has the cores. The other waves wait for it, so nothing else is done meanwhile.
-Turn: TypeAlias = AbstractContextManager[object]
 
-
-def load_stored(work: Workspace, parts: Sequence[Part], turn: Turn) -> Rows:
-    """Fetches within `turn`. Chunks that changed or did not fit come as refused."""
-    tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run), turn)]
+def load_stored(work: Workspace, parts: Sequence[Part]) -> Rows:
+    """Chunks that changed or did not fit come as refused."""
+    tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run))]
     fetched = Fetched(*np.concatenate(tables, axis=1))
     statuses = np.where(fetched.status == FOUND, SOUND, np.where(fetched.status == MISSING, ABSENT, REFUSED))
     rows = _upload_rows(work, fetched.offset, fetched.size, statuses)
@@ -48,13 +45,13 @@ def is_direct(located: Located) -> bool:
     return located.job.stored.store.takes_device_bytes and not isinstance(located.reader, Shelf)
 
 
-def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part], Turn], list[Fetched]]:
+def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part]], list[Fetched]]:
     if is_on_device(part.located):
         return _from_cache
     return _directly if is_direct(part.located) else _through_pinned
 
 
-def _from_cache(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
+def _from_cache(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     return [_in_cache(part) for part in parts]
 
 
@@ -68,19 +65,19 @@ def _in_cache(part: Part) -> Fetched:
     return Fetched(np.where(start < 0, MISSING, FOUND), addresses + start, located.within.size[part.rows])
 
 
-def _directly(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
+def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     """Offsets are device addresses."""
     buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(Part.room_bytes, parts)]
     work.wait()  # the store's transfers are not ordered with the stream
-    answers = _fetch(parts, cast(list[Bytes], buffers), turn)
+    answers = _fetch(parts, cast(list[Bytes], buffers))
     return [each._replace(offset=buffer.address + each.offset) for buffer, each in zip(buffers, answers, strict=True)]
 
 
-def _through_pinned(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[Fetched]:
+def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     """Offsets are device addresses."""
     bounds = [0, *accumulate(map(Part.room_bytes, parts))]
     address, pinned = work.allocate(bounds[-1]), work.pinned(bounds[-1])
-    answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)], turn), []
+    answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)]), []
     for start, (status, offset, size) in zip(bounds, answers, strict=False):
         used_bytes = int((offset + size).max(where=size > 0, initial=0))
         work.copy_in(address + start, pinned[start : start + used_bytes])
@@ -88,12 +85,11 @@ def _through_pinned(work: Workspace, parts: Sequence[Part], turn: Turn) -> list[
     return tables
 
 
-def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes], turn: Turn) -> list[Fetched]:
+def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
     """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
     in_flight = max(part.located.job.stored.store.concurrency for part in parts)
-    with turn:
-        answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
+    answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
     return [Fetched(status, offset, size * (status == FOUND)) for status, offset, size in answers]
 
 
@@ -123,8 +119,8 @@ class _PinnedSink(Sink):
         self._statuses[rows - self._begin] = ABSENT
 
 
-def load_decoded(work: Workspace, parts: Sequence[Part], turn: Turn) -> Rows:
-    """Decodes within `turn`. Chunks that changed come as refused."""
+def load_decoded(work: Workspace, parts: Sequence[Part], turn: AbstractContextManager[object]) -> Rows:
+    """Decodes within `turn`, which gives it all the cores. Chunks that changed come as refused."""
     sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
     starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REFUSED)
     total_bytes = int(starts[-1] + sizes[-1])

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from zarr_gpu.cuda.rows import ABSENT, REFUSED, Rows
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.device_gather import fill_pieces, prepare_gather
-from zarr_gpu.engine.device_load import Turn, is_direct, is_on_device, load_decoded, load_stored
+from zarr_gpu.engine.device_load import is_direct, is_on_device, load_decoded, load_stored
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.piece_table import Column
@@ -66,9 +65,7 @@ class DeviceRead:
         self._first_rows = offsets_of(np.array([len(located.object) for located in jobs]))
         # A pool may hand out the result's memory while the caller's stream still uses it.
         self._allocated = gpu.mark()
-        # One wave at a time has all the cores, which staggers the lanes. Slow stores want all lanes at once.
-        is_slow = decoder is not None and any(located.job.stored.store.concurrency for located in jobs)
-        self._loading: Turn = nullcontext() if is_slow else threading.Lock()
+        self._decoding_on_host = threading.Lock()  # one wave at a time, which staggers the lanes
 
     def run(self) -> None:
         costs = Costs.joined([self._costs(located) for located in self._jobs])
@@ -99,7 +96,7 @@ class DeviceRead:
 
     def _run_wave(self, work: Workspace, begin: int, end: int) -> None:
         parts = self._parts(begin, end)
-        rows = (load_decoded if self._decoder is None else load_stored)(work, parts, self._loading)
+        rows = load_decoded(work, parts, self._decoding_on_host) if self._decoder is None else load_stored(work, parts)
         with clocked("decode"):
             first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()
             # Their tables follow the chunks at once. After the decoder, they could wait for another wave's large copy.

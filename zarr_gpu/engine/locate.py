@@ -139,14 +139,16 @@ def locate(job: Job, reader: Reader, trust: Trust, whole_shards: bool = False) -
         return Located(job.take(order), reader, keys, object_of, np.zeros(len(keys), bool), entries)
     walk = IndexWalk(stored, reader, keys, object_of, trust)
     order = _walk_levels(walk, job)
-    by_start = np.lexsort((walk.start, object_of))
-    start = walk.start[by_start]
-    ranges = Ranges(start, np.where(start == ABSENT, 0, walk.size[by_start]), walk.version, stored.store.gap_bytes)
-    located = Located(job.take(order[by_start]), reader, keys, object_of, walk.changed, ranges)
+    start, size = walk.start, walk.size
+    if np.count_nonzero((start[1:] < start[:-1]) > opens[1:]):
+        by_start = np.lexsort((start, object_of))
+        start, size, order = start[by_start], size[by_start], order[by_start]
+    ranges = Ranges(start, np.where(start == ABSENT, 0, size), walk.version, stored.store.gap_bytes)
+    located = Located(job.take(order), reader, keys, object_of, walk.changed, ranges)
     largest = int(ranges.size.argmax())
-    if (size := ranges.size.item(largest)) > located.limit_bytes and trust is not Trust.NEVER:
+    if (largest_bytes := ranges.size.item(largest)) > located.limit_bytes and trust is not Trust.NEVER:
         return locate(job, reader, Trust.NEVER)  # a cached index may be that of a shard that has been repaired
-    located.check_stored_size(largest, size)
+    located.check_stored_size(largest, largest_bytes)
     return located
 
 

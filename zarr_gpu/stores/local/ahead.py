@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Requests
@@ -15,19 +16,27 @@ from zarr_gpu.stores.local import files, linux
 _ANNOUNCED_BYTES = 512 * KiB
 
 
-def look_ahead(root: str, requests: Requests) -> int | None:
-    """Judges by the middle row, and returns its size. Starts the reads if its bytes are not in memory."""
+class Sample(NamedTuple):
+    """Of one row, which stands for all."""
+
+    size: int | None = None
+    is_in_memory: bool | None = None
+
+
+def look_ahead(root: str, requests: Requests) -> Sample:
+    """Judges by the middle row. Starts the reads if they are short, and its bytes are not in memory."""
     row = len(requests.object) // 2
     with suppress(OSError):
         if file := files.open_file(f"{root}/{requests.keys[requests.object[row]]}"):
             try:
                 start, size = clip(int(requests.start[row]), int(requests.size[row]), file.size)
-                if size <= _ANNOUNCED_BYTES and linux.must_wait_for(file.descriptor, start):
+                is_in_memory = linux.is_in_memory(file.descriptor, start)
+                if size <= _ANNOUNCED_BYTES and is_in_memory is False:
                     _announce(root, requests)
-                return size
+                return Sample(size, is_in_memory)
             finally:
                 os.close(file.descriptor)
-    return None
+    return Sample()
 
 
 def _announce(root: str, requests: Requests) -> None:

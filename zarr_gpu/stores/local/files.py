@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import time
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,15 @@ from zarr_gpu.errors import AccessDeniedError, StoreError
 from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import check_size
 from zarr_gpu.stores.local import linux
-from zarr_gpu.tables import Bytes, Table, expand, offsets_of, run_starts
+from zarr_gpu.tables import Bytes, Table, expand, offsets_of, rows_where, run_starts
 from zarr_gpu.threads import parallel_map
 
 # Long reads are cut to this, so that all cores copy from the page cache.
 PIECE_BYTES = 2 * MiB
 # Threads that make reads shorter than this one by one spend their time waiting for the GIL.
 SHORT_READ_BYTES = 128 * KiB
+# Reads this long repay a call each. Shorter ones are made in batches of at least this much.
+_LONG_READ_BYTES = 512 * KiB
 # Fewer reads than this are quicker one by one than through a table.
 FEW_READS = 16
 # macOS refuses a read or write of 2 GiB.
@@ -110,11 +113,7 @@ def absent_folder_of(path: str, root: str, sound_folders: set[str]) -> str | Non
     return absent
 
 
-def read_into(descriptor: int, start: int, target: Bytes, threads: int = 1) -> None:
-    if threads > 1 and len(target) > PIECE_BYTES:
-        pieces = range(0, len(target), PIECE_BYTES)
-        parallel_map(lambda at: read_into(descriptor, start + at, target[at : at + PIECE_BYTES]), pieces, threads)
-        return
+def read_into(descriptor: int, start: int, target: Bytes | memoryview) -> None:
     done = 0
     while done < len(target):
         count = os.preadv(descriptor, [target[done : done + MAX_CALL_BYTES]], start + done)
@@ -139,7 +138,7 @@ class TableReadError(Exception):
 
 
 def read_table(descriptors: Table, starts: Table, sizes: Table, offsets: Table, buffer: Bytes, threads: int) -> None:
-    """Makes every read, each to its offset in `buffer`, in batches of about equal bytes."""
+    """Makes every read, each to its offset in `buffer`. Concurrent tables are read in turn, on one set of threads."""
     if not (buffer.flags.c_contiguous and buffer.flags.writeable):  # the kernel is given bare addresses
         raise ValueError("the buffer must be contiguous and writable")
     row, piece = expand(-(-sizes // PIECE_BYTES))
@@ -148,20 +147,28 @@ def read_table(descriptors: Table, starts: Table, sizes: Table, offsets: Table, 
     skipped = piece * PIECE_BYTES
     descriptors, starts, offsets = descriptors[row], starts[row] + skipped, offsets[row] + skipped
     sizes = np.minimum(sizes[row] - skipped, PIECE_BYTES)
+    total_bytes, room = int(sizes.sum()), buffer.data
+
+    def read_piece(piece: list[int]) -> None:
+        descriptor, start, offset, size = piece
+        try:
+            read_into(descriptor, start, room[offset : offset + size])
+        except OSError as error:
+            raise TableReadError(descriptor, error) from None
+
+    if total_bytes >= _LONG_READ_BYTES * len(row):
+        parallel_map(read_piece, np.stack([descriptors, starts, offsets, sizes], 1).tolist(), threads, queued=True)
+        return
     addresses = offsets + buffer.ctypes.data
-    batch_bytes = min(PIECE_BYTES, max(4 * SHORT_READ_BYTES, int(sizes.sum()) // threads))
+    batch_bytes = min(PIECE_BYTES, max(_LONG_READ_BYTES, total_bytes // threads))
     firsts = run_starts(offsets_of(sizes) // batch_bytes, np.arange(len(row)) // linux.BATCH_READS)
-    edges = [*np.flatnonzero(firsts).tolist(), len(row)]
 
-    def read(batch: int) -> None:
-        rows = slice(edges[batch], edges[batch + 1])
+    def read_batch(rows: slice) -> None:
         done = linux.read_batch(descriptors[rows], starts[rows], sizes[rows], addresses[rows])
-        if (short := done < sizes[rows]).any():
+        if len(short := rows_where(done < sizes[rows])):
             rest = np.stack([descriptors[rows], starts[rows] + done, offsets[rows] + done, sizes[rows] - done], 1)
-            for descriptor, start, offset, size in rest[short].tolist():
-                try:
-                    read_into(descriptor, start, buffer[offset : offset + size])
-                except OSError as error:
-                    raise TableReadError(descriptor, error) from None
+            for piece in rest[short].tolist():
+                read_piece(piece)
 
-    parallel_map(read, range(len(edges) - 1), min(threads, 1 + int(sizes.sum()) // batch_bytes))
+    batches = [slice(*pair) for pair in pairwise([*rows_where(firsts).tolist(), len(row)])]
+    parallel_map(read_batch, batches, min(threads, 1 + total_bytes // batch_bytes), queued=True)

@@ -117,14 +117,15 @@ def link_unnamed(descriptor: int, path: str) -> None:
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
 
 
-def must_wait_for(descriptor: int, position: int) -> bool:
-    """Whether this byte has yet to come from the disk. False where that cannot be told."""
+def is_in_memory(descriptor: int, position: int) -> bool | None:
+    """Whether this byte is in the page cache. None where that cannot be told, as on most network file systems."""
+    if not hasattr(os, "RWF_NOWAIT"):
+        return None
     try:
-        if hasattr(os, "RWF_NOWAIT"):
-            os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT)
+        os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT)
     except OSError as error:
-        return error.errno == errno.EAGAIN
-    return False
+        return False if error.errno == errno.EAGAIN else None
+    return True
 
 
 def is_open_elsewhere(descriptor: int) -> bool:

@@ -14,7 +14,7 @@ from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, 
 from zarr_gpu.stores.filling import Copy, Filling
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
-from zarr_gpu.stores.local.ahead import look_ahead
+from zarr_gpu.stores.local.ahead import Sample, look_ahead
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
 from zarr_gpu.stores.local.wholes import fetch_wholes, taking_turns
 from zarr_gpu.tables import Bytes, offsets_of
@@ -62,11 +62,13 @@ class LocalReader(Reader):
     def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         keys, rows = requests.keys, len(requests.object)
-        row_bytes = look_ahead(self._root, requests) if rows > (1 if threads > 1 else _FEW_ROWS) else None
-        if rows > len(keys) + FEW_READS and requests.size.min() != WHOLE:
-            return self._fetch_table(requests, buffer, threads)
-        if row_bytes is not None and row_bytes < SHORT_READ_BYTES:
+        row_bytes, is_in_memory = look_ahead(self._root, requests) if rows > _FEW_ROWS else Sample()
+        has_many_ranges = rows > len(keys) + FEW_READS and requests.size.min() != WHOLE
+        if row_bytes is not None and row_bytes < SHORT_READ_BYTES and not has_many_ranges:
             threads = 1
+        # Threads that each open files fight for the GIL, so they do that only where opening may wait.
+        if has_many_ranges or (threads > 1 and (is_in_memory or len(keys) <= _FEW_ROWS)):
+            return self._fetch_table(requests, buffer, threads)
         is_plain = threads <= 1 and requests.version is None and not self._held and rows == len(keys)
         if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
             with taking_turns(rows) if rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES else nullcontext():
@@ -133,24 +135,30 @@ class LocalReader(Reader):
             raise failure(f"{self._root}/{key}", error) from None
 
     def _copy(self, descriptor: int, copies: Sequence[Copy], threads: int) -> None:
+        if threads > 1:
+            step = files.PIECE_BYTES
+            copies = [(start + at, part[at : at + step]) for start, part in copies for at in range(0, len(part), step)]
+            parallel_map(lambda copy: files.read_into(descriptor, *copy), copies, threads)
+            return
         for start, target in copies:
-            files.read_into(descriptor, start, target, threads)
+            files.read_into(descriptor, start, target)
 
     def _fetch_table(self, requests: Requests, buffer: Bytes, threads: int) -> Answers:
-        """Many ranges, with no Python per row."""
+        """With no Python for each row. This thread opens the files, and others help to read them."""
         table = _RangeTable(requests, buffer)
         opened: list[OpenFile | None] = []
         passing: list[OpenFile] = []
+        ranged, expected = bool((requests.size != WHOLE).any()), table.expected.tolist()
         try:
             for index, key in enumerate(requests.keys):
-                file, must_close = self._open(key, True, int(table.expected[index]))
+                file, must_close = self._open(key, ranged, expected[index])
                 opened.append(file)
                 if file and must_close:
                     passing.append(file)
                 if len(passing) == _PASSING_FILES or index == len(requests.keys) - 1:
                     table.read(index + 1 - len(opened), opened, threads)
                     closing, opened, passing = passing, [], []
-                    self._close(closing, ranged=True)
+                    self._close(closing, ranged)
         except OSError as error:
             raise failure(f"{self._root}/{key}", error) from None
         except files.TableReadError as error:
@@ -168,6 +176,7 @@ class _RangeTable:
     def __init__(self, requests: Requests, buffer: Bytes) -> None:
         keys = len(requests.keys)
         self._requests, self._buffer, self._used = requests, buffer, 0
+        self._limit_bytes = len(buffer) if requests.limit_bytes is None else requests.limit_bytes
         self.expected = np.zeros(keys, np.int64) if requests.version is None else requests.version
         status, offset, size = np.zeros((3, len(requests.object)), np.int64)
         object_size, version = np.zeros((2, keys), np.int64)
@@ -186,8 +195,10 @@ class _RangeTable:
         status = np.where(changed, CHANGED, np.where(descriptors < 0, MISSING, FOUND))[owner]
         end, start = np.where(changed, 0, sizes)[owner], requests.start[rows]
         start = np.where(start < 0, np.maximum(end + start, 0), start)
-        size = np.maximum(np.minimum(requests.size[rows], end - start), 0)
-        fits = (self._used + size.cumsum() <= len(self._buffer)) | (size == 0)
+        is_whole = requests.size[rows] == WHOLE
+        size = np.where(is_whole, end, np.maximum(np.minimum(requests.size[rows], end - start), 0))
+        fits = ~is_whole | (size <= self._limit_bytes)
+        fits &= (self._used + (size * fits).cumsum() <= len(self._buffer)) | (size == 0)
         taken = size * fits
         offset = self._used + offsets_of(taken)
         self._used += int(taken.sum())
