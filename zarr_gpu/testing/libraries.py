@@ -1,0 +1,238 @@
+"""The parts of CuPy that ship only as GPU machine code: NumPy serves some, and the others raise an error."""
+
+import ctypes
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+import cupy
+import ml_dtypes
+import numpy as np
+
+from zarr_gpu.tables import Values
+from zarr_gpu.testing.runtime_library import DeviceMemory, Runtime
+
+_ON_THE_HOST = {
+    "fft": "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft",
+    "linalg": "cholesky det eigh eigvalsh inv pinv qr slogdet solve svd",
+}
+# cudaDataType_t
+_CUDA_TYPES: dict[int, Any] = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16", 14: ml_dtypes.bfloat16}
+
+
+def refusal(what: str) -> Callable[..., NoReturn]:
+    """Return a function that says that `what` cannot run."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{what} ships only as GPU machine code, which the simulated GPU cannot run")
+
+    return refuse
+
+
+def replace_libraries(runtime: Runtime) -> None:
+    # Without its accelerators, CuPy reduces and scans by kernels that it compiles.
+    for kind in ("elementwise", "reduction", "routine"):
+        getattr(cupy._core._accelerator, f"set_{kind}_accelerators")([])
+    _replace(cupy.cuda.cub, "CUB")
+    _replace(cupy.cuda.thrust, "Thrust", _Thrust(runtime))
+    _replace(import_module("cupy_backends.cuda.libs.cublas"), "cuBLAS", _Cublas(runtime))
+    _replace(import_module("cupy_backends.cuda.libs.curand"), "cuRAND", _Curand(runtime))
+    _replace(import_module("cupy_backends.cuda.libs.cusolver"), "cuSOLVER")
+    _replace(cupy.random._generator_api, "cupy.random.Generator")
+    cupy.random._generator.FeistelBijection = _Permutation
+    cupy.cuda.device.get_cusparse_handle = refusal("cuSPARSE")
+    sys.modules["cupy.cuda.cufft"] = cupy.cuda.cufft = _Cufft("cupy.cuda.cufft")
+    for module, names in _ON_THE_HOST.items():
+        for name in names.split():
+            setattr(getattr(cupy, module), name, _on_the_host(module, name))
+
+
+def _replace(module: ModuleType, title: str, stand_in: object = None) -> None:
+    """Replace each compiled function of a module by the stand-in's method of that name, or else by a refusal."""
+    for name, member in list(vars(module).items()):
+        is_function = callable(member) and not isinstance(member, type) and member.__module__ == module.__name__
+        if is_function and not name.startswith(("_", "get_build_version")):
+            setattr(module, name, getattr(stand_in, name, None) or refusal(f"{title}'s {name}"))
+
+
+class _Cufft(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        refusal("cuFFT")()
+
+
+def _on_the_host(module: str, name: str) -> Callable[..., Any]:
+    @wraps(getattr(getattr(cupy, module), name))
+    def run(*args: Any, **kwargs: Any) -> Any:
+        arguments = *args, *kwargs.values()
+        if any(isinstance(each, np.ndarray) for each in arguments) or cupy.get_array_module(*arguments) is np:
+            raise TypeError(f"cupy.{module}.{name} takes only CuPy's arrays")
+        named = dict(zip(kwargs, map(_to_host, kwargs.values()), strict=True))
+        result = getattr(getattr(np, module), name)(*map(_to_host, args), **named)
+        return tuple(map(cupy.asarray, result)) if isinstance(result, tuple) else cupy.asarray(result)
+
+    return run
+
+
+def _to_host(value: Any) -> Any:
+    return value.get() if isinstance(value, cupy.ndarray) else value
+
+
+class _Thrust:
+    """The functions of `cupy.cuda.thrust`. They sort along the last axis, stably, with NaN last in either direction."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._enqueue = runtime.enqueue
+
+    def sort(self, dtype: Any, data: int, keys: int, shape: Sequence[int], descending: bool = False) -> None:
+        def run(memory: DeviceMemory) -> None:
+            values = memory.write(data, math.prod(shape), dtype).reshape(shape)
+            values[...] = np.take_along_axis(values, _order(values, descending), -1)
+
+        self._enqueue("thrust::sort", run)
+
+    def argsort(
+        self, dtype: Any, indices: int, data: int, keys: int, shape: Sequence[int], descending: bool = False
+    ) -> None:
+        def run(memory: DeviceMemory) -> None:
+            values = memory.read(data, math.prod(shape), dtype).reshape(shape)
+            memory.write(indices, values.size, np.intp)[:] = _order(values, descending).ravel()
+
+        self._enqueue("thrust::argsort", run)
+
+    def lexsort(self, dtype: Any, indices: int, keys: int, key_count: int, count: int) -> None:
+        def run(memory: DeviceMemory) -> None:
+            values = memory.read(keys, key_count * count, dtype).reshape(key_count, count)
+            memory.write(indices, count, np.intp)[:] = np.lexsort(values)
+
+        self._enqueue("thrust::lexsort", run)
+
+
+def _order(values: Values, descending: bool) -> Values:
+    if values.dtype == ml_dtypes.bfloat16:  # its own comparison does not put NaN last
+        values = values.astype(np.float32)
+    if descending:
+        values = ~values if values.dtype.kind in "biu" else -values
+    return np.argsort(values, kind="stable")
+
+
+class _Cublas:
+    """The products of matrices behind `dot`, `matmul`, `tensordot` and `einsum`. Matrices are in Fortran order."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._enqueue = runtime.enqueue
+        for letter, cuda_type in zip("sdcz", (0, 1, 4, 5), strict=True):
+            setattr(self, f"{letter}gemmBatched", partial(self._gemm_by_pointers, _CUDA_TYPES[cuda_type]))
+
+    def create(self) -> int:
+        return 1
+
+    def destroy(self, handle: int) -> None:
+        """The handle holds nothing."""
+
+    def gemmEx(self, *arguments: int) -> None:
+        head, a, b, beta, c = arguments[:7], arguments[7:10], arguments[10:13], arguments[13], arguments[14:17]
+        self.gemmStridedBatchedEx(*head, *a, 0, *b, 0, beta, *c, 0, 1)
+
+    def gemmStridedBatchedEx(self, *arguments: int) -> None:
+        matrices, count = (arguments[7:11], arguments[11:15], arguments[16:20]), arguments[20]
+        starts, cuda_types, leading, strides = zip(*matrices, strict=True)
+        dtypes = [np.dtype(_CUDA_TYPES[cuda_type]) for cuda_type in cuda_types]
+        steps = np.multiply(strides, [dtype.itemsize for dtype in dtypes])
+        addresses = (starts + np.arange(count)[:, None] * steps).tolist()
+        self._gemm(arguments[1:6], (arguments[6], arguments[15]), dtypes, leading, lambda memory: addresses)
+
+    def _gemm_by_pointers(self, dtype: Any, *arguments: int) -> None:
+        alpha, a, lda, b, ldb, beta, c, ldc, count = arguments[6:]
+
+        def addresses(memory: DeviceMemory) -> list[list[int]]:
+            return np.column_stack([memory.read(table, count, np.uint64) for table in (a, b, c)]).tolist()
+
+        self._gemm(arguments[1:6], (alpha, beta), [np.dtype(dtype)] * 3, (lda, ldb, ldc), addresses)
+
+    def _gemm(
+        self,
+        layout: Sequence[int],
+        factors: Sequence[int],
+        dtypes: Sequence[np.dtype[Any]],
+        leading: Sequence[int],
+        addresses: Callable[[DeviceMemory], list[list[int]]],
+    ) -> None:
+        """Queue `c = alpha * a @ b + beta * c` for each row of three addresses. `factors` point to host memory."""
+        operation_a, operation_b, m, n, k = layout
+        working = dtypes[2] if dtypes[2].itemsize > 2 else np.dtype(np.float32)
+        alpha, beta = (np.frombuffer(ctypes.string_at(at, working.itemsize), working)[0] for at in factors)
+
+        def matrix(view: Any, address: int, which: int, shape: tuple[int, int], operation: int = 0) -> Any:
+            (rows, columns), size = shape[::-1] if operation else shape, dtypes[which].itemsize
+            flat = view(address, leading[which] * (columns - 1) + rows, dtypes[which])
+            found = np.ndarray((rows, columns), flat.dtype, flat.view(np.uint8), 0, (size, size * leading[which]))
+            return found.T.conj() if operation == 2 and flat.dtype.kind == "c" else found.T if operation else found
+
+        def run(memory: DeviceMemory) -> None:
+            for a, b, c in addresses(memory):
+                left = matrix(memory.read, a, 0, (m, k), operation_a).astype(working)
+                right = matrix(memory.read, b, 1, (k, n), operation_b).astype(working)
+                result = matrix(memory.write, c, 2, (m, n))
+                with np.errstate(all="ignore"):
+                    result[...] = alpha * (left @ right) + (beta * result if beta else 0)
+
+        self._enqueue("cublasGemm", run)
+
+
+class _Curand:
+    """The generators behind `cupy.random`'s functions. A seed repeats its numbers, but they are not a GPU's."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._enqueue, self._handles = runtime.enqueue, itertools.count(1)
+        self._generators: dict[int, np.random.Generator] = {}
+        self.generate = partial(self._fill, "u4", lambda rng, count: rng.integers(0, 1 << 32, count))
+        for suffix, dtype in (("", "f4"), ("Double", "f8")):
+            draws: dict[str, Callable[..., Any]] = {
+                "Uniform": lambda rng, count, dtype=dtype: 1 - rng.random(count, dtype),  # in (0, 1], as cuRAND's
+                "Normal": lambda rng, count, mean, deviation: rng.normal(mean, deviation, count),
+                "LogNormal": lambda rng, count, mean, deviation: rng.lognormal(mean, deviation, count),
+            }
+            for name, draw in draws.items():
+                setattr(self, f"generate{name}{suffix}", partial(self._fill, dtype, draw))
+
+    def createGenerator(self, kind: int) -> int:
+        handle = next(self._handles)
+        self.setPseudoRandomGeneratorSeed(handle, 0)
+        return handle
+
+    def destroyGenerator(self, handle: int) -> None:
+        del self._generators[handle]
+
+    def setPseudoRandomGeneratorSeed(self, handle: int, seed: int) -> None:
+        self._generators[handle] = np.random.default_rng(int(seed))
+
+    def setGeneratorOffset(self, handle: int, offset: int) -> None:
+        if offset:
+            refusal("cuRAND's skipping ahead")()
+
+    def _fill(self, dtype: str, draw: Callable[..., Any], handle: int, address: int, count: int, *settings: Any) -> None:
+        values = draw(self._generators[handle], count, *map(float, settings))
+
+        def run(memory: DeviceMemory) -> None:
+            memory.write(address, count, dtype)[:] = values
+
+        self._enqueue("curandGenerate", run)
+
+
+class _Permutation:
+    """Stands in for the kernel behind `cupy.random.choice(count, size, replace=False)`."""
+
+    num_rounds = cupy.random._generator.FeistelBijection.num_rounds
+
+    def __init__(self, count: int, keys: Values) -> None:
+        self._count, self._generator = count, np.random.default_rng(keys)
+
+    def __call__(self, size: int) -> Any:
+        return cupy.asarray(self._generator.choice(self._count, size, replace=False))
