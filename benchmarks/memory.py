@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.fields import Shape
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.options import Options
+from zarr_gpu.testing import is_simulated
 
 # In none of the fields, so a run that leaves part of a reused buffer unwritten is caught.
 POISON = 0xFF
@@ -24,6 +25,8 @@ class Memory:
 
     @property
     def description(self) -> str:
+        if self.gpu and is_simulated():
+            return f"{self.device}, a simulated GPU whose rates mean nothing"
         return f"{self.device} with {self.gpu.processors} multiprocessors" if self.gpu else "no GPU"
 
     def activate(self) -> AbstractContextManager[Any]:

@@ -1,30 +1,40 @@
-"""Runs each behavioural test on the CPU, and on a GPU if there is one or else on the emulator."""
+"""Runs each behavioural test on the CPU, and on a GPU if there is one or else on the simulator."""
 
+import gc
 import os
 import subprocess
 import sys
 
 import pytest
 
-from tests import emulator
-from zarr_gpu.cuda import devices, startup
+from zarr_gpu.cuda import devices
+from zarr_gpu.limits import KiB
+from zarr_gpu.testing import is_simulated, simulate_gpu
+from zarr_gpu.testing.simulator import why_unavailable
 
 # Small enough that the tests' arrays take several waves.
-TINY_WAVE_BYTES = 64 << 10
+TINY_WAVE_BYTES = 64 * KiB
+# A T4's, the least of the GPUs that we support.
+SHARED_BYTES = 64 * KiB
 
 # A test that is not about devices gives the same result on every machine.
 os.environ["ZARR_GPU_DEVICE"] = "cpu"
 
+PROBE = """
+from zarr_gpu.cuda import devices, startup
+assert startup.driver_present() and devices.resolve("cuda")
+"""
+
 
 def _has_gpu():
-    """Asked in another process, so that this one may still fork."""
-    probe = [sys.executable, "-c", "from zarr_gpu.cuda.devices import resolve; resolve('cuda')"]
-    return startup.driver_present() and subprocess.run(probe, capture_output=True, check=False).returncode == 0
+    """Asked in another process, so that this one may still fork, or load the simulator in the driver's place."""
+    return subprocess.run([sys.executable, "-c", PROBE], capture_output=True, check=False).returncode == 0
 
 
-GPU_ID = "cuda" if _has_gpu() else "emulator"
-if GPU_ID == "emulator":
-    emulator.install()
+GPU_ID = "cuda" if not is_simulated() and _has_gpu() else "simulator"
+WHY_NO_GPU = why_unavailable() if GPU_ID == "simulator" else None
+if GPU_ID == "simulator" and not WHY_NO_GPU:
+    simulate_gpu().shared_bytes = SHARED_BYTES
 
 
 def pytest_addoption(parser):
@@ -39,32 +49,35 @@ def pytest_configure(config):
         )
 
 
+def pytest_collection_finish():
+    gc.freeze()  # CuPy collects twice whenever memory runs out, and need not walk every module and test each time
+
+
 def pytest_report_header():
-    return f"GPU tests run on: {GPU_ID}"
+    return f"GPU tests run on: {'nothing' if WHY_NO_GPU else GPU_ID}"
 
 
-@pytest.fixture(autouse=True)
-def _no_emulator_faults():
-    yield
-    faults, emulator.machine.faults = emulator.machine.faults, []
-    assert not faults, f"on a real GPU this is undefined: {faults}"
+def pytest_terminal_summary(terminalreporter):
+    if WHY_NO_GPU:
+        terminalreporter.write_line(f"Only the CPU half of the tests ran: {WHY_NO_GPU}", yellow=True, bold=True)
+
+
+def _skip_without_gpu():
+    if WHY_NO_GPU:
+        pytest.skip(WHY_NO_GPU)
 
 
 @pytest.fixture(params=[GPU_ID])
 def gpu():
-    """The Gpu, real or emulated."""
+    """The Gpu, real or simulated."""
+    _skip_without_gpu()
     return devices.resolve("cuda")
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """The emulator's settings, restored afterwards, and its counters, from zero. Skips on a real GPU."""
-    if not emulator.installed():
-        pytest.skip("needs the emulator")
-    for name in ("memory_bytes", "reverse"):
-        monkeypatch.setattr(emulator.machine, name, getattr(emulator.machine, name))
-    emulator.machine.reset_counters()
-    return emulator.machine
+def machine(simulated_gpu):
+    """The simulator's settings, restored afterwards, and its counters, from zero. Skips on a real GPU."""
+    return simulated_gpu
 
 
 @pytest.fixture(params=["cpu", GPU_ID])
@@ -73,6 +86,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         yield "cpu"
         return
+    _skip_without_gpu()
     monkeypatch.setattr("zarr_gpu.engine.routes.prefers_device", lambda *args, **kwargs: True)
     monkeypatch.setattr("zarr_gpu.engine.write.routes.prefers_device", lambda *args, **kwargs: True)
     monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", TINY_WAVE_BYTES)

@@ -9,6 +9,7 @@ from tests.project.processes import run_python
 from zarr_gpu.array import Array
 from zarr_gpu.cli.commands import demo
 from zarr_gpu.cli.main import main
+from zarr_gpu.testing import is_simulated
 
 
 @pytest.fixture
@@ -29,6 +30,7 @@ def test_the_demo_names_its_device_and_route(tiny_demo, device, capsys):
     assert main(["demo", "--device", device]) == 0
     printed = capsys.readouterr().out
     assert f"device  {device}" in printed
+    assert ("a simulated GPU" in printed) == (device == "cuda" and is_simulated())
     assert f"on the {'host' if device == 'cpu' else 'device'} route" in printed
 
 

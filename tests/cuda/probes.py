@@ -1,10 +1,10 @@
-"""Small kernels for testing the layer and the emulator."""
+"""Small kernels for testing the layer and the simulator."""
 
 import ctypes
 import time
 
-from tests import emulator
 from zarr_gpu.cuda.program import PROGRAMS, Program
+from zarr_gpu.testing import is_simulated
 
 PRELUDE = "struct Probe { u32* values; u32 count, by; };\n"
 
@@ -53,8 +53,14 @@ def add(work, address, count, by):
     work.launch(ADD, -(-count // 64), 64, values=address, count=count, by=by)
 
 
+def launches_of_cupy(machine):
+    """The names of the kernels that ran and are neither ours nor nvCOMP's."""
+    ours = {name for program in PROGRAMS for name in program.kernels}
+    return {name for name in machine.launches if name not in ours and not name.startswith("nvcomp")}
+
+
 def busy_stream(gpu):
     """A stream on which new work will not run for a while, unless something waits for it."""
     stream = gpu.xp.cuda.Stream(non_blocking=True)
-    stream.launch_host_func(time.sleep, 0 if emulator.installed() else 0.05)
+    stream.launch_host_func(time.sleep, 0 if is_simulated() else 0.05)
     return stream

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
-from tests.cuda.probes import add
+from tests.cuda.probes import add, launches_of_cupy
 from tests.values import assert_same
 from zarr_gpu.cuda import budget
 from zarr_gpu.limits import MiB
@@ -85,7 +85,6 @@ def test_the_memory_of_a_lost_lease_is_given_back(gpu, empty_machine):
     before = empty_machine.device_bytes[0]
     budget.lease(gpu, MiB, 0)
     budget.release_memory()
-    empty_machine.settle()
     assert empty_machine.device_bytes[0] == before
 
 
@@ -103,7 +102,6 @@ def test_release_memory_gives_everything_back(gpu, empty_machine):
     wave(gpu, MiB)
     assert empty_machine.device_bytes[0] > before[0]
     budget.release_memory()
-    empty_machine.settle()
     assert (empty_machine.device_bytes[0], empty_machine.pinned_bytes) == before
 
 
@@ -132,7 +130,7 @@ def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(gpu, em
     empty_machine.reset_counters()
     monkeypatch.setattr(gpu, "free_bytes", lambda: pytest.fail("the driver was asked what is free"))
     assert_same(array.read(out=out), values, "cuda")
-    assert (empty_machine.allocations, empty_machine.array_operations) == (0, 0)
+    assert (empty_machine.allocations, launches_of_cupy(empty_machine)) == (0, set())
     assert empty_machine.launches["gather_pieces"] == 1
 
 

@@ -1,20 +1,19 @@
 import asyncio
-import subprocess
-import sys
+import os
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import zarr_gpu as zg
-from tests import emulator
 from tests.cuda.probes import add
+from tests.project.processes import CHECKOUT, SIMULATE, run_python
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.arrays import gpu_of
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.errors import DeviceError
+from zarr_gpu.testing import is_simulated
 
 PRELUDE = """
 import os, sys, warnings
@@ -39,11 +38,11 @@ def in_child(function):
 """
 
 
-def run(script, with_gpu=True):
-    """The lines that a new process prints. It must print no complaint."""
-    install = "from tests import emulator; emulator.install()\n" * (with_gpu and emulator.installed())
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + install + textwrap.dedent(script)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=120)
+def run(script, with_gpu=True, **settings):
+    """The lines that a new process prints. It must print no complaint. `settings` go into its environment."""
+    install = SIMULATE * (with_gpu and is_simulated())
+    arguments = ["-W", "ignore::DeprecationWarning", "-c", PRELUDE + install + textwrap.dedent(script)]
+    result = run_python(*arguments, cwd=CHECKOUT, env=os.environ | settings)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.splitlines()
 
@@ -153,7 +152,7 @@ def test_using_another_device_makes_no_context_on_device_0(machine):
             list(zg.Loader(zg.Rows({"x": array}), batch_size=4))
         zg.release_memory()
         gc.collect()
-        print(sys.modules["cupy"].cuda.runtime.getDevice(), emulator.machine.contexts)
+        print(sys.modules["cupy"].cuda.runtime.getDevice(), machine.contexts)
     """
     assert run(script) == ["0 {1}"]
 
@@ -181,8 +180,11 @@ def test_read_async_follows_the_callers_per_thread_default_stream(gpu):
     assert asyncio.run(main()) == [7] * 64
 
 
-def test_our_own_threads_make_no_context_on_device_0(machine, second, monkeypatch):
-    monkeypatch.setattr(machine, "contexts", set())
-    with ThreadPoolExecutor(1, "zarr_gpu") as pool:
-        pool.submit(second.upload, np.arange(3)).result()
-    assert machine.contexts == {1}
+def test_our_own_threads_make_no_context_on_device_0(machine):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(1, "zarr_gpu") as pool:
+            pool.submit(resolve("cuda:1").upload, np.arange(3)).result()
+        print(machine.contexts)
+    """
+    assert run(script) == ["{1}"]

@@ -15,8 +15,6 @@ PROTOCOLS = {"DLPack": ("__dlpack__", "__dlpack_device__"), "interface": ("__cud
 
 
 def foreign(array, protocol):
-    if not hasattr(array, PROTOCOLS[protocol][0]):
-        pytest.skip("needs the real CuPy")
     return SimpleNamespace(owner=array, **{name: getattr(array, name) for name in PROTOCOLS[protocol]})
 
 

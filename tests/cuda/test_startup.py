@@ -6,16 +6,13 @@ import sys
 
 import pytest
 
-from tests import emulator
 from tests.cuda.probes import InlineProgram, Probe
 from tests.cuda.test_devices import run
 from zarr_gpu.cuda import devices, startup
 from zarr_gpu.errors import DeviceError
 
-# The simulator chooses a cache folder of its own when CuPy is first looked for.
 SETUP = """
-import importlib.util, shutil, zarr_gpu as zg
-importlib.util.find_spec("cupy")
+import shutil, zarr_gpu as zg
 os.environ.pop("CUPY_CACHE_DIR", None), os.environ.pop("CUPY_CACHE_IN_MEMORY", None)
 stored = zg.create_array(None, data=np.arange(4, dtype="u2"), compressors=None, device="cpu")
 """
@@ -49,15 +46,13 @@ def test_a_cache_that_can_be_written_is_left_alone(gpu, tmp_path):
 
 
 def test_reads_go_on_when_the_cache_fails_later(gpu, tmp_path):
-    if emulator.installed():
-        pytest.skip("needs the real CuPy")
     cache = str(tmp_path / "cache")
     spoil = f"""
 os.environ["CUPY_CACHE_DIR"] = {cache!r}
 resolve("cuda")
 shutil.rmtree({cache!r})
 open({cache!r}, "x").close()"""
-    values, warning = run(SETUP + spoil + READ)
+    values, warning = run(SETUP + spoil + READ, CUPY_CACHE_DIR=cache)  # the simulator imports CuPy at once
     assert values == RIGHT
     assert f"cannot keep compiled kernels in {cache} " in warning
 
@@ -100,8 +95,6 @@ def assert_named_and_auto_takes_the_cpu(cause):
 
 
 def driver_error(status):
-    if emulator.installed():
-        pytest.skip("needs the real CuPy")
     return sys.modules["cupy"].cuda.driver.CUDADriverError(status)
 
 

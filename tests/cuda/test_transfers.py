@@ -74,7 +74,7 @@ def test_a_large_transfer_does_not_wait_for_the_budget(gpu, set_budget):
 
 def test_a_small_upload_is_one_copy(gpu, machine):
     gpu.upload(np.zeros((64, 64), "u2"))
-    assert (machine.copies, machine.launches, machine.array_operations) == (1, {}, 0)
+    assert (machine.copies, machine.launches) == (1, {})
     assert machine.peak_pinned_bytes == machine.pinned_bytes
 
 

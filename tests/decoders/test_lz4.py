@@ -14,7 +14,7 @@ def test_blocks_of_every_kind_decode(work):
 
 
 def test_damaged_blocks_never_reach_nvcomp(work):
-    """The emulator fails the test if nvCOMP is handed one."""
+    """The simulator fails the test if nvCOMP is handed one."""
     size = (32).to_bytes(4, "little")
     good = size + b"\x4fabcd\x04\x00\x04" + b"\x5012345"
     bad = {

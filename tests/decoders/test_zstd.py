@@ -16,7 +16,7 @@ TEXT = samples(6000)["text"]
 
 @pytest.fixture(params=["thread block per chunk", "waves"])
 def plan(request, monkeypatch):
-    """Waves are for large chunks, which the emulator cannot afford."""
+    """Waves are for large chunks, which the simulator cannot afford."""
     if request.param == "waves":
         monkeypatch.setattr(zstd, "plan_execution", lambda load, processors: (2, 4 * KiB))
         monkeypatch.setattr(zstd, "STREAM_SCRATCH_BYTES", zstd.STREAM_SCRATCH_BYTES + 16 * KiB)

@@ -10,10 +10,10 @@ from benchmarks.bench import Bench
 from benchmarks.memory import Memory
 from benchmarks.peers import installed_peers
 from benchmarks.suites import loader as loader_suite
-from tests import emulator
 from tests.loader.support import numbered, stored
 from tests.project.processes import CHECKOUT, run_python
 from tests.project.test_benchmarks import TINY
+from zarr_gpu.testing import is_simulated
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 
@@ -96,7 +96,7 @@ def test_a_dataloaders_random_patches_change_with_the_epoch_and_follow_its_seed(
     assert epochs[:2] == epochs[2:]
 
 
-@pytest.mark.skipif(emulator.installed() or not torch.cuda.is_available(), reason="needs PyTorch on a GPU")
+@pytest.mark.skipif(is_simulated() or not torch.cuda.is_available(), reason="needs PyTorch on a GPU")
 @pytest.mark.parametrize("transform", [None, lambda batch: {"x": batch["x"] + 0}])
 def test_dropped_tensors_are_not_reused_under_a_slow_model(transform):
     values, kept = numbered(64, 1 << 14), []

@@ -15,7 +15,7 @@ def noise(shape, dtype="int32", seed=0):
 
 
 def stored(store, values, chunks=4, **keywords):
-    """Uncompressed, which the emulator is quickest with."""
+    """Uncompressed, which the simulator is quickest with."""
     return zarr_gpu.create_array(store, data=values, chunks=chunks, **PLAIN | keywords)
 
 

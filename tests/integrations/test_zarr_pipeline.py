@@ -112,7 +112,6 @@ def test_a_write_after_a_resize_keeps_the_new_values(shards, calls):
     assert set(calls) == {"engine"}
 
 
-@pytest.mark.filterwarnings("ignore:Creating a zarr.buffer.gpu")  # the emulator's arrays lack that interface
 @pytest.mark.parametrize(
     ("layout", "store"),
     [("plain", None), ("sharded", None), ("v2", None), ("plain", MemoryStore), ("sharded", GpuMemoryStore)],

@@ -4,6 +4,7 @@ import pytest
 import zarr
 
 import zarr_gpu as zg
+from tests.cuda.probes import launches_of_cupy
 from tests.loader.support import joined, numbered, stored
 from tests.values import assert_same, is_cupy, to_host
 
@@ -85,7 +86,7 @@ def test_buffered_rows_of_any_alignment_move_by_our_own_kernels(gpu, machine, ro
     found = joined(zg.Loader(sampler, 5))
     assert np.array_equal(found["x"], values[found["position"]])
     assert machine.launches["take_rows"]
-    assert not machine.array_operations
+    assert not launches_of_cupy(machine)
 
 
 def test_a_change_to_a_batch_does_not_reach_the_column():

@@ -1,8 +1,6 @@
 import pickle
-import sys
 import tracemalloc
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -10,30 +8,11 @@ import pytest
 import zarr
 
 import zarr_gpu as zg
-from tests import emulator
 from tests.loader.support import joined
 from tests.project.processes import run_python
 from tests.values import assert_same, is_cupy, to_host
 
 sparse = pytest.importorskip("scipy.sparse")
-
-
-@pytest.fixture(autouse=True)
-def _cupyx_matrices(monkeypatch):
-    """With the emulator, a matrix only keeps its parts."""
-
-    def kind(format):
-        def make(parts, shape):
-            assert all(map(is_cupy, parts))
-            return SimpleNamespace(
-                **dict(zip(("data", "indices", "indptr"), parts, strict=True)), shape=shape, format=format
-            )
-
-        return make
-
-    if emulator.installed():
-        module = SimpleNamespace(csr_matrix=kind("csr"), csc_matrix=kind("csc"))
-        monkeypatch.setitem(sys.modules, "cupyx.scipy.sparse", module)
 
 
 def as_scipy(matrix, device):
@@ -92,7 +71,7 @@ import anndata, scipy.sparse
 x = scipy.sparse.load_npz("x.npz")
 anndata.AnnData(x, layers={"by_gene": x.tocsc()}).write_zarr("cells.zarr")
 """
-    result = run_python("-c", script, cwd=tmp_path)  # it would import parts of CuPy that the emulator lacks
+    result = run_python("-c", script, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     for path in ("X", "layers/by_gene"):
         assert np.array_equal(zg.read_sparse(tmp_path / "cells.zarr" / path).toarray(), matrix.toarray())

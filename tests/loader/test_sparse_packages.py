@@ -1,13 +1,11 @@
 """A package that a sparse matrix needs is asked for before the matrix is read."""
 
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import zarr_gpu as zg
-from tests import emulator
 
 
 def unreadable(folder, kind, device):
@@ -18,9 +16,6 @@ def unreadable(folder, kind, device):
 
 
 def test_cusparse_is_named_with_its_extra(tmp_path, gpu, monkeypatch):
-    if emulator.installed():
-        module = SimpleNamespace(csr_matrix=lambda *_, **__: __import__("cupyx.cusparse"))
-        monkeypatch.setitem(sys.modules, "cupyx.scipy.sparse", module)
     monkeypatch.setitem(sys.modules, "cupyx.cusparse", None)
     monkeypatch.delitem(vars(sys.modules["cupyx"]), "cusparse", raising=False)
     with pytest.raises(

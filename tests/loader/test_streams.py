@@ -1,4 +1,4 @@
-"""The emulator runs a stream's work only when something waits for it, so a missing wait gives wrong values."""
+"""The simulator runs a stream's work only when something waits for it, so a missing wait gives wrong values."""
 
 import sys
 import threading
@@ -127,7 +127,6 @@ def test_batches_are_safe_on_pytorchs_stream(gpu, torch):
 def test_device_memory_is_flat_and_all_comes_back(gpu, machine, shuffle):
     def in_use():
         zg.release_memory()
-        machine.settle()
         return machine.device_bytes[0]
 
     rows = zg.Rows({"x": stored(numbered(600, 4), (2, 4), "cuda", compressors=None)}, buffer_bytes=256 * 16)

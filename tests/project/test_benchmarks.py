@@ -42,10 +42,9 @@ def test_every_suite_is_listed():
     assert sorted(suite_names()) == sorted(modules)
 
 
-@pytest.mark.filterwarnings("ignore:Creating a zarr.buffer.gpu")  # of the emulator's arrays
 @pytest.mark.parametrize("suite", suite_names())
 def test_every_suite_fills_its_table(suite, device, tmp_path):
-    # The large input is the tiny one here, and a new process has no emulator.
+    # The large input is the tiny one here, and a new process has no simulator.
     found = results(suite, device, installed_peers(), tmp_path, lambda row: not row.endswith(("large", "process")))
     assert bool(found) == (device == "cuda" or suite not in ("routes", "decoders"))
     assert len({result.title for result in found}) == len(found)

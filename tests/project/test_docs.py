@@ -9,21 +9,14 @@ import pytest
 
 import zarr_gpu
 from benchmarks.suites import suite_names
-from tests import emulator
-from tests.project.processes import CHECKOUT, run_python
+from tests.project.processes import CHECKOUT, run_on_gpu, run_python
+from zarr_gpu.testing import is_simulated
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1``` *$", re.MULTILINE | re.DOTALL)
 
 # Only `make test-frameworks` or `make test-remote` installs these, and each runs this file again.
 LARGE_PACKAGES = {"torch", "jax", "icechunk", "virtualizarr", "kerchunk"}
-
-ON_EMULATOR = """
-import runpy, sys
-from tests import emulator
-emulator.install()
-runpy.run_path(sys.argv[1], run_name="__main__")
-"""
 
 
 def script_of(page):
@@ -40,20 +33,19 @@ def test_blocks_keep_their_lines_and_other_languages_are_left_out():
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text("utf-8"))], ids=lambda page: page.name)
-@pytest.mark.parametrize("auto", ["cpu", "cuda"])
-def test_examples_run(page, auto, tmp_path):
-    code, emulated = script_of(page.read_text("utf-8")), auto == "cuda" and emulator.installed()
+def test_examples_run(page, device, tmp_path):
+    code = script_of(page.read_text("utf-8"))
     for package in LARGE_PACKAGES.intersection(re.findall(r'(?:import |from |framework=")(\w+)', code)):
         if not find_spec(package):
             pytest.skip(f"needs {package}")
-        if emulated and package in ("torch", "jax"):
-            pytest.skip(f"{package} cannot use the emulator's memory")
+        if device == "cuda" and is_simulated() and package in ("torch", "jax"):
+            pytest.skip(f"{package} cannot use the simulator's memory")
     script, folder = tmp_path / f"{page.stem}_examples.py", tmp_path / "empty"
     script.write_text(code, "utf-8")
     folder.mkdir()
-    environment = os.environ | {"ZARR_GPU_DEVICE": auto}
+    environment = os.environ | {"ZARR_GPU_DEVICE": device}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), environment.get("PYTHONPATH")]))
-    result = run_python(*(["-c", ON_EMULATOR] if emulated else []), script, cwd=folder, env=environment)
+    result = (run_python if device == "cpu" else run_on_gpu)(script, cwd=folder, env=environment)
     assert result.returncode == 0, result.stderr
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import zarr_gpu as zg
+from tests.cuda.probes import launches_of_cupy
 from tests.reading.arrays import BLOSC, BZ2, GZIP, ZSTD, by_zarr
 from tests.values import assert_same
 from zarr_gpu.cuda import budget
@@ -21,7 +22,7 @@ def gpu_only(device, monkeypatch):
 
 
 def runs(shape):
-    """Values that the emulator decodes quickly."""
+    """Values that the simulator decodes quickly."""
     return (np.arange(np.prod(shape)) // 1000).astype("uint16").reshape(shape)
 
 
@@ -42,7 +43,7 @@ def test_only_stored_bytes_cross_and_calls_follow_waves_not_chunks(device, machi
     assert_same(zg.open_array(tmp_path, device=device)[...], values, device)
     assert machine.bytes_to_device < values.nbytes // 8
     assert max(machine.launches.values()) <= 3
-    assert not machine.array_operations
+    assert not launches_of_cupy(machine)
 
 
 @on_gpu

@@ -1,6 +1,8 @@
 import os
 import pickle
 import sys
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,6 @@ import zarr
 from zarr.codecs import ShardingCodec
 
 import zarr_gpu as zg
-from tests.emulator import Fault, kvikio
 from tests.stores.contract import OBJECTS, Contract, Subject
 from tests.stores.helpers import expected, finish, forked, noise, put, requests_for, whole
 from zarr_gpu.cuda import budget, storage
@@ -30,11 +31,9 @@ LAYOUTS = {
     },
 }
 on_gpu = pytest.mark.parametrize("device", ["gpu"], indirect=True)
-
-
-@pytest.fixture(autouse=True)
-def _needs_kvikio():
-    pytest.importorskip("kvikio")
+kvikio = pytest.importorskip("kvikio")
+# cuFile may move less than it was asked to. The counted calls always stop here.
+LONGEST_CALL_BYTES = 50_000
 
 
 @pytest.fixture
@@ -43,10 +42,29 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def counts(machine):
-    kvikio.counts.clear()
-    yield kvikio.counts
-    assert kvikio.counts["opened"] == kvikio.counts["closed"]
+def counts(machine, monkeypatch):
+    """The bytes that kvikio has "read" and "written". Every file that it opens must be closed."""
+    counts, files, lock = Counter(), [], threading.Lock()
+
+    def counted(name, count):
+        with lock:
+            counts[name] += count
+        return count
+
+    class CountingFile(kvikio.CuFile):
+        def __init__(self, *given):
+            super().__init__(*given)
+            files.append(self)
+
+        def raw_read(self, memory, **named):
+            return counted("read", super().raw_read(memory[:LONGEST_CALL_BYTES], **named))
+
+        def raw_write(self, memory, **named):
+            return counted("written", super().raw_write(memory[:LONGEST_CALL_BYTES], **named))
+
+    monkeypatch.setattr(kvikio, "CuFile", CountingFile)
+    yield counts
+    assert all(file.closed for file in files)
 
 
 def made(store, device, layout="shards", **options):
@@ -119,15 +137,15 @@ def test_reads_and_writes_agree_with_zarr_python(store, device, layout):
 
 @on_gpu
 @pytest.mark.parametrize("layout", ["chunks", "shards", "index first"])
-def test_stored_bytes_never_pass_through_pinned_memory(store, device, machine, counts, layout):
+def test_stored_bytes_cross_the_bus_only_through_kvikio(store, device, machine, counts, layout):
     array = made(store, device, layout)
     values = array[:]
     assert counts["read"] == stored_bytes(store)
-    assert machine.bytes_to_device < stored_bytes(store) // 4
+    assert machine.bytes_to_device - counts["read"] < stored_bytes(store) // 4
     machine.reset_counters()
     array[:] = values
     assert 0.9 * stored_bytes(store) < counts["written"] <= stored_bytes(store)
-    assert machine.bytes_to_host < stored_bytes(store) // 4
+    assert machine.bytes_to_host - counts["written"] < stored_bytes(store) // 4
     assert (stored(store) == VALUES).all()
 
 
@@ -226,7 +244,8 @@ def test_a_file_that_is_cut_short_during_a_read_is_an_error(store, device, count
         return raw_read(*given, **named)
 
     monkeypatch.setattr(kvikio.CuFile, "raw_read", cut_first)
-    with pytest.raises(zg.StoreError, match=r"c/0/0: .*cut short"):
+    # cuFile gives a short count, and kvikio's compatibility mode an error of its own.
+    with pytest.raises(zg.StoreError, match=r"c/0/0: kvikio.*(cut short|pread: EOF)"):
         array[:48]
 
 
@@ -252,8 +271,11 @@ def test_a_file_is_synced_with_its_device_bytes_before_it_has_its_name(store, de
     assert synced == [(store.root / "c/0/0").read_bytes()]
 
 
-def test_the_stand_in_notices_a_stream_that_was_not_waited_for(store, gpu, machine):
+def test_the_simulator_shows_a_stream_that_was_not_waited_for(store, gpu, machine):
     put(store, {"key": b"1234"})
-    with budget.lease(gpu, 4, 0) as lease, pytest.raises(Fault, match="not waited for"):
-        store.fetch(requests_for([whole("key")]), DeviceBytes(gpu, lease.work.zeros(4), 4))
-    machine.faults.clear()
+    with budget.lease(gpu, 4, 0) as lease:
+        address = lease.work.zeros(4)
+        store.fetch(requests_for([whole("key")]), DeviceBytes(gpu, address, 4))
+        found = lease.work.download(address, 4, np.uint8)
+        lease.work.wait()
+        assert found.tobytes() == bytes(4)

@@ -1,7 +1,6 @@
-"""Our calls, and the stand-in's figures, against the real nvCOMP's headers and library."""
+"""Our calls against the real nvCOMP's headers and library."""
 
 import ctypes
-import itertools
 import re
 import subprocess
 from contextlib import nullcontext
@@ -10,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.emulator import nvcomp as stand_in
 from zarr_gpu.cuda import nvcomp
 
 WHEEL = next(found for found in distributions() if re.fullmatch(r"nvidia.libnvcomp.cu\d+", found.name))
@@ -115,16 +113,3 @@ def test_option_structs_and_constants_match_the_headers():
     source += "".join(f"static_assert({name} == {value});\n" for name, value in facts.items())
     result = subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=source, text=True)
     assert result.returncode == 0
-
-
-def test_the_stand_in_has_the_real_alignments_and_sizes(monkeypatch):
-    monkeypatch.setattr(nvcomp, "_library", lambda: LIBRARY)
-    work = SimpleNamespace(gpu=SimpleNamespace(activate=nullcontext), stream=SimpleNamespace(ptr=0))
-    sizes = (1, 255, 256, 1000, 65536, 65791, 65792, 131073, 1 << 24)
-    for codec in ("Zstd", "LZ4"):
-        found = (ctypes.c_size_t * 3)()
-        assert not getattr(LIBRARY, f"nvcompBatched{codec}DecompressGetRequiredAlignments")(nvcomp._OPTIONS, found)
-        assert tuple(found) == stand_in.ALIGNMENTS[codec, "Decompress"]
-        for count, size, share in itertools.product((1, 100), sizes, (1, 0.5)):
-            load = count, size, max(size, int(count * size * share))
-            assert nvcomp.temp_bytes(work, codec, *load) == stand_in.temp_bytes(codec, "Decompress", *load), load

@@ -67,7 +67,7 @@ def compile_to_ptx(source, architecture):
 def test_program_compiles(program, architecture):
     ptx = compile_to_ptx(program.source(), architecture)
     assert set(program.kernels) <= set(re.findall(r"\.entry (\w+)", ptx))
-    if "numbers.cu" in program.files:  # which the emulator cannot see: only tests for NaN and range may flush
+    if "numbers.cu" in program.files:  # only tests for NaN and range may flush
         assert not re.findall(r"\b(?:fma|mad)\.[\w.]*f(?:32|64)|\b(?:add|sub|mul|div)\.[\w.]*ftz", ptx)
         assert not re.findall(r"\bcvt\.[\w.]*ftz\.f\d+\.f\d+", ptx)
 

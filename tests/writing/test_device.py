@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import zstandard
 
+from tests.cuda.probes import launches_of_cupy
 from tests.layouts import codec
 from tests.writing.support import (
     BYTES,
@@ -111,7 +112,7 @@ def test_only_stored_bytes_cross_the_bus(gpu, machine, tmp_path, codecs):
     array[...] = values
     stored_bytes = sum(map(len, objects_in(tmp_path).values()))
     assert machine.bytes_to_host <= stored_bytes + 32 * 32 < values.nbytes / 8
-    assert machine.array_operations == 0
+    assert not launches_of_cupy(machine)
     assert_others_read(tmp_path, smooth(128, 1000))
 
 

@@ -17,8 +17,8 @@ from zarr_gpu.testing.ptx import translate
 
 _PACKAGE = Path(__file__).parent
 _RUNTIME = _PACKAGE / "runtime"
-# Threads switch stacks behind the compiler's back, so there can be no shadow stack.
-_FLAGS = "-shared -fPIC -pipe -fno-plt -fno-strict-aliasing -fwrapv -ffp-contract=off -fcf-protection=none".split()
+_FLAGS = ["-shared", "-fPIC", "-pipe", "-fno-plt", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"]
+_FLAGS += ["-fcf-protection=none"]  # threads switch stacks behind the compiler's back
 # `-Bsymbolic` keeps the runtime's calls to itself away from a real libcudart that is loaded too.
 _RUNTIME_FLAGS = ["-O2", "-frounding-math", "-pthread", f"-Wl,-soname,{DRIVER},-Bsymbolic"]
 _KERNEL_FLAGS = ["-O1", "-w", "-fno-math-errno", "-fno-asynchronous-unwind-tables"]
@@ -31,7 +31,10 @@ def sanitizer_environment() -> dict[str, str]:
     # AddressSanitizer looks for the C++ runtime when it starts, and Python does not link to one.
     preload = f"{runtime.stdout.strip()} libstdc++.so.6"
     options = "detect_leaks=0:detect_stack_use_after_return=0"  # the latter moves local arrays off a thread's stack
-    return os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": options}
+    # It also takes over dlopen, after which NVRTC no longer finds the library that lies beside it.
+    libraries = str(distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib"))
+    libraries = os.pathsep.join(filter(None, [libraries, os.environ.get("LD_LIBRARY_PATH")]))
+    return os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": options, "LD_LIBRARY_PATH": libraries}
 
 
 class Builder:

@@ -43,9 +43,9 @@ def replace_libraries(runtime: Runtime) -> None:
     _replace(import_module("cupy_backends.cuda.libs.cublas"), "cuBLAS", _Cublas(runtime))
     _replace(import_module("cupy_backends.cuda.libs.curand"), "cuRAND", _Curand(runtime))
     _replace(import_module("cupy_backends.cuda.libs.cusolver"), "cuSOLVER")
+    _replace(import_module("cupy_backends.cuda.libs.cusparse"), "cuSPARSE", _Cusparse())
     _replace(cupy.random._generator_api, "cupy.random.Generator")
     cupy.random._generator.FeistelBijection = _Permutation
-    cupy.cuda.device.get_cusparse_handle = refusal("cuSPARSE")
     sys.modules["cupy.cuda.cufft"] = cupy.cuda.cufft = _Cufft("cupy.cuda.cufft")
     for module, names in _ON_THE_HOST.items():
         for name in names.split():
@@ -186,6 +186,16 @@ class _Cublas:
         self._enqueue("cublasGemm", run)
 
 
+class _Cusparse:
+    """Enough to make a sparse matrix, and to use those of its methods for which CuPy compiles kernels."""
+
+    def createMatDescr(self) -> int:
+        return 1
+
+    def destroyMatDescr(self, descriptor: int) -> None:
+        """Only cuSPARSE's own functions would read the descriptor, so it holds nothing."""
+
+
 class _Curand:
     """The generators behind `cupy.random`'s functions. A seed repeats its numbers, but they are not a GPU's."""
 
@@ -217,8 +227,8 @@ class _Curand:
         if offset:
             refusal("cuRAND's skipping ahead")()
 
-    def _fill(self, dtype: str, draw: Callable[..., Any], handle: int, address: int, count: int, *settings: Any) -> None:
-        values = draw(self._generators[handle], count, *map(float, settings))
+    def _fill(self, dtype: str, draw: Callable[..., Any], handle: int, address: int, count: int, *rest: Any) -> None:
+        values = draw(self._generators[handle], count, *map(float, rest))
 
         def run(memory: DeviceMemory) -> None:
             memory.write(address, count, dtype)[:] = values

@@ -179,8 +179,8 @@ def _atomic(ins: Instruction) -> str:
     elif half == ins.type:
         new = f"{half}_bits((double){half}_of(old)+{ins.value(2)})"
     else:
-        sums = (f"(u32){half}_bits((double){half}_of(old>>{at})+{half}_of({ins.bits(2)}>>{at}))<<{at}" for at in (0, 16))
-        new = "|".join(sums)
+        form = f"(u32){half}_bits((double){half}_of(old>>{{0}})+{half}_of({ins.bits(2)}>>{{0}}))<<{{0}}"
+        new = f"{form.format(0)}|{form.format(16)}"
     pointer = _pointer(ins, ins.operands[1], bit_count(ins.type) // 8, "ATOMIC")
     return f"{element}*p={pointer},old=*p;*p={new};" + ins.assign("old")
 
@@ -278,7 +278,7 @@ def _float_arithmetic(ins: Instruction) -> str:
     if len(values) != len(set(re.findall(r"\{\d\}", form))):
         raise UnknownPtxError
     if ins.take("NaN"):
-        form = f"{{0}}!={{0}}||{{1}}!={{1}}?__builtin_nan(\"\"):{form}"
+        form = f'{{0}}!={{0}}||{{1}}!={{1}}?__builtin_nan(""):{form}'
     return ins.assign(_rounded(ins, ins.type, form, values, flush))
 
 

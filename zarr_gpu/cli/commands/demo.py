@@ -15,6 +15,7 @@ from zarr_gpu.cli import output
 from zarr_gpu.cli.arguments import add_device
 from zarr_gpu.cli.timing import timed
 from zarr_gpu.errors import ZarrError
+from zarr_gpu.testing import is_simulated
 
 SHAPE, SHARDS, CHUNKS = (256, 512, 512), (128, 256, 256), (32, 32, 64)
 CROP, CROP_COUNT = (64, 64, 64), 64
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         array = open_array(folder, device=arguments.device)
         document = {
             "device": array.device,
+            "simulated": is_simulated() and array.xp is not np,
             "module": array.xp.__name__,
             "route": array.explain(...).route,
             "bytes": volume.nbytes,
@@ -47,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _lines(document: dict[str, Any]) -> Iterator[str]:
     megabytes = f"{document['bytes'] / 1e6:.0f} MB as {document['stored_bytes'] / 1e6:.0f}"
-    yield f"device  {document['device']}, so arrays are {document['module']}.ndarray"
+    device = document["device"] + " (a simulated GPU, whose rates mean nothing)" * document["simulated"]
+    yield f"device  {device}, so arrays are {document['module']}.ndarray"
     yield f"wrote   {SHAPE} uint16 in shards of {SHARDS}: {megabytes}"
     yield f"whole   {document['bytes_per_second'] / 1e9:.2f} GB/s on the {document['route']} route"
     yield f"crops   {document['crops_per_second']:,.0f} a second, as a float32 batch of {(CROP_COUNT, *CROP)}"

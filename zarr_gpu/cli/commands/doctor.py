@@ -14,6 +14,7 @@ from zarr_gpu.cli.diagnosis import Check, driver_checks, installed_versions, pac
 from zarr_gpu.cli.output import DONE, FOUND_PROBLEMS
 from zarr_gpu.cli.trials import cpu_trial, gpu_trials
 from zarr_gpu.cuda.driver import ask_driver
+from zarr_gpu.testing import is_simulated
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     checks = [Check("system", "ok", system), cpu_trial(), *setting_checks(), *parts, *trials]
     ready = works and all(check.status != "problem" for check in checks)
     fixes = list(dict.fromkeys(check.fix for check in checks if check.fix))
-    document = {"ready": ready, "checks": [check._asdict() for check in checks], "fixes": fixes}
+    listed = [check._asdict() for check in checks]
+    document = {"ready": ready, "simulated": is_simulated(), "checks": listed, "fixes": fixes}
     output.show(arguments.json, document, _lines(checks, ready, fixes))
     return DONE if ready else FOUND_PROBLEMS
 
@@ -44,5 +46,6 @@ def _lines(checks: list[Check], ready: bool, fixes: list[str]) -> Iterator[str]:
     for check in checks:
         yield f"{check.status:<8} {check.name:<9} {check.detail}"
     yield ""
-    yield ("The GPU route works." if ready else "The GPU route does not work here.") + " To do:" * bool(fixes)
+    where = " on a simulated GPU, which says nothing about a real one" * is_simulated()
+    yield (f"The GPU route works{where}." if ready else "The GPU route does not work here.") + " To do:" * bool(fixes)
     yield from (f"  {fix}" for fix in fixes)

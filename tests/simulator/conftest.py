@@ -1,0 +1,3 @@
+from tests.cuda.conftest import work
+
+__all__ = ["work"]
