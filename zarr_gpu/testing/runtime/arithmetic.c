@@ -43,9 +43,11 @@ s128 sim_to_integer(double value, u32 bits, int is_signed, int nan_is_zero) {
 }
 
 u64 sim_brev(u64 value, u32 bits) {
-    u64 reversed = 0;
-    for (u32 i = 0; i < bits; i++) reversed = reversed << 1 | (value >> i & 1);
-    return reversed;
+    value = __builtin_bswap64(value);
+    value = (value >> 4 & 0x0f0f0f0f0f0f0f0f) | (value & 0x0f0f0f0f0f0f0f0f) << 4;
+    value = (value >> 2 & 0x3333333333333333) | (value & 0x3333333333333333) << 2;
+    value = (value >> 1 & 0x5555555555555555) | (value & 0x5555555555555555) << 1;
+    return value >> (64 - bits);
 }
 
 static u64 low_bits(u32 count) { return count >= 64 ? ~0ULL : (1ULL << count) - 1; }

@@ -129,6 +129,16 @@ static u64 shuffle(const Fiber* lanes, u32 group, int lane) {
 
 #define FOR_LANES(lane, group) for (u32 rest = group, lane; rest && (lane = __builtin_ctz(rest), true); rest &= rest - 1)
 
+static void match(Fiber* lanes, u32 group) {
+    while (group) {
+        u64 value = lanes[__builtin_ctz(group)].value;
+        u32 alike = 0;
+        FOR_LANES(lane, group) alike |= (u32)(lanes[lane].value == value) << lane;
+        FOR_LANES(lane, alike) lanes[lane].result = alike;
+        group &= ~alike;
+    }
+}
+
 // Completes the collective if every lane of the mask that has not exited waits at one of this kind and mask.
 static void complete_collective(u32 warp, enum Collective kind, u32 mask) {
     Fiber* lanes = fibers + warp * WARP_SIZE;
@@ -142,9 +152,9 @@ static void complete_collective(u32 warp, enum Collective kind, u32 mask) {
     }
     FOR_LANES(lane, group) {
         lanes[lane].result = kind >= SHUFFLE_UP && kind <= SHUFFLE_IDX ? shuffle(lanes, group, lane) : total;
-        if (kind == MATCH) FOR_LANES(other, group) lanes[lane].result |= (u64)(lanes[other].value == lanes[lane].value) << other;
         ready[ready_count++] = lanes + lane;
     }
+    if (kind == MATCH) match(lanes, group);
     warps[warp].waiting &= ~group;
 }
 
