@@ -15,8 +15,8 @@ CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest $(PYTEST_ARGS)
-# These need a server or large packages, and have targets of their own.
-ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain integrations/cluster integrations/ome)
+# These need a server, large packages or minutes, and have targets of their own.
+ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain integrations/cluster integrations/ome simulator/long)
 # `make test` skips the pages whose examples need large packages.
 DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
@@ -24,11 +24,15 @@ REPORT = -m benchmarks.gpu_report --pytest-args='$(PYTEST_ARGS)' $(REPORT_ARGS)
 # The library is installed here for the sake of its entry points.
 REPORT_SITE = build/report-site
 OLDEST = .venv-oldest
+KVIKIO = '26.10.*'
 
 # The stamps of the library, of its CUDA extra where there is a driver, and of the named extras.
 with = $(VENV)/has-library $(addprefix $(VENV)/extra-,$(sort $(CUDA_EXTRA) $(1)))
+# The same for tests. Where there is no driver, they run on the simulator.
+SIMULATOR = $(if $(CUDA_EXTRA),,$(VENV)/has-simulator)
+for_tests = compiler $(call with,$(1)) $(SIMULATOR)
 
-.PHONY: help demo test test-gpu gpu-report test-remote test-frameworks test-toolchain \
+.PHONY: help demo test test-gpu gpu-report test-simulator test-remote test-frameworks test-toolchain \
 	test-integrations test-install test-oldest fuzz lint docs bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
@@ -39,7 +43,7 @@ help: ## List the targets
 demo: $(call with) ## Write a small volume, read it back, and print the device, route and rate
 	@$(BIN)/zarr-gpu demo
 
-test: compiler $(call with,test) ## Run the tests, with the GPU code on an emulator
+test: $(call for_tests,test) ## Run the tests, with the GPU code on a simulated GPU
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
 
 test-gpu: ## Run the tests on a real GPU, as the first half of gpu-report
@@ -53,16 +57,19 @@ gpu-report: ## Run the tests and the goal rows on a real GPU, and write gpu-repo
 	elif [ -n "$(CUDA_EXTRA)" ]; then $(MAKE) $(call with,test bench) && $(BIN)/python $(REPORT); \
 	else echo "This needs an NVIDIA GPU, and nvidia-smi finds none. make test needs no GPU." >&2; exit 1; fi
 
-test-remote: compiler $(call with,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
+test-simulator: $(call for_tests,test) ## Run the full-size demo on a simulated GPU, and put races into our kernels
+	$(PYTEST) -n 2 --dist worksteal tests/simulator/long
+
+test-remote: $(call for_tests,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)
 
-test-frameworks: compiler $(call with,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
+test-frameworks: $(call for_tests,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
 
-test-integrations: compiler $(call with,test-integrations) ## Test on a local dask cluster, and against the OME-Zarr tools
+test-integrations: $(call for_tests,test-integrations) ## Test on a local dask cluster, and against the OME-Zarr tools
 	$(PYTEST) tests/integrations
 
-test-toolchain: $(call with,test-toolchain $(if $(filter cuda12,$(CUDA_EXTRA)),gds-cuda12,gds)) ## Check the GPU code against the real CuPy, nvCOMP, NVRTC and kvikio; needs no GPU
+test-toolchain: $(call for_tests,test-toolchain) ## Compile every kernel for real GPUs, and check our calls against nvCOMP's headers
 	$(PYTEST) tests/toolchain
 
 test-install: ## Install a built wheel and a git URL, and run the demo from each
@@ -71,9 +78,10 @@ test-install: ## Install a built wheel and a git URL, and run the demo from each
 test-oldest: compiler ## Run the tests with the oldest versions that pyproject.toml allows; needs Python 3.11
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install -q -e '.[test]' $$($(PYTHON) .ci/oldest.py)
+	$(if $(CUDA_EXTRA),,$(call install_simulator,$(OLDEST)) || true)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_ARGS) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
 
-fuzz: compiler $(call with,test) ## Fuzz the kernels under AddressSanitizer, then the host's parsers
+fuzz: $(call for_tests,test) ## Fuzz the kernels under AddressSanitizer, then the host's parsers
 	$(BIN)/python -m tests.fuzz --cases $(FUZZ_CASES) --seed $(FUZZ_SEED)
 	ZARR_GPU_FUZZ_CASES=$(FUZZ_CASES) $(PYTEST) -k fuzz $(ORDINARY_TESTS)
 
@@ -93,9 +101,8 @@ clean: ## Remove the environments, tools and build output
 	rm -rf .venv .venv-* .tools build dist site zarr_gpu.egg-info
 
 compiler:
-	@command -v g++ >/dev/null || { \
-		echo "The tests run the CUDA kernels on an emulator, which needs g++. On Debian or Ubuntu: apt install g++" >&2; \
-		exit 1; }
+	@command -v gcc >/dev/null || { \
+		echo "The simulated GPU needs gcc. On Debian or Ubuntu: apt install gcc libc6-dev" >&2; exit 1; }
 
 $(VENV)/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
@@ -110,6 +117,15 @@ $(VENV)/has-library: pyproject.toml $(VENV)/has-pip
 $(VENV)/extra-%: $(VENV)/has-library
 	$(BIN)/python -m pip install -q -e '.[$*]'
 	@touch $@
+
+# kvikio comes without its requirements, which are 1 GB of CUDA's libraries that it does not load.
+install_simulator = [ "$$(uname -sm)" = "Linux x86_64" ] && \
+	$(1)/bin/python -m pip install -q --only-binary :all: -e '.[simulator]' libkvikio-cu13==$(KVIKIO) && \
+	$(1)/bin/python -m pip install -q --no-deps kvikio-cu13==$(KVIKIO)
+
+# Where a package has no wheel, the tests go on, and say that only their CPU half ran.
+$(VENV)/has-simulator: $(VENV)/has-library
+	$(call install_simulator,$(VENV)) && touch $@ || true
 
 $(WEED):
 	@command -v micromamba >/dev/null || { \

@@ -23,7 +23,7 @@ ENVIRONMENT = os.environ | {"ZARR_GPU_DEVICE": "auto", "OMP_NUM_THREADS": "1", "
 
 
 def figures(name, *arguments):
-    result = run_python(*arguments, env=ENVIRONMENT)
+    result = run_python(*arguments, cwd=CHECKOUT, env=ENVIRONMENT)
     assert result.returncode == 0, result.stderr
     return [float(figure) for figure in re.findall(rf"{name} ([0-9.]+);", result.stdout)], result.stdout
 
@@ -32,6 +32,14 @@ def figures(name, *arguments):
 def test_the_loss_falls(example):
     (first, _, last), _ = figures("loss", EXAMPLES / example)
     assert last < first / 2
+
+
+@pytest.mark.parametrize(
+    ("example", "name"), [("train_patches.py", "loss"), ("train_jax.py", "loss"), ("train_rows.py", "accuracy")]
+)
+def test_the_examples_learn_from_batches_of_the_simulated_gpu(machine, example, name):
+    (first, _, last), _ = figures(name, "-m", "tests.frameworks.by_copy", EXAMPLES / example)
+    assert last < first / 2 if name == "loss" else last > 0.7
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -18,6 +18,7 @@ def test_climate_mean(device, monkeypatch, capsys):
     assert output_of("climate_mean.py", capsys) == f"60 days as {module} arrays: 300 K at the equator\n"
 
 
-def test_zarr_python_pipeline(capsys):
+def test_zarr_python_pipeline(device, monkeypatch, capsys):
+    monkeypatch.setenv("ZARR_GPU_DEVICE", device)
     with zarr.config.set({"codec_pipeline.path": zarr.config.get("codec_pipeline.path")}):
         assert output_of("zarr_python_pipeline.py", capsys) == "read (40, 80, 64); equal to what was written: True\n"

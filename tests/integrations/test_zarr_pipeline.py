@@ -117,6 +117,7 @@ def test_a_write_after_a_resize_keeps_the_new_values(shards, calls):
     [("plain", None), ("sharded", None), ("v2", None), ("plain", MemoryStore), ("sharded", GpuMemoryStore)],
 )
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.filterwarnings("ignore:Creating a zarr.buffer.gpu")  # GpuMemoryStore warns of every host buffer
 def test_gpu_buffers(tmp_path, layout, store, calls, device, gpu):
     expected = np.random.default_rng(0).random(SHAPE, np.float32)
     with zarr.config.enable_gpu():

@@ -16,7 +16,8 @@ PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1``` *$", re.MULTILINE | re.DOTALL)
 
 # Only `make test-frameworks` or `make test-remote` installs these, and each runs this file again.
-LARGE_PACKAGES = {"torch", "jax", "icechunk", "virtualizarr", "kerchunk"}
+FRAMEWORKS = {"torch", "jax"}
+LARGE_PACKAGES = {*FRAMEWORKS, "icechunk", "virtualizarr", "kerchunk"}
 
 
 def script_of(page):
@@ -35,17 +36,18 @@ def test_blocks_keep_their_lines_and_other_languages_are_left_out():
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text("utf-8"))], ids=lambda page: page.name)
 def test_examples_run(page, device, tmp_path):
     code = script_of(page.read_text("utf-8"))
-    for package in LARGE_PACKAGES.intersection(re.findall(r'(?:import |from |framework=")(\w+)', code)):
+    packages = LARGE_PACKAGES.intersection(re.findall(r'(?:import |from |framework=")(\w+)', code))
+    by_copy = device == "cuda" and is_simulated() and packages & FRAMEWORKS
+    for package in packages | (FRAMEWORKS if by_copy else set()):
         if not find_spec(package):
             pytest.skip(f"needs {package}")
-        if device == "cuda" and is_simulated() and package in ("torch", "jax"):
-            pytest.skip(f"{package} cannot use the simulator's memory")
     script, folder = tmp_path / f"{page.stem}_examples.py", tmp_path / "empty"
     script.write_text(code, "utf-8")
     folder.mkdir()
     environment = os.environ | {"ZARR_GPU_DEVICE": device}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), environment.get("PYTHONPATH")]))
-    result = (run_python if device == "cpu" else run_on_gpu)(script, cwd=folder, env=environment)
+    run = run_python if device == "cpu" else run_on_gpu
+    result = run(*["-m", "tests.frameworks.by_copy"] * bool(by_copy), script, cwd=folder, env=environment)
     assert result.returncode == 0, result.stderr
 
 

@@ -42,7 +42,7 @@ def test_cupy_gives_numpys_bits(gpu, name):
 
 @pytest.mark.parametrize("name", ROUNDED)
 def test_cupy_gives_numpys_values(gpu, machine, name):
-    """A real GPU would need cuBLAS, cuFFT and cuSOLVER, which the extras do not have."""
+    """Only on the simulator: a real GPU needs cuBLAS, cuFFT and cuSOLVER, which our extras do not bring."""
     found = ROUNDED[name](gpu.xp, gpu.xp.asarray(VALUES))
     assert is_cupy(found)
     np.testing.assert_allclose(found.get(), ROUNDED[name](np, VALUES), rtol=1e-9, atol=1e-11)

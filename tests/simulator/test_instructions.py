@@ -152,7 +152,8 @@ __device__ unsigned add_with_carry(unsigned a, unsigned b, unsigned c) {
 }
 extern "C" __global__ void evaluate(const unsigned* integers, const float* floats, unsigned* found) {
     __shared__ unsigned word;
-    unsigned i = threadIdx.x, n = blockDim.x, lane = i % 32, a = integers[i], b = integers[n + i], c = integers[2 * n + i];
+    unsigned i = threadIdx.x, n = blockDim.x, lane = i % 32;
+    unsigned a = integers[i], b = integers[n + i], c = integers[2 * n + i];
     unsigned long long wide_a = (unsigned long long)a << 32 | c, wide_b = (unsigned long long)b << 32 | a;
     float x = floats[i], y = floats[n + i];
     CASES
@@ -180,7 +181,8 @@ def test_a_warp_reduces(gpu):
         pytest.skip("needs compute capability 8.0")
     code = """extern "C" __global__ void reduce(const unsigned* values, uint3* found) {
         unsigned a = values[threadIdx.x];
-        found[threadIdx.x] = {__reduce_add_sync(~0u, a), __reduce_max_sync(~0u, a), unsigned(__reduce_min_sync(~0u, int(a)))};
+        unsigned least = __reduce_min_sync(~0u, int(a));
+        found[threadIdx.x] = {__reduce_add_sync(~0u, a), __reduce_max_sync(~0u, a), least};
     }"""
     found = gpu.empty((COUNT, 3), "u4")
     gpu.xp.RawKernel(code, "reduce")((1,), (COUNT,), (gpu.upload(C), found))
