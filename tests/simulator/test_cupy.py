@@ -20,6 +20,8 @@ EXACT = {
     "sort": lambda xp, x: xp.sort(x, axis=0),
     "argsort": lambda xp, x: xp.argsort(x.astype("i1"), kind="stable"),
     "lexsort": lambda xp, x: xp.lexsort(x[:3].astype("i1")),
+    "argpartition": lambda xp, x: xp.argpartition(x.ravel(), 5)[5],
+    "median": lambda xp, x: xp.median(x.ravel().repeat(19)[: 40 * 399].reshape(40, 399), axis=1),
     "unique": lambda xp, x: xp.unique(x.astype("i1")),
     "histogram": lambda xp, x: xp.histogram(x, xp.asarray([-1.0, 0.0, 2.0]))[0],
     "pickle and DLPack": lambda xp, x: pickle.loads(pickle.dumps(xp.from_dlpack(x))),
@@ -30,6 +32,7 @@ ROUNDED = {
     "dot": lambda xp, x: x[:5].T @ x[5:10, :9],
     "stacked products": lambda xp, x: x.reshape(4, 3, 70) @ x.reshape(4, 70, 3),
     "broadcast products": lambda xp, x: x.reshape(2, 2, 3, 70) @ x[:6].reshape(2, 1, 70, 3),
+    "Fortran order": lambda xp, x: xp.asfortranarray(x).T.ravel(),
     "fft": lambda xp, x: xp.fft.irfft2(xp.fft.rfft2(x, norm="ortho")),
     "solve": lambda xp, x: xp.linalg.solve(x[:, :12], x[:, 12:]),
 }

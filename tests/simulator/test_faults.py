@@ -169,6 +169,9 @@ def test_polling_ends_and_a_host_function_runs_without_a_wait(gpu):
     assert (answers[0], answers[-1]) == (False, True)
     stream.launch_host_func(lambda _: called.set(), None)
     assert called.wait(60)
+    stream.add_callback(lambda _, status, event: status or event.clear(), called)
+    stream.synchronize()
+    assert not called.is_set()
 
 
 # Memory

@@ -13,14 +13,16 @@ from typing import Any, NoReturn
 import cupy
 import ml_dtypes
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from zarr_gpu.tables import Values
+from zarr_gpu.tables import Shape, Values
 from zarr_gpu.testing.runtime_library import DeviceMemory, Runtime
 
 _ON_THE_HOST = {
     "fft": "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft",
-    "linalg": "cholesky det eigh eigvalsh inv pinv qr slogdet solve svd",
+    "linalg": "cholesky det eigh eigvalsh inv matrix_rank pinv qr slogdet solve svd",
 }
+_POINTERS_TO_HOST = 0  # cublasPointerMode_t
 # cudaDataType_t
 _CUDA_TYPES: dict[int, Any] = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16", 14: ml_dtypes.bfloat16}
 
@@ -40,6 +42,9 @@ def replace_libraries(runtime: Runtime) -> None:
         getattr(cupy._core._accelerator, f"set_{kind}_accelerators")([])
     _replace(cupy.cuda.cub, "CUB")
     _replace(cupy.cuda.thrust, "Thrust", _Thrust(runtime))
+    # CuPy's kernels for these lack `__syncwarp`, and count on lanes that run in step. Sorted values are partitioned.
+    cupy.ndarray.partition = lambda self, kth, axis=-1: _check_kth(self, kth, axis).sort(axis)
+    cupy.ndarray.argpartition = lambda self, kth, axis=-1: _check_kth(self, kth, axis).argsort(axis)
     _replace(import_module("cupy_backends.cuda.libs.cublas"), "cuBLAS", _Cublas(runtime))
     _replace(import_module("cupy_backends.cuda.libs.curand"), "cuRAND", _Curand(runtime))
     _replace(import_module("cupy_backends.cuda.libs.cusolver"), "cuSOLVER")
@@ -56,8 +61,13 @@ def _replace(module: ModuleType, title: str, stand_in: object = None) -> None:
     """Replace each compiled function of a module by the stand-in's method of that name, or else by a refusal."""
     for name, member in list(vars(module).items()):
         is_function = callable(member) and not isinstance(member, type) and member.__module__ == module.__name__
-        if is_function and not name.startswith(("_", "get_build_version")):
+        if is_function and not name.startswith(("_", "get_build_version", "is_")):
             setattr(module, name, getattr(stand_in, name, None) or refusal(f"{title}'s {name}"))
+
+
+def _check_kth(array: Any, kth: Any, axis: int | None) -> Any:
+    np.empty(array.size if axis is None else array.shape[normalize_axis_index(axis, array.ndim)], bool).partition(kth)
+    return array
 
 
 class _Cufft(ModuleType):
@@ -123,18 +133,26 @@ def _order(values: Values, descending: bool) -> Values:
 
 
 class _Cublas:
-    """The products of matrices behind `dot`, `matmul`, `tensordot` and `einsum`. Matrices are in Fortran order."""
+    """What is behind `dot`, `matmul`, `tensordot`, `einsum` and `asfortranarray`. Matrices are in Fortran order."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._enqueue = runtime.enqueue
-        for letter, cuda_type in zip("sdcz", (0, 1, 4, 5), strict=True):
-            setattr(self, f"{letter}gemmBatched", partial(self._gemm_by_pointers, _CUDA_TYPES[cuda_type]))
+        for letter, dtype in zip("sdcz", ("f4", "f8", "c8", "c16"), strict=True):
+            setattr(self, f"{letter}gemmBatched", partial(self._gemm_by_pointers, np.dtype(dtype)))
+            setattr(self, f"{letter}geam", partial(self._geam, np.dtype(dtype)))
 
     def create(self) -> int:
         return 1
 
     def destroy(self, handle: int) -> None:
         """The handle holds nothing."""
+
+    def getPointerMode(self, handle: int) -> int:
+        return _POINTERS_TO_HOST
+
+    def setPointerMode(self, handle: int, mode: int) -> None:
+        if mode != _POINTERS_TO_HOST:
+            refusal("cuBLAS with factors on the device")()
 
     def gemmEx(self, *arguments: int) -> None:
         head, a, b, beta, c = arguments[:7], arguments[7:10], arguments[10:13], arguments[13], arguments[14:17]
@@ -148,13 +166,13 @@ class _Cublas:
         addresses = (starts + np.arange(count)[:, None] * steps).tolist()
         self._gemm(arguments[1:6], (arguments[6], arguments[15]), dtypes, leading, lambda memory: addresses)
 
-    def _gemm_by_pointers(self, dtype: Any, *arguments: int) -> None:
+    def _gemm_by_pointers(self, dtype: np.dtype[Any], *arguments: int) -> None:
         alpha, a, lda, b, ldb, beta, c, ldc, count = arguments[6:]
 
         def addresses(memory: DeviceMemory) -> list[list[int]]:
             return np.column_stack([memory.read(table, count, np.uint64) for table in (a, b, c)]).tolist()
 
-        self._gemm(arguments[1:6], (alpha, beta), [np.dtype(dtype)] * 3, (lda, ldb, ldc), addresses)
+        self._gemm(arguments[1:6], (alpha, beta), [dtype] * 3, (lda, ldb, ldc), addresses)
 
     def _gemm(
         self,
@@ -164,26 +182,50 @@ class _Cublas:
         leading: Sequence[int],
         addresses: Callable[[DeviceMemory], list[list[int]]],
     ) -> None:
-        """Queue `c = alpha * a @ b + beta * c` for each row of three addresses. `factors` point to host memory."""
+        """Queue `c = alpha * a @ b + beta * c` for each row of three addresses."""
         operation_a, operation_b, m, n, k = layout
         working = dtypes[2] if dtypes[2].itemsize > 2 else np.dtype(np.float32)
-        alpha, beta = (np.frombuffer(ctypes.string_at(at, working.itemsize), working)[0] for at in factors)
-
-        def matrix(view: Any, address: int, which: int, shape: tuple[int, int], operation: int = 0) -> Any:
-            (rows, columns), size = shape[::-1] if operation else shape, dtypes[which].itemsize
-            flat = view(address, leading[which] * (columns - 1) + rows, dtypes[which])
-            found = np.ndarray((rows, columns), flat.dtype, flat.view(np.uint8), 0, (size, size * leading[which]))
-            return found.T.conj() if operation == 2 and flat.dtype.kind == "c" else found.T if operation else found
+        alpha, beta = _factors(factors, working)
 
         def run(memory: DeviceMemory) -> None:
             for a, b, c in addresses(memory):
-                left = matrix(memory.read, a, 0, (m, k), operation_a).astype(working)
-                right = matrix(memory.read, b, 1, (k, n), operation_b).astype(working)
-                result = matrix(memory.write, c, 2, (m, n))
-                with np.errstate(all="ignore"):
-                    result[...] = alpha * (left @ right) + (beta * result if beta else 0)
+                left = _matrix(memory.read, a, dtypes[0], leading[0], (m, k), operation_a).astype(working)
+                right = _matrix(memory.read, b, dtypes[1], leading[1], (k, n), operation_b).astype(working)
+                result = _matrix(memory.write, c, dtypes[2], leading[2], (m, n))
+                result[...] = _combined(alpha, left @ right, beta, result)
 
         self._enqueue("cublasGemm", run)
+
+    def _geam(self, dtype: np.dtype[Any], handle: int, *arguments: int) -> None:
+        """Queue `c = alpha * a + beta * b`."""
+        operation_a, operation_b, m, n, alpha_at, a, lda, beta_at, b, ldb, c, ldc = arguments
+        alpha, beta = _factors((alpha_at, beta_at), dtype)
+
+        def run(memory: DeviceMemory) -> None:
+            first = _matrix(memory.read, a, dtype, lda, (m, n), operation_a)
+            second = _matrix(memory.read, b, dtype, ldb, (m, n), operation_b) if beta else first
+            _matrix(memory.write, c, dtype, ldc, (m, n))[...] = _combined(alpha, first, beta, second)
+
+        self._enqueue("cublasGeam", run)
+
+
+def _factors(host_addresses: Sequence[int], dtype: np.dtype[Any]) -> list[Any]:
+    return [np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0] for address in host_addresses]
+
+
+def _combined(alpha: Any, first: Values, beta: Any, second: Values) -> Values:
+    """With `beta` at zero, `second` is not read, and may hold NaN."""
+    return alpha * first + beta * second if beta else alpha * first
+
+
+def _matrix(
+    view: Callable[..., Values], address: int, dtype: np.dtype[Any], leading: int, shape: Shape, operation: int = 0
+) -> Values:
+    """`operation` is a cublasOperation_t: 1 transposes, and 2 conjugates too. `shape` is that of the result."""
+    rows, columns = shape[::-1] if operation else shape
+    flat = view(address, leading * (columns - 1) + rows if rows and columns else 0, dtype).view(np.uint8)
+    stored = np.ndarray((rows, columns), dtype, flat, 0, (dtype.itemsize, dtype.itemsize * leading))
+    return stored.T.conj() if operation == 2 and dtype.kind == "c" else stored.T if operation else stored
 
 
 class _Cusparse:

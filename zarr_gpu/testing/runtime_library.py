@@ -136,7 +136,8 @@ class Runtime:
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            work(memory)
+            with np.errstate(all="ignore"):  # a GPU does not warn
+                work(memory)
         except Exception as error:
             self.library.sim_fail_work(memory.device, f"{name}: {error}".encode())
         finally:

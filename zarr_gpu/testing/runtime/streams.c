@@ -230,6 +230,20 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void*
     return 0;
 }
 
+typedef struct { cudaStreamCallback_t function; cudaStream_t handle; void* argument; } Callback;
+
+static void run_callback(void* pointer) {
+    Callback* callback = pointer;
+    callback->function(callback->handle, cudaSuccess, callback->argument);
+    free(callback);
+}
+
+cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t function, void* argument, unsigned flags) {
+    Callback* callback = malloc(sizeof *callback);
+    *callback = (Callback){function, handle, argument};
+    return cudaLaunchHostFunc(handle, run_callback, callback);
+}
+
 // For the libraries that Python code stands in for. They launch on the current device, as their kernels would.
 int sim_enqueue(cudaStream_t handle, void* key) {
     Stream* stream;
