@@ -37,7 +37,8 @@ int start(void) {
 int current_device(void) { return context ? (int)context - 1 : selected_device; }
 
 static uintptr_t retain_context(int device) {
-    if (!(sim_state.context_bits >> device & 1)) __atomic_or_fetch(&sim_state.context_bits, 1 << device, __ATOMIC_RELAXED);
+    if (!(sim_state.context_bits >> device & 1))
+        __atomic_or_fetch(&sim_state.context_bits, 1 << device, __ATOMIC_RELAXED);
     return device + 1;
 }
 
@@ -202,7 +203,8 @@ CUresult cuCtxSetCurrent(CUcontext handle) {
 
 CUresult cuCtxPushCurrent(CUcontext handle) {
     uintptr_t earlier = context;
-    if (pushed_count == sizeof pushed_contexts / sizeof context) return fault(CUDA_ERROR_INVALID_VALUE, "too many contexts");
+    if (pushed_count == sizeof pushed_contexts / sizeof context)
+        return fault(CUDA_ERROR_INVALID_VALUE, "too many contexts");
     TRY(cuCtxSetCurrent(handle));
     pushed_contexts[pushed_count++] = earlier;
     return 0;

@@ -58,7 +58,8 @@ asm(".pushsection .text; switch_stack:"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret; .popsection");
 
 static void run_thread(void) {
-    volatile u8 gap[128] __attribute__((unused));  // keeps live frames off the top of the stack, where `give_stack` writes
+    // Keeps live frames off the top of the stack, where `give_stack` writes.
+    volatile u8 gap[128] __attribute__((unused));
     launch->kernel->run(&current->thread, parameters);
     sim_exit();
     gap[0] = 0;
@@ -120,14 +121,16 @@ static u64 reduce(enum Collective kind, s64 a, s64 b) {
 
 static u64 shuffle(const Fiber* lanes, u32 group, int lane) {
     const Fiber* own = lanes + lane;
-    int step = own->lane % WARP_SIZE, segment = own->clamp >> 8 & 31, last = (lane & segment) | (own->clamp & 31 & ~segment);
+    int step = own->lane % WARP_SIZE, segment = own->clamp >> 8 & 31;
+    int last = (lane & segment) | (own->clamp & 31 & ~segment);
     int source = own->kind == SHUFFLE_UP ? lane - step : own->kind == SHUFFLE_DOWN ? lane + step
                : own->kind == SHUFFLE_BFLY ? lane ^ step : (lane & segment) | (step & ~segment);
     if (own->kind == SHUFFLE_UP ? source < last : source > last) return (u32)own->value;
     return 1ULL << 32 | (group >> source & 1 ? (u32)lanes[source].value : POISON * 0x01010101u);
 }
 
-#define FOR_LANES(lane, group) for (u32 rest = group, lane; rest && (lane = __builtin_ctz(rest), true); rest &= rest - 1)
+#define FOR_LANES(lane, group) \
+    for (u32 rest = group, lane; rest && (lane = __builtin_ctz(rest), true); rest &= rest - 1)
 
 static void match(Fiber* lanes, u32 group) {
     while (group) {
@@ -160,7 +163,8 @@ static void complete_collective(u32 warp, enum Collective kind, u32 mask) {
 
 u64 sim_warp(enum Collective kind, u32 mask, u64 value, u32 lane, u32 clamp) {
     Fiber* own = current;
-    if (!(mask >> own->thread.lane & 1)) stop_kernel(cudaErrorIllegalInstruction, "the mask %#x lacks the lane that gives it", mask);
+    if (!(mask >> own->thread.lane & 1))
+        stop_kernel(cudaErrorIllegalInstruction, "the mask %#x lacks the lane that gives it", mask);
     own->kind = kind, own->mask = mask, own->value = value, own->lane = lane, own->clamp = clamp;
     warps[own->thread.warp].waiting |= 1u << own->thread.lane;
     complete_collective(own->thread.warp, kind, mask);
@@ -205,7 +209,9 @@ void sim_exit(void) {
 
 void sim_trap(void) { stop_kernel(cudaErrorLaunchFailure, "trap"); }
 
-void sim_unknown_instruction(const char* text) { stop_kernel(cudaErrorIllegalInstruction, "`%s` is not simulated", text); }
+void sim_unknown_instruction(const char* text) {
+    stop_kernel(cudaErrorIllegalInstruction, "`%s` is not simulated", text);
+}
 
 // Loads and stores
 
@@ -242,12 +248,14 @@ void* sim_shared_at(u32 offset, u32 size, enum Access access) {
 // A kernel's parameters count as local, since it may take their address.
 enum Space sim_space_of(u64 address) {
     if (address - (u64)sim_shared < SHARED_WINDOW_BYTES) return SHARED;
-    return address - (u64)current->stack < STACK_BYTES || address - (u64)parameters < MAX_PARAMETER_BYTES ? LOCAL : GLOBAL;
+    bool is_parameter = address - (u64)parameters < MAX_PARAMETER_BYTES;
+    return is_parameter || address - (u64)current->stack < STACK_BYTES ? LOCAL : GLOBAL;
 }
 
 void* sim_local_at(u64 address, u32 size, enum Access access) {
     check_alignment(address, size, access);
-    if (sim_space_of(address) != LOCAL) stop_at_access(cudaErrorIllegalAddress, address, size, access, "outside the thread's local memory");
+    if (sim_space_of(address) != LOCAL)
+        stop_at_access(cudaErrorIllegalAddress, address, size, access, "outside the thread's local memory");
     return (void*)address;
 }
 
@@ -301,15 +309,18 @@ void sim_vprintf(Thread* thread, u8* result, u8* format_pointer, u8* arguments_p
 
 void sim_assertfail(Thread* thread, u8* message, u8* file, u8* line, u8* function, u8* character_size) {
     char text[256];
-    stop_kernel(cudaErrorAssert, "the assertion `%s` on line %u failed", copy_text(text, sizeof text, *(u64*)message), *(u32*)line);
+    stop_kernel(cudaErrorAssert, "the assertion `%s` on line %u failed", copy_text(text, sizeof text, *(u64*)message),
+                *(u32*)line);
 }
 
 // Blocks and grids
 
 static int prepare_stacks(void) {
     if (!stacks) {
-        u8* found = mmap(NULL, (size_t)MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (found == MAP_FAILED) return fault(cudaErrorMemoryAllocation, "the simulator cannot map its threads' stacks");
+        u8* found = mmap(NULL, (size_t)MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (found == MAP_FAILED)
+            return fault(cudaErrorMemoryAllocation, "the simulator cannot map its threads' stacks");
         stacks = found;
         for (u32 i = 0; i < MAX_THREADS; i++) mprotect(stacks + (size_t)i * STACK_BYTES, STACK_GUARD_BYTES, PROT_NONE);
     }
@@ -319,7 +330,8 @@ static int prepare_stacks(void) {
 }
 
 static void fill_shared(void* window, int value) {
-    for (const Variable* each = launch->kernel->shared; each->name; each++) memset((u8*)window + each->offset, value, each->size);
+    for (const Variable* each = launch->kernel->shared; each->name; each++)
+        memset((u8*)window + each->offset, value, each->size);
     memset((u8*)window + DYNAMIC_SHARED_OFFSET, value, launch->dynamic_shared_bytes);
 }
 
@@ -334,7 +346,8 @@ static void run_block(u64 index) {
     memset(barriers, 0, sizeof barriers);
     for (u32 first = 0; first < thread_count; first += WARP_SIZE)
         warps[first / WARP_SIZE] = (Warp){thread_count - first >= WARP_SIZE ? ~0u : (1u << (thread_count - first)) - 1};
-    for (u32 i = 0; i < thread_count; i++) fibers[i].stack_pointer = NULL, fibers[i].barrier = -1, ready[i] = fibers + i;
+    for (u32 i = 0; i < thread_count; i++)
+        fibers[i].stack_pointer = NULL, fibers[i].barrier = -1, ready[i] = fibers + i;
     ready_count = alive_count = thread_count;
     switch_to_ready(&host_stack_pointer);
 }
@@ -358,6 +371,7 @@ int run_kernel(Work* work) {
     for (u64 i = 0; i < count && !status; i++) run_block((first + (is_reversed ? count - i : i)) % count);
     fill_shared(is_declared, false);
     // Frames that never returned have left their red zones.
-    if (status && __asan_unpoison_memory_region) __asan_unpoison_memory_region(stacks, (size_t)thread_count * STACK_BYTES);
+    if (status && __asan_unpoison_memory_region)
+        __asan_unpoison_memory_region(stacks, (size_t)thread_count * STACK_BYTES);
     return status;
 }

@@ -29,8 +29,11 @@ static u64 round_up(u64 size, u64 step) { return (size + step - 1) / step * step
 static bool is_on_device(u64 address) { return address - first_address < ALL_DEVICE_BYTES; }
 static int device_at(u64 address) { return (address - first_address) / BYTES_PER_DEVICE; }
 static Granule* granule_at(u64 address) { return granules + (address - first_address) / GRANULE; }
-static u8* bytes_at(u64 address) { return is_on_device(address) ? device_bytes + (address - first_address) : (u8*)address; }
-static void poison(u64 address, u64 size) { memset(bytes_at(address), POISON, size < MAX_POISON_BYTES ? size : MAX_POISON_BYTES); }
+static u8* bytes_at(u64 address) {
+    return is_on_device(address) ? device_bytes + (address - first_address) : (u8*)address;
+}
+static u64 poisoned_bytes(u64 size) { return size < MAX_POISON_BYTES ? size : MAX_POISON_BYTES; }
+static void poison(u64 address, u64 size) { memset(bytes_at(address), POISON, poisoned_bytes(size)); }
 
 static void* map(void* at, u64 size, int protection) {
     void* found = mmap(at, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
@@ -89,7 +92,9 @@ static int remove_allocation(u64 address, enum Kind kind, Allocation* removed) {
 
 // Bounds
 
-static u16 bytes_in_granule(u64 size, u64 offset) { return size <= offset ? 0 : size - offset < GRANULE ? size - offset : GRANULE; }
+static u16 bytes_in_granule(u64 size, u64 offset) {
+    return size <= offset ? 0 : size - offset < GRANULE ? size - offset : GRANULE;
+}
 
 static void set_bounds(u64 address, u64 size, u64 readable, u64 writable) {
     Granule* granule = granule_at(address);
@@ -103,7 +108,9 @@ static const char* why_out_of_bounds(u64 address, u64 size, enum Access access, 
     for (u64 at = address, end = address + (access == ATOMIC ? 1 : size); at < end; at = round_up(at + 1, GRANULE)) {
         Granule granule = *granule_at(at);
         if (granule.changed >= time) continue;
-        if (!granule.readable) return at == address ? "in freed memory, or past the end of an allocation" : "past the end of an allocation";
+        if (!granule.readable)
+            return at == address ? "in freed memory, or past the end of an allocation"
+                                 : "past the end of an allocation";
         if (bytes_in_granule(end, at - at % GRANULE) > (access == LOAD ? granule.readable : granule.writable))
             return "past the end of an allocation";
     }
@@ -114,7 +121,8 @@ u8* device_bytes_at(u64 address, u32 size, enum Access access, const Work* work,
     u64 offset = address - first_address;
     if (offset / BYTES_PER_DEVICE == (u64)work->device) {
         Granule granule = granules[offset / GRANULE];
-        if (offset % GRANULE + size <= (access == LOAD ? granule.readable : granule.writable)) return device_bytes + offset;
+        if (offset % GRANULE + size <= (access == LOAD ? granule.readable : granule.writable))
+            return device_bytes + offset;
         *why = why_out_of_bounds(address, size, access, work->time);
     } else if (is_on_device(address)) {
         *why = "in the memory of another device";
@@ -128,7 +136,8 @@ u8* device_bytes_at(u64 address, u32 size, enum Access access, const Work* work,
 const char* sim_view(u64 address, u64 size, enum Access access, int device, u32 time, u8** bytes) {
     *bytes = bytes_at(address);
     if (!is_on_device(address)) return is_allocated(address, size) ? NULL : "not in device memory";
-    return device_at(address) != device ? "in the memory of another device" : why_out_of_bounds(address, size, access, time);
+    return device_at(address) != device ? "in the memory of another device"
+                                        : why_out_of_bounds(address, size, access, time);
 }
 
 u32 sim_queue_time(void) { return queue_time; }
@@ -156,7 +165,8 @@ static u64 free_device_address(u64 size) {
 
 static int allocate_on_device(u64* address, u64 size, enum Kind kind) {
     *address = free_device_address(size);
-    if (!*address || !map(bytes_at(*address), size, PROT_READ | PROT_WRITE)) return fail(cudaErrorMemoryAllocation, "out of memory");
+    if (!*address || !map(bytes_at(*address), size, PROT_READ | PROT_WRITE))
+        return fail(cudaErrorMemoryAllocation, "out of memory");
     add_allocation(*address, size, kind);
     return 0;
 }
@@ -193,7 +203,8 @@ int allocate_variables(const Variable* variables, u64* address, u8** bytes) {
     if (!size) return 0;
     LOCKED;
     TRY(allocate_on_device(address, size, VARIABLES));
-    for (const Variable* each = variables; each->name; each++) set_bounds(*address + each->offset, each->size, each->size, each->size);
+    for (const Variable* each = variables; each->name; each++)
+        set_bounds(*address + each->offset, each->size, each->size, each->size);
     *bytes = bytes_at(*address);
     return 0;
 }
@@ -202,7 +213,8 @@ static int allocate_on_host(void** pointer, u64 size, enum Kind kind) {
     TRY(need_context());
     *pointer = NULL;
     if (!size) return 0;
-    if (size > BYTES_PER_DEVICE || !(*pointer = map(NULL, size, PROT_READ | PROT_WRITE))) return fail(cudaErrorMemoryAllocation, "out of memory");
+    if (size > BYTES_PER_DEVICE || !(*pointer = map(NULL, size, PROT_READ | PROT_WRITE)))
+        return fail(cudaErrorMemoryAllocation, "out of memory");
     poison((u64)*pointer, size);
     LOCKED;
     add_allocation((u64)*pointer, size, kind);
@@ -210,9 +222,13 @@ static int allocate_on_host(void** pointer, u64 size, enum Kind kind) {
     return 0;
 }
 
-cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned flags) { return allocate_on_host(pointer, size, PINNED); }
+cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned flags) {
+    return allocate_on_host(pointer, size, PINNED);
+}
 cudaError_t cudaMallocHost(void** pointer, size_t size) { return allocate_on_host(pointer, size, PINNED); }
-cudaError_t cudaMallocManaged(void** pointer, size_t size, unsigned flags) { return allocate_on_host(pointer, size, MANAGED); }
+cudaError_t cudaMallocManaged(void** pointer, size_t size, unsigned flags) {
+    return allocate_on_host(pointer, size, MANAGED);
+}
 
 cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned flags) {
     TRY(need_context());
@@ -292,7 +308,8 @@ enum Side { HOST_SIDE, DEVICE_SIDE, EITHER_SIDE };
 static int check_range(const char* role, u64 address, u64 size, enum Access access, enum Side side) {
     enum Kind kind = allocation_at(address).kind;
     const char* why = NULL;
-    if (is_on_device(address)) why = side == HOST_SIDE ? "not in host memory" : why_out_of_bounds(address, size, access, queue_time + 1);
+    if (is_on_device(address))
+        why = side == HOST_SIDE ? "not in host memory" : why_out_of_bounds(address, size, access, queue_time + 1);
     else if (kind && !is_allocated(address, size)) why = "past the end of an allocation";
     else if (!kind && side == DEVICE_SIDE) why = "not in device memory";
     return why ? fault(cudaErrorInvalidValue, "the %s of %llu bytes at %#llx is %s", role, size, address, why) : 0;
@@ -315,14 +332,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMe
     {
         LOCKED;
         sim_state.copies++;
-        if (is_on_device(target) != is_on_device(source)) *(is_on_device(target) ? &sim_state.bytes_to_device : &sim_state.bytes_to_host) += size;
+        if (is_on_device(target) != is_on_device(source))
+            *(is_on_device(target) ? &sim_state.bytes_to_device : &sim_state.bytes_to_host) += size;
     }
     enqueue(stream, &copy->work);
     return is_pageable ? synchronize(stream) : 0;
 }
 
-cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
-                              enum cudaMemcpyKind kind, cudaStream_t stream) {
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                              size_t height, enum cudaMemcpyKind kind, cudaStream_t stream) {
     if (width > to_pitch || width > from_pitch) return fail(cudaErrorInvalidValue, "a row is longer than its pitch");
     for (size_t row = 0; row < height; row++)
         TRY(cudaMemcpyAsync((u8*)to + row * to_pitch, (const u8*)from + row * from_pitch, width, kind, stream));
@@ -340,7 +358,8 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, enum cudaMemcpyK
     return cudaMemcpy2D(to, size, from, size, size, 1, kind);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device, size_t size, cudaStream_t stream) {
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device, size_t size,
+                                cudaStream_t stream) {
     return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
 }
 
@@ -374,7 +393,7 @@ void sim_pool_allocated(u64 address, u64 size, u64 rounded_size, cudaStream_t ha
     for (Granule* granule = granule_at(address); granule < granule_at(address + rounded_size); granule++)
         if (!granule->readable && granule->changed > freed) freed = granule->changed;
     set_bounds(address, rounded_size, rounded_size, size);
-    if (has_work_from(stream, freed)) append(stream, new_fill(address, size < MAX_POISON_BYTES ? size : MAX_POISON_BYTES, POISON));
+    if (has_work_from(stream, freed)) append(stream, new_fill(address, poisoned_bytes(size), POISON));
     else poison(address, size);
 }
 
@@ -409,7 +428,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
         switch (attributes[i]) {
         case CU_POINTER_ATTRIBUTE_CONTEXT: *(u64*)values[i] = found.kind ? found.device + 1 : 0; break;
         case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: *(u64*)values[i] = found.kind ? address : 0; break;
-        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int*)values[i] = found.kind ? found.device : CU_DEVICE_INVALID; break;
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+            *(int*)values[i] = found.kind ? found.device : CU_DEVICE_INVALID;
+            break;
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
             *(u32*)values[i] = !found.kind ? 0 : on_device ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
             break;
@@ -432,9 +453,13 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr addre
     return found.kind ? 0 : fail(CUDA_ERROR_NOT_FOUND, "%#llx is in no allocation", address);
 }
 
-CUresult cuMemHostAlloc(void** pointer, size_t size, unsigned flags) { return check_context() ?: (int)cudaHostAlloc(pointer, size, flags); }
+CUresult cuMemHostAlloc(void** pointer, size_t size, unsigned flags) {
+    return check_context() ?: (int)cudaHostAlloc(pointer, size, flags);
+}
 CUresult cuMemFreeHost(void* pointer) { return (int)cudaFreeHost(pointer); }
-CUresult cuMemHostRegister(void* pointer, size_t size, unsigned flags) { return check_context() ?: (int)cudaHostRegister(pointer, size, flags); }
+CUresult cuMemHostRegister(void* pointer, size_t size, unsigned flags) {
+    return check_context() ?: (int)cudaHostRegister(pointer, size, flags);
+}
 CUresult cuMemHostUnregister(void* pointer) { return (int)cudaHostUnregister(pointer); }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
@@ -449,8 +474,9 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream str
     return check_context() ?: (int)cudaMemcpyAsync(to, (void*)from, size, cudaMemcpyDeviceToHost, stream);
 }
 
-CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count, CUmemcpyAttributes* attributes,
-                            size_t* attribute_indices, size_t attribute_count, CUstream stream) {
+CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* attributes, size_t* attribute_indices, size_t attribute_count,
+                            CUstream stream) {
     for (size_t i = 0; i < count; i++) TRY(cuMemcpyAsync(to[i], from[i], sizes[i], stream));
     return 0;
 }

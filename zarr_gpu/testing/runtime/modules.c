@@ -60,10 +60,12 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     u32 shared_bytes = 0;
     for (const Variable* variable = kernel->shared; variable->name; variable++) shared_bytes += variable->size;
     if (shared_bytes > DEFAULT_SHARED_BYTES)
-        return fault(CUDA_ERROR_INVALID_PTX, "%s has %u bytes of static shared memory, which is over 48 KiB", name, shared_bytes);
+        return fault(CUDA_ERROR_INVALID_PTX, "%s has %u bytes of static shared memory, which is over 48 KiB", name,
+                     shared_bytes);
     LOCKED;
     *function = malloc(sizeof **function);
-    **function = (struct CUfunc_st){kernel, module, shared_bytes, DEFAULT_SHARED_BYTES - shared_bytes, -1, 0, functions};
+    **function =
+        (struct CUfunc_st){kernel, module, shared_bytes, DEFAULT_SHARED_BYTES - shared_bytes, -1, 0, functions};
     functions = *function;
     return 0;
 }
@@ -84,8 +86,10 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
         function->carveout = value;
     } else if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
         return fault(CUDA_ERROR_NOT_SUPPORTED, "function attribute %d is not simulated", attribute);
-    } else if (value < 0 || value + function->static_shared_bytes > sim_state.shared_bytes || value > MAX_SHARED_BYTES) {
-        return fail(CUDA_ERROR_INVALID_VALUE, "%s cannot have %d bytes of shared memory", function->kernel->name, value);
+    } else if (value < 0 || value + function->static_shared_bytes > sim_state.shared_bytes ||
+               value > MAX_SHARED_BYTES) {
+        return fail(CUDA_ERROR_INVALID_VALUE, "%s cannot have %d bytes of shared memory", function->kernel->name,
+                    value);
     } else {
         function->max_dynamic_shared_bytes = value;
     }
@@ -93,7 +97,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 }
 
 // By threads and shared memory alone, since the number of registers is unknown.
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads, size_t dynamic_bytes) {
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads,
+                                                     size_t dynamic_bytes) {
     int most_threads, most_blocks;
     TRY(cudaDeviceGetAttribute(&most_threads, cudaDevAttrMaxThreadsPerMultiProcessor, function->module->device));
     TRY(cudaDeviceGetAttribute(&most_blocks, cudaDevAttrMaxBlocksPerMultiprocessor, function->module->device));
@@ -107,7 +112,8 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction fun
 CUresult cuOccupancyMaxPotentialBlockSize(int* blocks, int* threads, CUfunction function, CUoccupancyB2DSize bytes_for,
                                           size_t dynamic_bytes, int limit) {
     *threads = limit > 0 && (u32)limit < function->kernel->max_threads ? (u32)limit : function->kernel->max_threads;
-    TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, *threads, bytes_for ? bytes_for(*threads) : dynamic_bytes));
+    TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, *threads,
+                                                    bytes_for ? bytes_for(*threads) : dynamic_bytes));
     *blocks *= PROCESSOR_COUNT;
     return 0;
 }
@@ -122,18 +128,31 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     u64 blocks = (u64)grid_x * grid_y * grid_z, threads = (u64)block_x * block_y * block_z;
     if (extra) return sim_unknown_call("the argument `extra` of cuLaunchKernel");
     if (device != current_device() || device != device_of(stream))
-        return fault(CUDA_ERROR_INVALID_HANDLE, "%s was loaded on device %d, and is launched on another", kernel->name, device);
+        return fault(CUDA_ERROR_INVALID_HANDLE, "%s was loaded on device %d, and is launched on another", kernel->name,
+                     device);
     if (!blocks || grid_x >> 31 || (grid_y | grid_z) >> 16 || !threads || threads > kernel->max_threads || block_z > 64)
-        return fault(CUDA_ERROR_INVALID_VALUE, "%s cannot run %llu blocks of %llu threads", kernel->name, blocks, threads);
+        return fault(CUDA_ERROR_INVALID_VALUE, "%s cannot run %llu blocks of %llu threads", kernel->name, blocks,
+                     threads);
     if (dynamic_bytes > function->max_dynamic_shared_bytes)
-        return fault(CUDA_ERROR_INVALID_VALUE, "%s may not have %u bytes of shared memory", kernel->name, dynamic_bytes);
+        return fault(CUDA_ERROR_INVALID_VALUE, "%s may not have %u bytes of shared memory", kernel->name,
+                     dynamic_bytes);
 
     u32 size = 0;
     for (const Variable* each = kernel->parameters; each->name; each++) size = each->offset + each->size;
-    if (size > MAX_PARAMETER_BYTES) return fault(CUDA_ERROR_INVALID_VALUE, "the parameters of %s are too large", kernel->name);
+    if (size > MAX_PARAMETER_BYTES)
+        return fault(CUDA_ERROR_INVALID_VALUE, "the parameters of %s are too large", kernel->name);
     Launch* launch = NEW_WORK(Launch, run_kernel, size);
-    *launch = (Launch){launch->work, kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, dynamic_bytes, size, function->module->globals};
-    for (const Variable* each = kernel->parameters; each->name; each++) memcpy(launch->parameters + each->offset, *arguments++, each->size);
+    *launch = (Launch){
+        .work = launch->work,
+        .kernel = kernel,
+        .grid = {grid_x, grid_y, grid_z},
+        .block = {block_x, block_y, block_z},
+        .dynamic_shared_bytes = dynamic_bytes,
+        .parameter_bytes = size,
+        .globals = function->module->globals,
+    };
+    for (const Variable* each = kernel->parameters; each->name; each++)
+        memcpy(launch->parameters + each->offset, *arguments++, each->size);
     __atomic_add_fetch(&function->launches, 1, __ATOMIC_RELAXED);
     enqueue(stream, &launch->work);
     return 0;
@@ -143,6 +162,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
 const char* sim_take_launches(u64* count) {
     LOCKED;
     for (CUfunction function = functions; function; function = function->next)
-        if (function->launches && (*count = __atomic_exchange_n(&function->launches, 0, __ATOMIC_RELAXED))) return function->kernel->name;
+        if (function->launches && (*count = __atomic_exchange_n(&function->launches, 0, __ATOMIC_RELAXED)))
+            return function->kernel->name;
     return NULL;
 }

@@ -49,7 +49,8 @@ static int find(enum Kind kind, void* handle, void** object) {
     if (index >= handle_count || handles[index].kind != kind)
         return fault(cudaErrorInvalidResourceHandle, "%p is no %s", handle, kind_names[kind]);
     *object = handles[index].object;
-    return *object ? 0 : fault(cudaErrorInvalidResourceHandle, "the %s %p has been destroyed", kind_names[kind], handle);
+    return *object ? 0
+                   : fault(cudaErrorInvalidResourceHandle, "the %s %p has been destroyed", kind_names[kind], handle);
 }
 
 // The object stays, since queued work may refer to it.
@@ -68,7 +69,8 @@ static Stream* new_stream(u32 flags, int priority) {
 }
 
 int find_stream(cudaStream_t handle, Stream** found) {
-    if (handle && handle != cudaStreamLegacy && handle != cudaStreamPerThread) return find(STREAM, handle, (void**)found);
+    if (handle && handle != cudaStreamLegacy && handle != cudaStreamPerThread)
+        return find(STREAM, handle, (void**)found);
     TRY(need_context());
     Stream** own = &per_thread_streams[current_device()];
     if (handle != cudaStreamPerThread) *found = &legacy_streams[current_device()];
@@ -132,7 +134,8 @@ static int query(Position position, int device, u32* queries) {
 static Position busy_since(int device, u32 time) {
     LOCKED;
     for (Stream* stream = busy_streams; stream; stream = stream->next_busy)
-        if ((device < 0 || stream->device == device) && has_work_from(stream, time)) return (Position){stream, stream->queued};
+        if ((device < 0 || stream->device == device) && has_work_from(stream, time))
+            return (Position){stream, stream->queued};
     return (Position){0};
 }
 
@@ -179,7 +182,8 @@ static Position end_of(Stream* stream) {
     Stream* legacy = &legacy_streams[stream->device];
     for (Stream* other = busy_streams; other; other = other->next_busy) {
         bool both_block = other->device == stream->device && !((other->flags | stream->flags) & cudaStreamNonBlocking);
-        if (both_block && (stream == legacy) != (other == legacy)) append_wait(stream, (Position){other, other->queued});
+        if (both_block && (stream == legacy) != (other == legacy))
+            append_wait(stream, (Position){other, other->queued});
     }
     return (Position){stream, stream->queued};
 }
@@ -249,7 +253,8 @@ int sim_enqueue(cudaStream_t handle, void* key) {
     Stream* stream;
     TRY(find_stream(handle, &stream));
     if (stream->device != current_device())
-        return fault(cudaErrorInvalidResourceHandle, "a stream of device %d is used on device %d", stream->device, current_device());
+        return fault(cudaErrorInvalidResourceHandle, "a stream of device %d is used on device %d", stream->device,
+                     current_device());
     enqueue(stream, host_function(sim_callbacks.run_work, key));
     return 0;
 }
@@ -340,7 +345,8 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
     Stream* stream;
     TRY(find_event(handle, &event) ?: find_stream(stream_handle, &stream));
     if (event->device != stream->device)
-        return fault(cudaErrorInvalidResourceHandle, "an event of device %d is recorded on a stream of device %d", event->device, stream->device);
+        return fault(cudaErrorInvalidResourceHandle, "an event of device %d is recorded on a stream of device %d",
+                     event->device, stream->device);
     LOCKED;
     event->queries = 0;
     if (event->flags & cudaEventDisableTiming) {
@@ -377,7 +383,8 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start_handle, 
     TRY(find_event(start_handle, &start) ?: find_event(end_handle, &end));
     if ((start->flags | end->flags) & cudaEventDisableTiming || !start->position.stream || !end->position.stream)
         return fail(cudaErrorInvalidResourceHandle, "both events must have been recorded with timing");
-    if (next_work(position_of(start)) || next_work(position_of(end))) return fail(cudaErrorNotReady, "device not ready");
+    if (next_work(position_of(start)) || next_work(position_of(end)))
+        return fail(cudaErrorNotReady, "device not ready");
     *milliseconds = end->milliseconds - start->milliseconds;
     return 0;
 }
