@@ -47,7 +47,8 @@ def test_waves_of_any_size_from_many_threads_stay_within_the_budget(gpu, empty_m
             add(lease.work, address, 1, 1)
             found = lease.work.download(address, 2, "u4")
             lease.work.wait()
-            return found.tolist()
+            found = found.tolist()  # a view that outlived the lease would keep its pinned block
+            return found
 
     sizes = (2 ** np.random.default_rng(1).uniform(10, 21.3, 100)).astype(int).tolist()
     with ThreadPoolExecutor(6) as pool:
