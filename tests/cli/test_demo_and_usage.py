@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_wrong_device_is_one_line_of_text(name, capsys):
     assert main(["demo", "--device", name]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("zarr-gpu: ")
-    assert name in line
+    assert (name if name == "gpu" or find_spec("cupy") else "needs CuPy") in line
 
 
 @pytest.mark.parametrize("argv", [[], ["nonsense"], ["demo", "--nonsense"]])

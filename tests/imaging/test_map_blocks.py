@@ -1,6 +1,7 @@
 import os
 import threading
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -233,7 +234,7 @@ def test_in_place_is_refused_where_an_item_could_be_read_after_it_is_written(key
         ({"world_size": 2}, ValueError, "each rank would delete"),
         ({"memory_bytes": 0}, ValueError, "memory_bytes must be"),
         ({"progress": "yes"}, TypeError, "progress must be"),
-        ({"device": "cuda:99"}, zarr_gpu.DeviceError, "cuda:99"),
+        ({"device": "cuda:99"}, zarr_gpu.DeviceError, "cuda:99" if find_spec("cupy") else "needs CuPy"),
         ({"depth": 1}, TypeError, "depth"),
     ],
 )

@@ -62,7 +62,8 @@ def test_each_outcome_is_listed_though_a_test_crashes(report, tmp_path, monkeypa
     (tmp_path / "tests/frameworks").mkdir(parents=True)
     (tmp_path / "tests/test_odd.py").write_text(ODD_TESTS)
     (tmp_path / "tests/frameworks/test_model.py").write_text("import a_framework_that_is_not_here")
-    (tmp_path / "conftest.py").write_text("def pytest_addoption(p): p.addoption('--gpu', action='store_true')")
+    conftest = "def pytest_addoption(parser): parser.addoption('--gpu', action='store_true')"
+    (tmp_path / "conftest.py").write_text(conftest)
     monkeypatch.setattr(report_tests, "_CHECKOUT", tmp_path)
     monkeypatch.setattr(report_tests, "core_count", lambda: 1)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
