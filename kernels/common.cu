@@ -1,5 +1,5 @@
 // Comes before every other file of a program. A kernel takes one struct, has a one-dimensional grid and
-// includes no header, so that both NVRTC and the tests' g++ compile it.
+// includes no header, so that NVRTC needs no CUDA toolkit.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -13,9 +13,7 @@ typedef long long i64;
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
-#ifdef __CUDACC__
 #define DYNAMIC_SHARED(type, name) extern __shared__ __align__(16) type name[]
-#endif
 
 // Lets the host assert that its mirror of a kernel's struct has the right size.
 template <class Kernel> struct ArgumentOf;

@@ -55,45 +55,32 @@ DEVICE Real passing_on_nan(Real result, Real a, Real b) {
     else return same_bits<double>(0xfff8ull << 48);
 }
 
-#ifdef __CUDACC__
-#define ROUNDED(result, a, b, sign, ptx, kind) asm(ptx " %0, %1, %2;" : "=" kind(result) : kind(a), kind(b))
-#else
-#define ROUNDED(result, a, b, sign, ptx, kind) result = a sign b
-#endif
-#define OPERATION(name, sign, Real, ptx_type, kind)                  \
-    DEVICE Real name##_rn(Real a, Real b) {                          \
-        Real result;                                                 \
-        ROUNDED(result, a, b, sign, #name ".rn." ptx_type, kind);    \
-        return passing_on_nan(result, a, b);                         \
+#define OPERATION(name, Real, ptx_type, kind)                                             \
+    DEVICE Real name##_rn(Real a, Real b) {                                               \
+        Real result;                                                                      \
+        asm(#name ".rn." ptx_type " %0, %1, %2;" : "=" kind(result) : kind(a), kind(b));  \
+        return passing_on_nan(result, a, b);                                              \
     }
-#define OPERATIONS(name, sign) OPERATION(name, sign, float, "f32", "f") OPERATION(name, sign, double, "f64", "d")
-OPERATIONS(add, +)
-OPERATIONS(sub, -)
-OPERATIONS(mul, *)
-OPERATIONS(div, /)
+#define OPERATIONS(name) OPERATION(name, float, "f32", "f") OPERATION(name, double, "f64", "d")
+OPERATIONS(add)
+OPERATIONS(sub)
+OPERATIONS(mul)
+OPERATIONS(div)
 
 DEVICE double to_double(float value) {
     u64 bits = same_bits<u32>(value);
     if (value != value) return same_bits<double>(bits >> 31 << 63 | 0x7ff8ull << 48 | (bits & 0x7fffff) << 29);
-#ifdef __CUDACC__
     double result;
     asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(value));
     return result;
-#else
-    return value;
-#endif
 }
 
 DEVICE float to_float(double value) {
     u64 bits = same_bits<u64>(value);
     if (value != value) return same_bits<float>(u32(bits >> 63 << 31 | 0x7fc00000 | (bits >> 29 & 0x7fffff)));
-#ifdef __CUDACC__
     float result;
     asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(value));
     return result;
-#else
-    return value;
-#endif
 }
 
 DEVICE float to_float(BFloat16 value) { return same_bits<float>(u32(value.bits) << 16); }
@@ -101,13 +88,9 @@ DEVICE float to_float(BFloat16 value) { return same_bits<float>(u32(value.bits) 
 DEVICE float to_float(Half value) {
     u32 sign = u32(value.bits >> 15) << 31, magnitude = value.bits & 0x7fff;
     if (magnitude >= 0x7c00) return same_bits<float>(sign | 0x7f800000 | magnitude << 13);
-#ifdef __CUDACC__
     float result;
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
     return result;
-#else
-    return same_bits<float>(sign | magnitude << 13) * 0x1p112f;
-#endif
 }
 
 DEVICE Half half_nan(u32 sign, u32 payload) { return {u16(sign << 15 | 0x7c00 | max(payload & 0x3ff, 1u))}; }
@@ -128,13 +111,9 @@ DEVICE Half to_half(double value) {
 DEVICE Half to_half(float value) {
     u32 bits = same_bits<u32>(value);
     if (value != value) return half_nan(bits >> 31, bits >> 13);
-#ifdef __CUDACC__
     Half result;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
     return result;
-#else
-    return to_half(double(value));
-#endif
 }
 
 DEVICE BFloat16 to_bfloat16(float value) {

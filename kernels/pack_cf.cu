@@ -14,10 +14,6 @@ struct Packing {
     u32 has_fill, has_offset, has_scale;
 };
 
-#ifndef __CUDACC__
-extern "C" double rint(double) noexcept;
-#endif
-
 // NaN, or the bits of NaT in a count of days or seconds.
 template <class T>
 DEVICE bool is_missing(T value) {

@@ -94,10 +94,8 @@ DEVICE u32 append_bits(u32 prefix, u32 bits, u32 count) { return __funnelshift_l
 // Makes the compiler keep a global pointer in registers instead of working it out again at every use.
 template <class T>
 DEVICE T* settled(T* pointer) {
-#ifdef __CUDACC__
     asm("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
-#endif
     return pointer;
 }
 
