@@ -4,6 +4,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.cli.helpers import contents, flip, sample, write
+from zarr_gpu import create_array
 from zarr_gpu.array import Array
 from zarr_gpu.cli import timing
 
@@ -62,3 +63,10 @@ def test_what_cannot_be_timed_is_refused(cli):
     assert "no rate" in cli("bench", "scalar").err
     assert cli("bench", "damaged", "--json").json["error"]["type"] == "CorruptChunkError"
     assert cli("bench", "damaged", "--seconds", 0).status == 2
+
+
+def test_a_simulated_gpu_is_named(cli, machine):
+    create_array("a.zarr", data=[1, 2, 3])
+    for device in ("cpu", "cuda"):
+        result = cli("bench", "a.zarr", "--device", device, "--seconds", 0.01)
+        assert (result.status, "a simulated GPU" in result.out) == (0, device == "cuda")

@@ -15,6 +15,7 @@ from zarr_gpu.cli.output import DONE
 from zarr_gpu.cli.survey import one_array
 from zarr_gpu.cli.timing import Timing, check_crop, stored_places, time_blocks, time_crops
 from zarr_gpu.tables import Shape, Table
+from zarr_gpu.testing import is_simulated
 from zarr_gpu.threads import core_count
 
 # By rank; more axes than these have a length of 1.
@@ -39,14 +40,17 @@ def run(arguments: argparse.Namespace) -> int:
     check_crop(array, crop)
     routes, remark = _routes(array)
     places, rows = stored_places(array), []
+    simulated = is_simulated() and array.device != "cpu"
     if not arguments.json:
-        output.say(f"{name}  {array.shape} {array.dtype}, on {output.counted(core_count(), 'core')}")
+        hardware = output.counted(core_count(), "core") + " and a simulated GPU, whose rates mean nothing" * simulated
+        output.say(f"{name}  {array.shape} {array.dtype}, on {hardware}")
         output.say(f"{'read':<7}{'to':<8}{'decode':<8}{'GB/s':>8}{'crops/s':>10}  each read")
     for row in (row for route in routes for row in _rows(route, places, crop, arguments.seconds)):
         rows.append(row)
         if not arguments.json:
             output.say(_line(row))
-    document = {"array": name, "cores": core_count(), "crop": crop, "remark": remark, "results": rows}
+    document = {"array": name, "cores": core_count(), "simulated": simulated, "crop": crop}
+    document |= {"remark": remark, "results": rows}
     output.show(arguments.json, document, [remark] if remark else [])
     return DONE
 
