@@ -270,3 +270,20 @@ def test_fuzzed_zip_files_read_right_or_raise_our_errors(path):
         except ZarrError:
             continue
         assert all(isinstance(data, int) or data in objects.values() for data in found)
+
+
+@pytest.mark.parametrize("objects", [{"a": b"0"}, LARGE], ids=["small", "large"])
+def test_a_writer_that_fails_changes_nothing_and_keeps_no_lock(path, objects):
+    for _ in range(2):
+        put(store := ZipStore(path), objects)
+
+    def write():
+        with store.writing() as writer:
+            writer.replace("a", [b"1"])
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept:
+        write()
+    assert contents(path) == objects, kept
+    put(store, {"b": b"2"})
+    assert contents(path) == objects | {"b": b"2"}

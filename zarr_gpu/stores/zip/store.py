@@ -11,7 +11,7 @@ from zarr_gpu.stores.base import Answers, Requests, Store, Writer
 from zarr_gpu.stores.keys import check_prefix, children
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.stores.zip.reader import Directory, DirectoryCache, ZipReader
-from zarr_gpu.stores.zip.writer import Archive, ZipWriter, archive_at, written_directory
+from zarr_gpu.stores.zip.writer import Archive, archive_at, written_directory, zip_writer
 from zarr_gpu.tables import Bytes
 
 
@@ -48,7 +48,7 @@ class ZipStore(Store):
     def close(self) -> None:
         """Deletes the spare file now, and not when the store is collected. The store can still be used."""
         if self._archive:
-            archive_at(self._path).release()
+            archive_at(self._path).published = None
 
     def whole(self) -> tuple["ZipStore", str]:
         """The store at the top of the zip file, and this one's path in it."""
@@ -106,4 +106,4 @@ class ZipStore(Store):
         if not isinstance(self._source, LocalStore):
             raise ReadOnlyError(f"{self.name} cannot be written to: write a local zip file and upload it")
         self._archive = archive_at(self._path)
-        return ZipWriter(self._archive, self._prefix, durable)
+        return zip_writer(self, self._archive, self._prefix, durable)

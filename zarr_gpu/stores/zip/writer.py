@@ -1,7 +1,7 @@
 """Changing a zip file so that its name always leads to a whole one.
 
-Changes go to a second file, which is renamed over the first when a writer's context ends. Copying a large
-file for each small write would be quadratic, so the file that loses the name is kept as a hidden spare: the
+A writer's changes go to a second file, which is renamed over the first if its context ends without an error. Copying
+a large file for each small write would be quadratic, so the file that loses the name is kept as a hidden spare: the
 next time it needs only the entries that it lacks.
 """
 
@@ -9,16 +9,15 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
 
-from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import KiB
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload, Writer, check_size
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer, check_size
 from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files, linux
-from zarr_gpu.stores.local.locks import Held, locked
+from zarr_gpu.stores.local.locks import locked
 from zarr_gpu.stores.local.staging import HIDDEN_SUFFIX, StagedFile, sync
 from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
 from zarr_gpu.stores.writers import BufferedUpload, key_lock
@@ -31,176 +30,63 @@ from zarr_gpu.threads import PerProcess
 _SMALL_BYTES = 256 * KiB
 
 
-class _OwnFile(NamedTuple):
-    """A file that this process wrote. While it is open, no other file can get its inode."""
+class _OwnFile:
+    """A file that this process wrote. It stays open while this lives, so that no other file can get its inode."""
 
-    descriptor: int
-    end: int  # of its entries
-    modified_ns: int
+    def __init__(self, descriptor: int, end: int) -> None:
+        self.end, self._status = end, os.fstat(descriptor)  # the end of its entries
+        self.descriptor = os.dup(descriptor)
+        # Called outright where that can be: freeing a file takes time, and Ctrl-C within a finalizer is lost.
+        self.close = weakref.finalize(self, os.close, self.descriptor)
 
     def is_at(self, path: str) -> bool:
+        """And has not changed."""
         try:
-            status = os.stat(path)
+            now = os.stat(path)
         except FileNotFoundError:
             return False
-        same = os.path.samestat(status, os.fstat(self.descriptor))
-        return same and status.st_mtime_ns == self.modified_ns and status.st_nlink == 1
+        return os.path.samestat(now, self._status) and (now.st_mtime_ns, now.st_nlink) == (self._status.st_mtime_ns, 1)
 
 
-class _Kept:
-    """What outlasts a change: the published file with its entries, and the spare."""
+class _Spare:
+    """Its name goes when this does."""
 
-    def __init__(self, path: str) -> None:
-        folder, name = os.path.split(path)
-        # Two names, since the published file becomes the spare before the spare is published.
-        self.spare_paths = [f"{folder}/.{name}.{number}{HIDDEN_SUFFIX}" for number in (0, 1)]
-        self.draft: Draft | None = None
-        self.directory: Directory | None = None
-        self.published: _OwnFile | None = None
-        self.spare: _OwnFile | None = None
-        self._process = os.getpid()
+    def __init__(self, file: _OwnFile, path: str) -> None:
+        self.file, self.path = file, path
+        self._remove = weakref.finalize(self, _remove_spare, file, path, os.getpid())
 
-    def forget(self) -> None:
-        published, spare = self.published, self.spare
-        self.draft = self.directory = self.published = self.spare = None
-        if spare and self._process == os.getpid():
-            with suppress(OSError):
-                if os.path.samestat(os.stat(self.spare_paths[0]), os.fstat(spare.descriptor)):
-                    os.unlink(self.spare_paths[0])
-        for file in (published, spare):
-            if file:
-                os.close(file.descriptor)
+    def close(self) -> None:
+        self._remove()
+        self.file.close()
 
 
-class Change:
-    """Holds the zip file's lock from the first use of an entry until `commit`."""
+def _remove_spare(file: _OwnFile, path: str, process: int) -> None:
+    with suppress(OSError):
+        if process == os.getpid() and os.path.samestat(os.stat(path), os.fstat(file.descriptor)):
+            os.unlink(path)
 
-    def __init__(self, path: str, kept: _Kept) -> None:
-        self._path, self._kept = path, kept
-        self._staged: StagedFile | None = None
-        self.open, self.committed, self._changed = True, False, False
-        self._cleanup = ExitStack()
-        with self._cleanup:
-            self._prepare(self._lock())
-            self._cleanup = self._cleanup.pop_all()
 
-    def _lock(self) -> Held:
-        while not (held := self._cleanup.enter_context(locked(self._path))):
-            with LocalWriter(os.path.dirname(self._path), durable=True) as writer:
-                writer.create(os.path.basename(self._path), [directory_bytes([], 0)])
-        if not held.exclusive:
-            raise OSError(errno.ENOLCK, "writing a zip file needs locks; mount the file system with flock support")
-        return held
+class _Published(NamedTuple):
+    """What a commit leaves for the next writer, which takes it away. So a failure leaves nothing half updated."""
 
-    def _stage(self) -> StagedFile:
-        return self._cleanup.enter_context(closing(StagedFile(self._path, set())))
+    file: _OwnFile
+    draft: Draft
+    spare: _Spare | None
 
-    def _prepare(self, held: Held) -> None:
-        kept = self._kept
-        self._mode = os.fstat(held.descriptor).st_mode & 0o777
-        if not (kept.published and kept.published.is_at(self._path)):
-            kept.forget()
-        self.draft, kept.draft = kept.draft or Draft.of(self._path, held.descriptor), None
-        self.descriptor = held.descriptor
-
-    def _switch_to_copy(self) -> None:
-        kept, original = self._kept, self.descriptor
-        spare, copied = kept.spare, 0
-        if spare and spare.is_at(kept.spare_paths[0]) and not linux.is_open_elsewhere(spare.descriptor):
-            target, copied = spare.descriptor, spare.end
-        else:
-            for path in kept.spare_paths:  # a killed writer's too
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-            self._staged = self._stage()
-            target = self._staged.descriptor
-        copy_range(original, copied, self.draft.end, target, copied)
-        self.descriptor, self._changed = target, True
-
-    def put(self, name: str, parts: Parts | None) -> None:
-        if not self._changed and (parts is not None or name in self.draft.entries):
-            self._switch_to_copy()
-        if parts is None:
-            self.draft.remove(name)
-        else:
-            self.draft.add(self.descriptor, name, parts)
-
-    def read(self, name: str, limit_bytes: int) -> bytes | None:
-        if name not in self.draft.entries:
-            return None
-        check_size(name, self.draft.entries[name].size, limit_bytes)
-        return self.draft.read(self.descriptor, name)
-
-    def commit(self, durable: bool) -> None:
-        self.open = False
-        with self._cleanup:
-            try:
-                if self._changed:
-                    self._publish(durable)
-                else:
-                    self._kept.draft = self.draft
-            except BaseException:
-                self._kept.forget()
-                raise
-        self.committed = True
-
-    def _publish(self, durable: bool) -> None:
-        kept, draft = self._kept, self.draft
-        small = draft.end - draft.dead_bytes < _SMALL_BYTES
-        if draft.dead_bytes > (0 if small else draft.end // 3):
-            self._staged = self._stage()
-            draft = draft.compacted(self.descriptor, self._staged.descriptor)
-            self.descriptor = self._staged.descriptor
-            kept.forget()
-        draft.finish(self.descriptor)
-        with suppress(PermissionError):  # some file systems have no modes
-            os.fchmod(self.descriptor, self._mode)
-        if durable:
-            sync(self.descriptor)
-        else:
-            os.close(os.dup(self.descriptor))  # a network file system reports a full disk at close
-        published = _OwnFile(os.dup(self.descriptor), draft.end, os.fstat(self.descriptor).st_mtime_ns)
-        spare = kept.published if not small and kept.published and self._link_spare() else None
-        for file in (kept.spare, None if spare else kept.published):
-            if file:
-                os.close(file.descriptor)
-        source = kept.spare_paths[0]
-        kept.spare_paths.reverse()
-        kept.draft, kept.published, kept.spare = draft, published, spare
-        if self._staged:
-            self._staged.publish_over(exclusive=True)
-        else:
-            os.rename(source, self._path)
-        version = files.describe(published.descriptor).version
-        kept.directory = Directory(dict(draft.entries), draft.end, version, settled=True)
-
-    def _link_spare(self) -> bool:
-        try:
-            os.link(self._path, self._kept.spare_paths[1])
-        except OSError:  # without hard links, every change copies the file
-            return False
-        return True
+    def close(self, keeps_file: bool = False) -> None:
+        if self.spare:
+            self.spare.close()
+        if not keeps_file:
+            self.file.close()
 
 
 class Archive:
-    """One zip file, as all the writers in this process share it."""
+    """What this process remembers of one zip file."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.lock = threading.RLock()
-        self.kept = _Kept(path)
-        self._change: Change | None = None
-        weakref.finalize(self, self.kept.forget)
-
-    def change(self) -> Change:
-        if not (self._change and self._change.open):
-            self._change = Change(self.path, self.kept)
-        return self._change
-
-    def release(self) -> None:
-        with self.lock:
-            if not (self._change and self._change.open):
-                self.kept.forget()
+        self.published: _Published | None = None
+        self.directory: Directory | None = None
 
 
 _archives = PerProcess(weakref.WeakValueDictionary[str, Archive])
@@ -213,32 +99,101 @@ def archive_at(path: str) -> Archive:
 
 def written_directory(path: str) -> Directory | None:
     archive = _archives().get(path)
-    return archive.kept.directory if archive else None
+    return archive.directory if archive else None
 
 
-class ZipWriter(Writer):
-    def __init__(self, archive: Archive, prefix: str, durable: bool) -> None:
-        self._archive, self._prefix, self._durable = archive, prefix, durable
-        self._changes: set[Change] = set()
+class _Change:
+    """The next version of the file. `cleanup` holds its lock."""
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(self, archive: Archive, cleanup: ExitStack) -> None:
+        self._archive, self._path, self._cleanup = archive, archive.path, cleanup
+        folder, name = os.path.split(self._path)
+        # Two names, since the published file becomes the spare before the spare is published.
+        self._spare_paths = [f"{folder}/.{name}.{number}{HIDDEN_SUFFIX}" for number in (0, 1)]
+        while not (held := cleanup.enter_context(locked(self._path))):
+            with LocalWriter(folder, durable=True) as writer:
+                writer.create(name, [directory_bytes([], 0)])
+        if not held.exclusive:
+            raise OSError(errno.ENOLCK, "writing a zip file needs locks; mount the file system with flock support")
+        last, archive.published = archive.published, None
+        self._last = last if last and last.file.is_at(self._path) else None
+        if last and not self._last:
+            last.close()
+        self._draft = self._last.draft if self._last else Draft.of(self._path, held.descriptor)
+        self._descriptor, self._mode = held.descriptor, os.fstat(held.descriptor).st_mode & 0o777
+        self._staged: StagedFile | None = None
+        self.has_changed = False
 
-    def __exit__(self, *_: object) -> None:
-        path = self._archive.path
-        with self._archive.lock, reporting(path):
-            by_others = [change for change in self._changes if not change.open]
-            for change in self._changes.difference(by_others):
-                change.commit(self._durable)
-            if not all(change.committed for change in by_others):
-                raise StoreError(f"{path}: the changes were lost when another thread's write to it failed")
-        if self._durable and self._changes:
-            sync_folders({os.path.dirname(path), *([path] if by_others else [])})
+    def _stage(self) -> int:
+        self._staged = self._cleanup.enter_context(closing(StagedFile(self._path, set())))
+        return self._staged.descriptor
 
-    def _change(self) -> Change:
-        change = self._archive.change()
-        self._changes.add(change)
-        return change
+    def _switch_to_copy(self) -> None:
+        spare = self._last.spare if self._last else None
+        if spare and spare.file.is_at(spare.path) and not linux.is_open_elsewhere(spare.file.descriptor):
+            target, copied = spare.file.descriptor, spare.file.end
+            self._spare_paths.sort(key=spare.path.__ne__)
+        else:
+            for path in self._spare_paths:  # a killed writer's too
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            target, copied = self._stage(), 0
+        copy_range(self._descriptor, copied, self._draft.end, target, copied)
+        self._descriptor, self.has_changed = target, True
+
+    def put(self, name: str, parts: Parts | None) -> None:
+        if not self.has_changed and (parts is not None or name in self._draft.entries):
+            self._switch_to_copy()
+        if parts is None:
+            self._draft.remove(name)
+        else:
+            self._draft.add(self._descriptor, name, parts)
+
+    def read(self, name: str, limit_bytes: int) -> bytes | None:
+        if name not in self._draft.entries:
+            return None
+        check_size(name, self._draft.entries[name].size, limit_bytes)
+        return self._draft.read(self._descriptor, name)
+
+    def commit(self, durable: bool) -> None:
+        if not self.has_changed:
+            self._archive.published = self._last
+            return
+        draft, last = self._draft, self._last
+        small = draft.end - draft.dead_bytes < _SMALL_BYTES
+        if draft.dead_bytes > (0 if small else draft.end // 3):
+            source, self._descriptor = self._descriptor, self._stage()
+            draft, last = draft.compacted(source, self._descriptor), None
+        draft.finish(self._descriptor)
+        with suppress(PermissionError):  # some file systems have no modes
+            os.fchmod(self._descriptor, self._mode)
+        if durable:
+            sync(self._descriptor)
+        else:
+            os.close(os.dup(self._descriptor))  # a network file system reports a full disk at close
+        file, spare = _OwnFile(self._descriptor, draft.end), None
+        if last and not small:
+            spare = _Spare(last.file, self._spare_paths[1])
+            with suppress(OSError):  # without hard links, every change copies the file
+                os.link(self._path, spare.path)
+        if self._staged:
+            self._staged.publish_over(exclusive=True)
+        else:
+            os.rename(self._spare_paths[0], self._path)
+        version = files.describe(file.descriptor).version
+        self._archive.directory = Directory(dict(draft.entries), draft.end, version, settled=True)
+        self._archive.published = _Published(file, draft, spare)
+        if self._last:
+            self._last.close(keeps_file=spare is not None)
+
+
+class _ZipWriter(Writer):
+    """Holds the file's lock from its first change on."""
+
+    def __init__(self, store: Store, archive: Archive, prefix: str, cleanup: ExitStack) -> None:
+        self._store, self._archive, self._prefix, self._cleanup = store, archive, prefix, cleanup
+        self._lock = threading.Lock()
+        self.change: _Change | None = None
 
     def begin(self, key: str, head_bytes: int = 0) -> Upload:
         check_keys([key])
@@ -246,23 +201,47 @@ class ZipWriter(Writer):
 
     def replace(self, key: str, parts: Parts | None, guard: Guard | None = None) -> None:
         check_keys([key])
-        with self._archive.lock, reporting(self._archive.path):
-            change = self._change()
+        with self._lock, reporting(self._archive.path):
+            change = self.change = self.change or _Change(self._archive, self._cleanup)
             if guard:
                 guard()
             change.put(self._prefix + key, parts)
 
     def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
-        """`change` runs without the archive's lock, since it may wait for threads that write other entries."""
+        """`change` takes no lock, since it may wait for other writers. It runs again if one has changed the entry."""
         check_keys([key])
         name = self._prefix + key
-        with key_lock((self._archive.path, name)), reporting(self._archive.path):
+        with reporting(self._archive.path):
             while True:
-                with self._archive.lock:
-                    before = self._change()
-                    entry, old = before.draft.entries.get(name), before.read(name, limit_bytes)
+                with self._lock:
+                    old = (
+                        self.change.read(name, limit_bytes) if self.change else self._store.read([key], limit_bytes)[0]
+                    )
                 parts = change(old)
-                with self._archive.lock:
-                    now = self._change()
-                    if (now is before and now.draft.entries.get(name) == entry) or now.read(name, limit_bytes) == old:
-                        return self.replace(key, parts)
+                with self._lock:
+                    now = self.change = self.change or _Change(self._archive, self._cleanup)
+                    if now.read(name, limit_bytes) == old:
+                        return now.put(name, parts)
+                    if not now.has_changed:
+                        self.commit(durable=False)
+
+    def commit(self, durable: bool) -> None:
+        """Also gives up the lock."""
+        change, self.change = self.change, None
+        if change:
+            with reporting(self._archive.path), self._cleanup:
+                change.commit(durable)
+            if durable:
+                sync_folders({os.path.dirname(self._archive.path)})
+
+
+@contextmanager
+def zip_writer(store: Store, archive: Archive, prefix: str, durable: bool) -> Iterator[Writer]:
+    """All the changes of the context are made, or none."""
+    with ExitStack() as cleanup:
+        writer = _ZipWriter(store, archive, prefix, cleanup)
+        try:
+            yield writer
+            writer.commit(durable)
+        finally:
+            writer.change = None  # with its spare, which a traceback would keep
