@@ -20,6 +20,7 @@ from zarr_gpu.errors import (
     NodeNotFoundError,
     ReadOnlyError,
     StoreError,
+    UnfinishedError,
     UnsupportedError,
     ZarrError,
 )
@@ -98,6 +99,7 @@ __all__ = [
     "Sampler",
     "Store",
     "StoreError",
+    "UnfinishedError",
     "UnsupportedError",
     "View",
     "Windows",

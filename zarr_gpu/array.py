@@ -12,20 +12,21 @@ from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.replacement import check_document
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
+from zarr_gpu.engine.write.values import assignable
 from zarr_gpu.hierarchy import resizing
 from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.hierarchy.description import ArrayDescription
 from zarr_gpu.hierarchy.handle import Handle
 from zarr_gpu.hierarchy.new.grids import as_lengths
-from zarr_gpu.hierarchy.new.sources import as_source, storable
+from zarr_gpu.hierarchy.new.sources import as_source
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.reports import printable
 from zarr_gpu.hierarchy.separators import with_actual_separator
 from zarr_gpu.hierarchy.stored_arrays import with_documents
+from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.options import Options
-from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import letting_go
@@ -84,12 +85,20 @@ class Array(ArrayDescription, Handle):
         shape = as_lengths((new_shape, *more) if more else new_shape, "new_shape")
         if len(shape) != self.ndim:
             raise ValueError(f"{self._opened.name} has {self.ndim} axes, so it cannot take the shape {shape}")
-        with self._changing():
+        with resizing.reshaping(self._stored), self._changing():
             self._opened = self._stored = resizing.resize(self._stored, shape)
 
     @letting_go()
     def append(self, data: Any, axis: int = 0) -> Shape:
-        """Grows the array by `data`, and returns the new shape. Appenders at work together each get their own range."""
+        """Grow the array by `data`, and return the new shape. If the call fails, the array is as it was.
+
+        Parameters
+        ----------
+        data : array_like
+            Its shape is the array's, except along `axis`. Appenders at work together each get their own range.
+        axis : int
+            The axis that grows.
+        """
         self._check_writable()
         axis = normalize_axis_index(operator.index(axis), self.ndim)
         source = as_source(data, self.dtype)
@@ -97,12 +106,13 @@ class Array(ArrayDescription, Handle):
         if len(block) != self.ndim:
             raise ValueError(f"{self._opened.name} has {self.ndim} axes, so values of shape {block} do not fit")
         resolve(self.config.device)  # a GPU that is not there is refused before the array grows
-        alone = resizing.reshaped(self._opened, block)
-        in_blocks = goes_in_blocks(alone, Selection.whole(block), source)
-        values = source if in_blocks else storable(source, alone)
-        with self._changing():
-            grown = self._opened = self._stored = resizing.reserve(self._stored, block, axis)
-        shape = grown.metadata.shape
-        key = (slice(None),) * axis + (slice(shape[axis] - block[axis], None),)
-        (assign_in_blocks if in_blocks else write_selection)(grown, numpy_index(key, shape), values)
-        return shape
+        check_finished([source])
+        in_blocks = goes_in_blocks(resizing.reshaped(self._opened, block), Selection.whole(block), source)
+        values = source if in_blocks else assignable(source, self.dtype, Selection.whole(block))
+
+        def write(longer: StoredArray, selection: Selection) -> None:
+            (assign_in_blocks if in_blocks else write_selection)(longer, selection, values)
+
+        with resizing.reshaping(self._stored) as lease, self._changing():
+            self._opened = self._stored = resizing.append(self._stored, lease, block, axis, write)
+            return self.shape

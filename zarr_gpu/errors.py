@@ -27,6 +27,10 @@ class CorruptChunkError(ZarrError, ValueError):
     """Stored bytes do not decode to the chunk that the metadata describes."""
 
 
+class UnfinishedError(ZarrError, ValueError):
+    """An array was to be taken as whole, and a job that writes it is running or was interrupted."""
+
+
 class StoreError(ZarrError, OSError):
     """The store failed or refused. Never taken for a missing chunk."""
 

@@ -8,13 +8,11 @@ import numpy as np
 
 from zarr_gpu.array import Array
 from zarr_gpu.engine.deletions import deletion_count
-from zarr_gpu.engine.turns import turn
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
+from zarr_gpu.hierarchy.building import create_node, delete_node
 from zarr_gpu.hierarchy.catalog import Catalog
-from zarr_gpu.hierarchy.consolidation import refreshing_copies
-from zarr_gpu.hierarchy.creation import create_node, group_node
-from zarr_gpu.hierarchy.deletion import survey
+from zarr_gpu.hierarchy.creation import group_node
 from zarr_gpu.hierarchy.handle import Handle, take_options
 from zarr_gpu.hierarchy.new.array import create_array
 from zarr_gpu.hierarchy.new.grids import as_lengths
@@ -29,7 +27,6 @@ from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
-from zarr_gpu.threads import letting_go
 
 _Member = TypeVar("_Member", bound=Handle)
 
@@ -247,16 +244,11 @@ class Group(Handle):
         """Stores `values` as an array, in place of any member of that name."""
         self.create_array(name, data=values, overwrite=True)
 
-    @letting_go()
     def __delitem__(self, name: str) -> None:
         """Deletes a member's documents, chunks and members. Other files in its folder stay."""
         self._check_writable()
-        place = self._child(name)
-        with turn(place.store, place.path, to_delete=True):
-            if not (contents := survey(place)).is_node:
-                raise NodeNotFoundError(f"{self._place.name} has no member {name!r}")
-            with refreshing_copies(place, self.config.durable, members_too=True):
-                contents.delete(self.config.durable)
+        if not delete_node(self._child(name), self.config.durable):
+            raise NodeNotFoundError(f"{self._place.name} has no member {name!r}")
 
     def empty(self, name: str, shape: Any, **keywords: Any) -> Array:
         return self.create_array(name, shape=shape, **{"dtype": "float64"} | keywords)

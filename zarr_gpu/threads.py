@@ -1,6 +1,7 @@
 """The process's worker threads, and state that must not outlive a fork."""
 
 import os
+import sys
 import threading
 import traceback
 from collections import deque
@@ -109,6 +110,23 @@ def letting_go() -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         traceback.clear_frames(interrupt.__traceback__)
+        raise
+
+
+def cleaning_up() -> suppress:
+    """Within a handler, around work that takes locks again. Its errors are dropped, since the first says more."""
+    if isinstance(error := sys.exception(), KeyboardInterrupt):
+        traceback.clear_frames(error.__traceback__)  # as in `letting_go`
+    return suppress(Exception)
+
+
+def carry_through(step: Callable[[], object]) -> None:
+    """For the last step of a change, which may be repeated: after Ctrl-C or a failure it gets one more try."""
+    try:
+        step()
+    except BaseException:
+        with cleaning_up():
+            step()
         raise
 
 

@@ -22,6 +22,8 @@ from zarr_gpu.engine.write.assign import check_writable, write_selection
 from zarr_gpu.engine.write.rehearsal import may_refuse_values
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
+from zarr_gpu.hierarchy.overlap import place_of
+from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.limits import MiB
 from zarr_gpu.options import Options
 from zarr_gpu.plan.boxes import Boxes
@@ -162,6 +164,8 @@ class Indexable:
 
     def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
         check_writable(stored := self._stored)
+        if place_of(values):
+            check_finished([values])
         if fields is None and not may_refuse_values(stored) and (mask := self._large_mask(indexer, key)):
             return mask.write(values)
         view = self._view(indexer, key, fields)

@@ -160,12 +160,15 @@ def test_an_interrupted_overwrite_can_be_repeated(tmp_path, zarr_format, foreign
         deleted.append(path)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(os, "unlink", interrupted)
-    while any((tmp_path / file).exists() for file in ("zarr.json", ".zgroup")):
-        with pytest.raises(KeyboardInterrupt):
-            zarr_gpu.open_group(tmp_path, "w")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", interrupted)
+        for _ in range(4):
+            with pytest.raises(KeyboardInterrupt):
+                zarr_gpu.open_group(tmp_path, "w")
     assert len(deleted) > 3
-    assert [key for key, data in contents(tmp_path).items() if data is not None] == foreign
+    zarr_gpu.open_group(tmp_path, "w")
+    assert {key for key, data in contents(tmp_path).items() if data is not None} == {*foreign, "zarr.json"}
+    assert not list(tmp_path.parent.glob(f".{tmp_path.name}*"))
 
 
 def test_one_of_several_racing_creators_wins(tmp_path, zarr_format):

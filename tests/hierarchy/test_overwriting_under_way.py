@@ -130,16 +130,18 @@ def test_overwriting_waits_for_the_write_of_another_process(tmp_path, replaced, 
 
 
 DELETER = """
-import sys
+import os, sys
 import zarr_gpu as zg
+from zarr_gpu.stores.local import folders
 
-class Waiting(zg.LocalStore):
-    def delete_tree(self, prefix, durable=True):
-        super().delete_tree(prefix, durable)
+def rename(source, target, rename=os.rename):
+    rename(source, target)
+    if target.endswith(".old"):
         print(flush=True)
         sys.stdin.readline()
 
-zg.create_array(Waiting(sys.argv[1]), sys.argv[2], shape=3, dtype="int8", overwrite=True)
+folders.exchange, os.rename = lambda *names: False, rename  # as on NFS
+zg.create_array(sys.argv[1], sys.argv[2], shape=3, dtype="int8", overwrite=True)
 """
 
 

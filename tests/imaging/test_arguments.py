@@ -76,13 +76,13 @@ def test_a_function_never_reads_what_its_results_replace(tmp_path, device, monke
     monkeypatch.setitem(globals(), "BACKGROUND", zarr_gpu.open_array(tmp_path, device=device))
     before = files(tmp_path)
     with pytest.raises(ValueError, match="reads its own target"):
-        map_blocks(less_background, array, array, memory_bytes=1)
-    for function in less_background, lambda block: block - array[0, 0, 0]:
-        with pytest.raises(ValueError, match="which overwrite would delete"):
-            map_blocks(function, VALUES, tmp_path, overwrite=True)
+        map_blocks(less_background, VALUES, array, memory_bytes=1)
     assert files(tmp_path) == before
-    map_blocks(lambda block: array.xp.asarray(block) + 1, array, array)
-    np.testing.assert_array_equal(np.asarray(array), VALUES + 1)
+    for source, target, keywords in (array, array, {}), (VALUES, tmp_path, {"overwrite": True, "chunks": 4}):
+        array[...] = VALUES
+        result = map_blocks(less_background, source, target, memory_bytes=1, device=device, **keywords)
+        np.testing.assert_array_equal(np.asarray(result), VALUES - VALUES[0, 0, 0])
+        array = result
 
 
 def test_a_coarser_level_keeps_its_own_scale(image):
@@ -141,7 +141,7 @@ def test_one_length_on_the_command_line_is_for_every_axis(tmp_path):
 
 
 def test_the_automatic_shards_of_all_levels_take_no_more_than_two_of_the_first(monkeypatch):
-    monkeypatch.setattr(Run, "_stream", lambda *_: None)
+    monkeypatch.setattr(Run, "write", lambda *_: None)
     image = ome.write(None, np.broadcast_to(np.uint16(1), (1 << 14,) * 3))
     first, *others = (math.prod(level.array.shards) for level in image.levels)
     assert len(others) == 6

@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 from functools import partial
@@ -192,7 +193,6 @@ def other_ways_to(folder, url):
         zarr_gpu.open_group(folder / "root")["alias"],
         zarr_gpu.open_array(f"{url}/root/a"),
         zarr.open_array(folder / "root", path="a"),
-        zarr_gpu.to_dask(array) + 1,
     ]
 
 
@@ -203,11 +203,23 @@ def test_in_place_with_a_halo_is_refused_however_the_array_is_reached(tmp_path):
         for source in other_ways_to(tmp_path, server.url):
             with pytest.raises(ValueError, match="both source and target"):
                 map_blocks(lambda a, b: smear(b), [VALUES, source], target, 1)
-            with pytest.raises(ValueError, match="its own source"):
-                map_blocks(smear, source, tmp_path / "root" / "a", 1, overwrite=True)
+            if server.url not in repr(source):
+                with pytest.raises(ValueError, match="its own source"):
+                    map_blocks(smear, source, tmp_path / "root" / "a", 1, overwrite=True)
         assert files(tmp_path / "root" / "a") == before
         twin = stored(tmp_path / "twin", VALUES)
         assert_holds(map_blocks(smear, zarr_gpu.open_array(f"{server.url}/root/a"), twin, 1), smear(VALUES))
+
+
+def test_a_source_whose_name_does_not_tell_that_it_is_the_target_gives_the_right_result(tmp_path):
+    layout = {"halo": 1, "memory_bytes": 1}
+    with serve(tmp_path) as server:
+        stored(tmp_path, VALUES)
+        served = zarr_gpu.open_array(server.url)
+        assert_holds(map_blocks(smear, served, tmp_path, overwrite=True, chunks=4, **layout), smear(VALUES))
+    for keywords in {}, {"resume": True}:
+        target = stored(tmp_path, VALUES, overwrite=True)
+        assert_holds(map_blocks(smear, zarr_gpu.to_dask(target) + 1, target, **layout | keywords), smear(VALUES + 1))
 
 
 @pytest.mark.parametrize("keywords", [{"resume": True}, {"client": object()}, {"block_shape": 4}, {"flipped": True}])
@@ -256,8 +268,14 @@ def test_a_call_that_fails_at_once_can_be_mended(tmp_path, resume):
     np.testing.assert_array_equal(result[...], np.sqrt(VALUES))
 
 
-@pytest.mark.parametrize("change", ["replace", "replace with an empty one", "replace with a like one", "write"])
-def test_a_call_that_fails_at_once_spares_what_another_has_put_there(tmp_path, change):
+@pytest.mark.parametrize(
+    ("change", "resume"),
+    [
+        *itertools.product(["replace", "replace with an empty one", "replace with a like one"], [False, True]),
+        ("write", True),
+    ],
+)
+def test_a_call_that_fails_at_once_spares_what_another_has_put_there(tmp_path, change, resume):
     kept = {}
 
     def overtaken(block):
@@ -271,7 +289,7 @@ def test_a_call_that_fails_at_once_spares_what_another_has_put_there(tmp_path, c
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        map_blocks(overtaken, VALUES, tmp_path)
+        map_blocks(overtaken, VALUES, tmp_path, resume=resume)
     assert files(tmp_path) == kept
 
 

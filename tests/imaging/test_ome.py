@@ -180,17 +180,18 @@ def test_a_wrong_image_changes_nothing(values, keywords, message):
 def test_an_image_is_not_written_over_its_source(tmp_path):
     image = ome.write(tmp_path, VOLUME[0])
     before = files(tmp_path)
-    for source in (image, image[0].lazy[1:], zarr_gpu.to_dask(image[0]) + 1):
+    for source in (image, image[0].lazy[1:]):
         with pytest.raises(ValueError, match="its own source"):
             ome.write(tmp_path, source, overwrite=True)
     assert files(tmp_path) == before
+    ome.write(tmp_path, zarr_gpu.to_dask(image[0]) + 1, overwrite=True)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "0")[...], VOLUME[0] + 1)
 
 
 def test_an_interrupted_write_is_no_image():
     with pytest.raises(Interruption):
         ome.write(objects := {}, VOLUME[0], chunks=4, memory_bytes=1, progress=stop_at(0.5))
-    with pytest.raises(zarr_gpu.NodeNotFoundError, match="no OME-Zarr image"):
-        ome.open(objects)
+    assert objects == {}
 
 
 def transformation(kind, *vector):

@@ -1,3 +1,5 @@
+import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +13,6 @@ from tests.imaging.support import PLAIN, Interruption, count_writes, files, nois
 from tests.project.processes import run_python
 from zarr_gpu import copy, map_blocks
 from zarr_gpu.engine.blocks import pipeline
-from zarr_gpu.imaging.fingerprint import fingerprint
 
 VALUES = noise((16, 12))
 # Twelve blocks of one chunk each.
@@ -128,48 +129,95 @@ def test_a_new_target_of_another_job_is_only_replaced_on_request(tmp_path):
     assert_finished(tmp_path, VALUES + 2)
 
 
-def test_a_job_that_cannot_be_recognised_takes_a_name(tmp_path, monkeypatch):
-    lock = threading.Lock()
+def test_a_function_that_is_not_deterministic_takes_a_name(tmp_path, monkeypatch):
+    counter = itertools.count()
 
-    def locked(block):
-        with lock:
-            return block + 1
+    def numbered(block):
+        return block + 1000 * next(counter)
 
-    with pytest.raises(ValueError, match="give it a name"):
-        map_blocks(locked, VALUES, tmp_path, resume=True, **NEW)
-    interrupt(map_blocks, locked, VALUES, tmp_path, resume="add", overwrite=True, **NEW)
+    interrupt(map_blocks, numbered, VALUES, tmp_path, threads=1, **NEW)
+    with pytest.raises(zarr_gpu.NodeExistsError, match="not deterministic, name the job"):
+        map_blocks(numbered, VALUES, tmp_path, resume=True, threads=1, **NEW)
+    interrupt(map_blocks, numbered, VALUES, tmp_path, resume="add", overwrite=True, threads=1, **NEW)
     writes = count_writes(monkeypatch)
-    map_blocks(locked, VALUES, tmp_path, resume="add", overwrite=True, **NEW)
+    map_blocks(numbered, VALUES, tmp_path, resume="add", overwrite=True, threads=1, **NEW)
     assert len(writes) <= 6
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...] % 1000, VALUES)
+
+
+def test_other_weights_are_noticed_though_the_last_blocks_are_background(tmp_path):
+    values, weights = VALUES.copy(), [2]
+    values[4:] = 0
+
+    def scaled(block):
+        return block * weights[0] + 1
+
+    interrupt(map_blocks, scaled, values, tmp_path, **NEW)
+    weights[0] = 30
+    map_blocks(scaled, values, tmp_path, resume=True, overwrite=True, **NEW)
+    assert_finished(tmp_path, values * 30 + 1)
+
+
+@pytest.mark.parametrize("resume", [True, "named"])
+@pytest.mark.parametrize("kind", ["folder", "zip", "memory", "numpy"])
+def test_a_change_of_one_item_of_the_source_is_noticed(tmp_path, kind, resume):
+    stores = {"folder": tmp_path / "source", "zip": tmp_path / "source.zip", "memory": None}
+    source, target = VALUES.copy() if kind == "numpy" else stored(stores[kind], VALUES), blank(tmp_path / "target")
+    interrupt(copy, source, target, resume=resume, **BLOCKS)
+    source[0, 0] = -1
+    copy(source, target, resume=resume, **BLOCKS)
+    assert_finished(tmp_path / "target", source[...])
+
+
+def test_a_lossy_codec_does_not_make_a_job_another(tmp_path, monkeypatch):
+    lossy = NEW | {"filters": [{"name": "bitround", "configuration": {"keepbits": 3}}], "dtype": "float32"}
+    interrupt(map_blocks, np.sqrt, VALUES, tmp_path, **lossy)
+    writes = count_writes(monkeypatch)
+    map_blocks(np.sqrt, VALUES, tmp_path, resume=True, **lossy)
+    assert len(writes) <= 6
+
+
+def test_an_interrupted_replacement_leaves_the_old_array_and_continues(tmp_path, monkeypatch):
+    stored(tmp_path / "a", -VALUES)
+    interrupt(copy, VALUES, tmp_path / "a", overwrite=True, **NEW)
+    assert_finished(tmp_path / "a", -VALUES)
+    writes = count_writes(monkeypatch)
+    copy(VALUES, tmp_path / "a", resume=True, overwrite=True, **NEW)
+    assert len(writes) <= 6
+    assert_finished(tmp_path / "a", VALUES)
+    assert os.listdir(tmp_path) == ["a"]
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_ranks_with_different_functions_never_finish_a_result(tmp_path, is_open, overlaps):
+    target, layout = (blank(tmp_path), BLOCKS) if is_open else (tmp_path, NEW)
+    run = partial(map_blocks, source=VALUES, target=target, world_size=2, **layout)
+
+    def first_rank(done, total):
+        if overlaps and not done:
+            run(adding(1), rank=0)
+
+    if not overlaps:
+        run(adding(1), rank=0)
+    with pytest.raises(ValueError, match="finished with other values"):
+        run(adding(2), rank=1, progress=first_rank)
+    with pytest.raises(zarr_gpu.UnfinishedError):
+        copy(tmp_path, None)
+    run(adding(1), rank=1)
     assert_finished(tmp_path, VALUES + 1)
 
 
-PROGRAM = """
-import functools, types, numpy as np
-SIGMA = 1
-settings = types.ModuleType("settings")
-settings.__file__, settings.gain = "/project/settings.py", 2
-@functools.cache
-def helper(x, power=3):
-    return x ** power if x else helper(4)
-class Model:
-    offset = 5
-    def __init__(self):
-        self.weights, self.owner = np.array([6.0]), self
-    def __call__(self, block):
-        return [helper(SIGMA) * settings.gain * np.sin(x) + self.offset - 7 for x in block]
-job = functools.partial(Model().__call__, extra=8)
-"""
-
-
-def test_a_fingerprint_follows_all_that_a_function_refers_to():
-    def of(program):
-        exec(program, names := {"__name__": "__main__"})
-        return fingerprint(names["job"])
-
-    changes = [(str(digit), "9") for digit in range(1, 9)] + [("sin", "cos"), (" - ", " + ")]
-    assert of(PROGRAM) == of("\n\n" + PROGRAM)
-    assert len({of(PROGRAM), *(of(PROGRAM.replace(*change)) for change in changes)}) == 1 + len(changes)
+@pytest.mark.parametrize("resume", [True, "named"])
+@pytest.mark.parametrize("amount", [1, 2])
+def test_a_job_that_version_0_2_left_unfinished_continues(tmp_path, monkeypatch, resume, amount):
+    """Its marks are as that version wrote them. With `amount` 2 the function has changed since."""
+    claim = "zarr_gpu_unfinished/5d0b1c9e4f6a7b8c2d3e1f00"
+    blank(tmp_path, attributes={claim: True, f"{claim}/0/1": 6})[:8] = VALUES[:8] + 1
+    writes = count_writes(monkeypatch)
+    map_blocks(adding(amount), VALUES, tmp_path, resume=resume, overwrite=amount == 2, **NEW)
+    assert len(writes) == 6 * amount
+    assert_finished(tmp_path, VALUES + amount)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -180,7 +228,6 @@ def test_ranks_create_one_target_and_share_its_blocks(tmp_path, monkeypatch, zar
         list(pool.map(lambda rank: run(rank=rank), range(5)))
     assert list(writes.values()) == [1] * 12
     assert_finished(tmp_path, smear(VALUES))
-    monkeypatch.setattr("zarr_gpu.imaging.targets._CLAIM_PAUSES", [0])
     with pytest.raises(zarr_gpu.NodeExistsError):
         run(rank=0)
 
@@ -211,7 +258,9 @@ def test_a_hierarchy_continues_past_its_finished_members(tmp_path, monkeypatch, 
     for name in "abc":
         source.create_array(f"g/{name}", data=VALUES, chunks=4)
     interrupt(copy, source, tmp_path, **BLOCKS)
-    assert dict(copy(tmp_path, None).attrs) == {"a": 1}
+    for unfinished in tmp_path, tmp_path / "g/a":
+        with pytest.raises(zarr_gpu.UnfinishedError):
+            copy(unfinished, None)
     if deleted:
         del zarr_gpu.open_group(tmp_path, "r+")["g/a"]
     writes = count_writes(monkeypatch)

@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import dask
@@ -98,15 +99,20 @@ def test_a_target_is_created_now_and_written_when_computed(tmp_path):
     assert from_dask(da.zeros((0, 3)), None).shape == (0, 3)
 
 
-def test_a_target_that_the_graph_reads_is_refused(tmp_path):
-    array = stored(tmp_path, VALUES)
-    before = files(tmp_path)
-    for values in (to_dask(array)[::-1], da.from_zarr(tmp_path)[::-1]):
-        with pytest.raises(ValueError, match="both source and target"):
-            from_dask(values, array)
-        with pytest.raises(ValueError, match="both source and target"):
-            from_dask(values, tmp_path, overwrite=True)
-    assert files(tmp_path) == before
+@pytest.mark.parametrize("compute", [True, False])
+@pytest.mark.parametrize("lazily", [lambda path: to_dask(zarr_gpu.open_array(path), 4), da.from_zarr])
+def test_a_graph_may_read_its_own_target(tmp_path, lazily, compute):
+    region = np.s_[1:-2, 3:]
+    for target, keywords in ("open", {}), ("open", {"region": region}), ("new", {"overwrite": True}):
+        array, part = stored(path := tmp_path / "a", VALUES, overwrite=True), keywords.get("region", ...)
+        values, expected = lazily(path)[part][::-1], VALUES.copy()
+        expected[part] = VALUES[part][::-1]
+        writing = from_dask(values, array if target == "open" else path, compute=compute, **keywords)
+        if not compute:
+            assert_same(zarr.open_array(path)[...], VALUES, "cpu")
+            dask.compute(writing)
+        assert_same(zarr.open_array(path)[...], expected, "cpu")
+        assert (dict(zarr.open_array(path).attrs), os.listdir(tmp_path)) == ({}, ["a"])
 
 
 def test_wrong_arguments():

@@ -172,11 +172,11 @@ def test_a_refused_overwrite_changes_nothing(existing, change, keywords, cause):
 
 
 @pytest.mark.parametrize("engine", ["zarr", "zarr_gpu"])
-def test_a_dataset_never_replaces_what_it_has_yet_to_read(tmp_path, engine, device):
+def test_a_dataset_may_replace_what_it_has_yet_to_read(tmp_path, engine, device):
     zg.to_zarr(weather()[["rain"]], tmp_path)
     keywords = {"engine": engine} | ({"device": device} if engine == "zarr_gpu" else {})
-    with pytest.raises(ValueError, match="still to be read"):
-        zg.to_zarr(xr.open_dataset(tmp_path, chunks={}, **keywords) * 2, tmp_path, "w")
+    for _ in range(2):
+        zg.to_zarr(xr.open_dataset(tmp_path, chunks={}, **keywords).isel(time=slice(None, None, -1)), tmp_path, "w")
     zg.to_zarr(xr.open_dataset(tmp_path, **keywords), tmp_path, "w")
     xr.testing.assert_identical(theirs(tmp_path), weather()[["rain"]])
     unrelated = xr.Dataset({"ones": ("x", dask.array.ones(4, chunks=2))})

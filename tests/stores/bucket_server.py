@@ -2,7 +2,7 @@
 
 import os
 from contextlib import contextmanager
-from urllib.parse import parse_qsl, quote_plus, urlsplit
+from urllib.parse import parse_qsl, quote_plus, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 from tests.stores.http_server import Handler, serve
@@ -26,7 +26,10 @@ class BucketHandler(Handler):
             if "list-type" in query:
                 return self.send_listing(query)
             if self.command in ("PUT", "DELETE"):
-                return self.answer(self.change())
+                if source := self.headers.get("x-amz-copy-source"):
+                    self.body = (self.server.folder / unquote(source).lstrip("/")).read_bytes()
+                status = self.change()
+                return self.answer(status, {}, b"<CopyObjectResult/>" if source and status == 200 else b"")
         super().respond()
 
     def change(self):
@@ -59,7 +62,8 @@ class BucketHandler(Handler):
                 if slash and "delimiter" in query:
                     lines.add(f"<CommonPrefixes><Prefix>{text(prefix + name)}/</Prefix></CommonPrefixes>")
                 else:
-                    lines.add(f"<Contents><Key>{text(key)}</Key><Size>{path.stat().st_size}</Size></Contents>")
+                    facts = f"<Size>{path.stat().st_size}</Size><ETag>{path.stat().st_mtime_ns}</ETag>"
+                    lines.add(f"<Contents><Key>{text(key)}</Key>{facts}</Contents>")
         end = int(query.get("continuation-token", 0)) + PAGE_NAMES
         page = "".join(sorted(lines)[end - PAGE_NAMES : end])
         if end < len(lines):

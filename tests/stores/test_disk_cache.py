@@ -16,8 +16,6 @@ from tests.stores.bucket_server import serve_bucket
 from tests.stores.contract import Contract, ReadContract, Subject
 from tests.stores.helpers import expected, fetch, finish, forked, noise, put, whole
 from tests.stores.http_server import serve
-from zarr_gpu.hierarchy.overlap import overwrites, place_of
-from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.stores.base import CHANGED, MISSING
 from zarr_gpu.stores.disk_cache import entries, reader
 from zarr_gpu.stores.disk_cache import folder as folder_module
@@ -251,7 +249,8 @@ def test_a_change_through_the_cache_refreshes_consolidated_metadata_above_it(tmp
 def test_a_cache_does_not_hide_that_a_copy_would_replace_its_source(source, server, folder):
     zg.save_array(source.root / "x", VALUES)
     array = zg.open_array(zg.DiskCache(server.url, folder, ROOM, immutable=True), path="x")
-    assert overwrites(Place(source, "x"), place_of(array))
+    with pytest.raises(ValueError, match="both source and target"):
+        zg.copy(array.lazy[::-1], zg.open_array(source, "x", "r+"))
 
 
 def test_a_new_signature_hits_and_any_other_difference_misses(source, server, folder):

@@ -40,7 +40,7 @@ def test_a_small_cut_does_not_list_a_full_array():
     store.replaced.clear()
     array.resize((297, 4))
     assert store.listed < 100
-    assert sorted(store.replaced) == ["c/149/0", "c/149/1"]
+    assert sorted(store.replaced) == [".lease.__lock", "c/149/0", "c/149/1"]
     assert np.frombuffer(store.objects["c/148/1"], "<u2").tolist() == [1, 1, 0, 0]
 
 

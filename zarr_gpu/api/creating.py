@@ -5,7 +5,8 @@ from typing import Any
 
 from zarr_gpu.array import Array
 from zarr_gpu.group import Group
-from zarr_gpu.hierarchy.creation import create_node, format_for, group_node
+from zarr_gpu.hierarchy.building import create_node
+from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new import array as new
 from zarr_gpu.hierarchy.new.items import DEFAULT

@@ -5,22 +5,24 @@ something is there; "w" creates, in place of an array or group that is there. On
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, cast
 
 from zarr_gpu.api.creating import WRITABLE, create_group, place_in, refuse_unknown
 from zarr_gpu.api.shortcuts import create
 from zarr_gpu.array import Array
 from zarr_gpu.engine.deletions import deletion_count
-from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError
+from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError, ZarrError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.consolidation import consolidate
-from zarr_gpu.hierarchy.deletion import ZARR_FILES
+from zarr_gpu.hierarchy.deletion import ZARR_FILES, node_files_at
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new.array import KEYWORDS
 from zarr_gpu.hierarchy.new.sources import empty_like
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_node
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.staging import is_half_replaced, settle
 from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
@@ -140,6 +142,8 @@ def _open(
         try:
             return _existing(kind, place, zarr_format, options, use_consolidated)
         except NodeNotFoundError as error:
+            if mode == "r+" and _is_half_replaced(place) and settle(place, options.durable):
+                return _existing(kind, place, zarr_format, options, use_consolidated)
             if mode != "a" or use_consolidated:
                 raise NodeNotFoundError(f"{error}{_hint(place, mode, keywords)}") from None
     keywords |= {"path": place.path, "zarr_format": zarr_format, "overwrite": mode == "w", **vars(options)}
@@ -156,11 +160,19 @@ def _open(
 
 def _hint(place: Place, mode: str, keywords: Mapping[str, Any]) -> str:
     """For the likeliest mistakes in a call that has found nothing."""
+    if _is_half_replaced(place):
+        return '; its replacement is under way, or was interrupted and is finished by opening it with mode "r+"'
     if place.path in _MODES:
         return f"; to give a mode, write mode={place.path!r}"
     if (file := place.name.rpartition("/")[2]) in ZARR_FILES:
         return f"; give the folder that holds {file}"
     return f'; mode {mode!r} creates nothing, and mode="a" does' if keywords and mode != "a" else ""
+
+
+def _is_half_replaced(place: Place) -> bool:
+    with suppress(ZarrError):  # a server may deny what it does not have
+        return is_half_replaced(place) and not node_files_at(place)
+    return False
 
 
 def _is_kind(node: NodeMetadata | None, kind: str | None) -> bool:

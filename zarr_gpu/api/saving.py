@@ -7,6 +7,7 @@ from zarr_gpu.api.opening import open, open_group
 from zarr_gpu.array import Array
 from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.unfinished import check_finished
 
 
 def save_array(store: Any, arr: Any, *, mode: str = "a", **keywords: Any) -> None:
@@ -46,7 +47,9 @@ def save(
 
 def load(store: Any, path: str | None = None, zarr_format: Any = None, **options: Any) -> Any:
     """An array's values, or for a group a dict of its members' values."""
-    return _values(open(store, path=path, zarr_format=zarr_format, **options))
+    node = open(store, path=path, zarr_format=zarr_format, **options)
+    check_finished([node, *(member for _, member in (node.members(None) if isinstance(node, Group) else ()))])
+    return _values(node)
 
 
 def _values(node: Array | Group) -> Any:

@@ -13,7 +13,7 @@ from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_nodes, walk
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
-from zarr_gpu.imaging.journal import without_journal
+from zarr_gpu.hierarchy.unfinished import marks_in
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
@@ -44,7 +44,7 @@ def place_of(arguments: argparse.Namespace) -> Place:
 
 
 def is_unfinished(metadata: NodeMetadata) -> bool:
-    return len(without_journal(metadata.attributes)) < len(metadata.attributes)
+    return bool(marks_in(metadata.attributes))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,10 @@ class StoredArray:
     metadata: ArrayMetadata
     options: Options
     cache: ChunkCache | None = None
+    #: False if the store has no document for it: the array is being built, or another library answers for it.
+    has_document: bool = True
+    #: The name of the array that this one is to become.
+    label: str | None = None
     last_look: LastLook = field(default_factory=LastLook, repr=False)
     #: Names this array in caches, without keeping its store alive.
     identity: object = field(default_factory=object, init=False, repr=False)
@@ -30,7 +34,7 @@ class StoredArray:
 
     @property
     def name(self) -> str:
-        return f"{self.store.name}/{self.path}" if self.path else self.store.name
+        return self.label or (f"{self.store.name}/{self.path}" if self.path else self.store.name)
 
     @property
     def prefix(self) -> str:
@@ -46,4 +50,12 @@ class StoredArray:
         return self.metadata.key_encoding.keys(self.prefix, objects)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredArray, (self.store, self.path, self.metadata, self.options, self.cache)
+        return StoredArray, (
+            self.store,
+            self.path,
+            self.metadata,
+            self.options,
+            self.cache,
+            self.has_document,
+            self.label,
+        )

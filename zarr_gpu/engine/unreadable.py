@@ -11,7 +11,8 @@ _name: ContextVar[str | None] = ContextVar("unreadable", default=None)
 
 @contextmanager
 def unreadable(target: StoredArray) -> Iterator[None]:
-    token = _name.set(target.name)
+    """A staged target has the name of the array that it will replace, which stays whole."""
+    token = _name.set(None if target.label else target.name)
     try:
         yield
     finally:

@@ -16,7 +16,9 @@ from zarr_gpu.metadata.json_text import dump_document
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE, V3_FILE
 from zarr_gpu.stores.base import DeniedError
+from zarr_gpu.stores.keys import is_hidden
 from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.threads import cleaning_up
 
 _FILES: dict[Format, str] = {3: V3_FILE, 2: V2_CONSOLIDATED_FILE}
 
@@ -115,6 +117,8 @@ class _Refresh:
         self._existing: set[_Copy] = set()
 
     def add(self, place: Place, members_too: bool) -> None:
+        if is_hidden(place.path):
+            return
         node = from_top(place)
         above = node.ancestors()  # a v3 group's own document is not in its copy, but a v2 group's is
         copies = [_Copy(group, 3) for group in above] + [_Copy(group, 2) for group in (*above, node)]
@@ -146,12 +150,17 @@ def refreshing_once(durable: bool) -> Iterator[_Refresh]:
     if refresh := _refresh.get():
         yield refresh
         return
-    token = _refresh.set(refresh := _Refresh())
+    refresh = _Refresh()
     try:
+        _refresh.set(refresh)
         yield refresh
-    finally:
-        _refresh.reset(token)
+        _refresh.set(None)
         refresh.run(durable)
+    except BaseException:  # also from the refresh itself, which must not leave a copy stale
+        _refresh.set(None)
+        with cleaning_up():
+            refresh.run(durable)
+        raise
 
 
 @contextmanager

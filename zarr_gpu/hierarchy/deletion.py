@@ -1,61 +1,74 @@
-"""Deletes a node's documents, chunks and members, and nothing else."""
+"""Tells a node's documents, chunks and members from other files, and deletes only the former."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import compress, filterfalse, groupby
+from itertools import filterfalse, groupby
 
-from zarr_gpu.engine.cache.chunk_cache import changing
-from zarr_gpu.engine.deletions import note_deletion
+import numpy as np
+
 from zarr_gpu.engine.inventory import ANY_CHUNK
-from zarr_gpu.errors import MetadataError, UnsupportedError
+from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.write.shards import stored_limit
+from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.stored_arrays import stored_array
+from zarr_gpu.limits import MAX_METADATA_BYTES
+from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, KeyEncoding
-from zarr_gpu.metadata.parse import (
-    V2_ARRAY_FILE,
-    V2_ATTRIBUTES_FILE,
-    V2_CONSOLIDATED_FILE,
-    V2_GROUP_FILE,
-    V3_FILE,
-    parse_array,
-)
+from zarr_gpu.metadata.parse import V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.metadata.v2 import may_have_nested_keys
-from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.options import Options
+from zarr_gpu.stores.base import ObjectTooLargeError
+from zarr_gpu.stores.keys import is_hidden
+from zarr_gpu.stores.local import folders
 from zarr_gpu.threads import parallel_map
 
 NODE_FILES = (V3_FILE, V2_ARRAY_FILE, V2_GROUP_FILE)
 ZARR_FILES = (*NODE_FILES, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE)
 
 
+def node_files_at(place: Place) -> list[str]:
+    texts = place.store.uncached.read([place.prefix + file for file in NODE_FILES], MAX_METADATA_BYTES)
+    return [file for file, text in zip(NODE_FILES, texts, strict=True) if text is not None]
+
+
 @dataclass(frozen=True)
 class Contents:
-    """The objects under a place, by key from there."""
+    """The objects under a place, by key from there. A folder is empty or has a slash at its end."""
 
     place: Place
-    chunks: list[str]
-    documents: list[str]
-    foreign: list[str]
+    chunks: list[str] = field(default_factory=list)
+    documents: list[str] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)  # what changes of its members have left
+    arrays: list[str] = field(default_factory=list)  # the folders of those that have chunks
 
-    @property
-    def is_node(self) -> bool:
-        return any(file in self.documents for file in NODE_FILES)
+    def as_debris(self, more_nodes: Iterable[str] = (), more_arrays: Iterable[str] = ()) -> Document:
+        """What `debris` needs to find these objects, and those of further nodes, once their documents are gone."""
+        arrays = {*self.arrays, *more_arrays}
+        return {
+            "nodes": sorted({*map(_folder_of, self.documents), *more_nodes}),
+            "arrays": sorted(arrays),
+            "spared": [key for key in self.foreign if _may_be_chunk(key, arrays)],
+        }
+
+    def delete_root(self, durable: bool) -> None:
+        """After this there is no node at the place."""
+        self._delete([key for key in self.documents if key in NODE_FILES], durable)
 
     def delete(self, durable: bool) -> None:
-        """Documents go last and the outermost at the very end, so what an interruption leaves can be deleted again."""
-        note_deletion(self.place.name)  # for the reads that are under way
-        kept, on_disk = _folders_above(self.foreign), isinstance(self.place.store.uncached, LocalStore)
-        # A disk takes a folder's documents last by itself.
-        later = {key for key in self.documents if not on_disk or _folder_of(key) in kept}
-        delete = partial(self._delete_on_disk, kept) if on_disk else self._delete
-        with changing(self.place.name):
-            delete([*self.chunks, *(key for key in self.documents if key not in later)], durable)
-        nodes = {key for key in later if key.endswith(NODE_FILES)}
-        for keys in (later - nodes, nodes.difference(NODE_FILES), nodes.intersection(NODE_FILES)):
+        """Documents go first, so that no array is seen without some of its chunks. The place's own folder stays."""
+        delete = self._delete
+        if self.place.store.uncached.holds_files:
+            delete = partial(self._delete_on_disk, _folders_above(self.foreign) | {""})
+        # Icechunk deletes no chunk of an array that is gone.
+        parts = self.documents, self.chunks + self.hidden
+        for keys in parts if self.place.store.uncached.takes_hidden_keys else reversed(parts):
             delete(keys, durable)
-        note_deletion(self.place.name)  # for the handles that were opened meanwhile
 
     def _delete(self, keys: Collection[str], durable: bool) -> None:
         if keys:
@@ -63,22 +76,25 @@ class Contents:
 
     def _delete_on_disk(self, kept_folders: set[str], keys: Collection[str], durable: bool) -> None:
         """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""
-        stays = cache(lambda folder: folder in kept_folders and not os.path.islink(self._on_disk(folder)))
+        stays = cache(lambda folder: not folder or (folder in kept_folders and not self.is_link(folder)))
         tree_of = {folder: next(filterfalse(stays, _line_to(folder)), None) for folder in set(map(_folder_of, keys))}
+        self._delete([key for key in keys if tree_of[_folder_of(key)] is None], durable)
         trees = sorted({tree for tree in tree_of.values() if tree is not None})
         last_of_parent = {_folder_of(tree[:-1]): tree for tree in trees}  # one sync serves all its entries
         for tree in trees:
             is_last = last_of_parent[_folder_of(tree[:-1])] == tree
             self.place.store.delete_tree(self.place.prefix + tree, durable and is_last)
-        if None in tree_of.values():
-            self._delete([key for key in keys if tree_of[_folder_of(key)] is None], durable)
 
-    def _on_disk(self, folder: str) -> str:
-        return f"{self.place.store.uncached.name}/{self.place.prefix}{folder}".rstrip("/")
+    def is_link(self, folder: str) -> bool:
+        return os.path.islink(f"{self.place.name}/{folder}".rstrip("/"))
+
+    def foreign_files(self) -> list[str]:
+        """On a disk: those that lie in the place's folder itself, and not behind a link."""
+        is_behind_link = cache(lambda folder: any(map(self.is_link, _line_to(folder))))
+        return [key for key in self.foreign if not is_behind_link(_folder_of(key))]
 
 
 def _folder_of(key: str) -> str:
-    """Empty, or with a slash at its end."""
     return key[: key.rfind("/") + 1]
 
 
@@ -93,44 +109,102 @@ def _folders_above(keys: list[str]) -> set[str]:
     return {above for folder in set(map(_folder_of, keys)) for above in _line_to(folder)}
 
 
-def survey(place: Place) -> Contents:
+def _may_be_chunk(key: str, arrays: Collection[str]) -> bool:
+    return any(folder in arrays and ANY_CHUNK.fullmatch(key, len(folder)) for folder in _line_to(_folder_of(key)))
+
+
+def _listing(place: Place) -> tuple[list[str], list[str]]:
+    """The keys that are not hidden, and those that are and belong to members."""
     skipped = len(place.prefix)
     keys = [key[skipped:] for key in place.store.list_keys(place.prefix)]
+    hidden = set(filter(is_hidden, keys))
+    return [key for key in keys if key not in hidden], [key for key in hidden if not is_hidden(key.partition("/")[0])]
+
+
+def clear_debris(place: Place, note: Document, durable: bool) -> None:
+    """Deletes what `Contents.as_debris` has described. The note comes from the store, so it only sifts a listing."""
+    nodes, arrays, spared = (
+        {str(each) for each in part} if isinstance(part := note.get(name), list) else set()
+        for name in ("nodes", "arrays", "spared")
+    )
+    contents = Contents(place)
+    for key in _listing(place)[0]:
+        if _folder_of(key) in nodes and key.rpartition("/")[2] in ZARR_FILES:
+            contents.documents.append(key)
+        else:
+            (contents.chunks if key not in spared and _may_be_chunk(key, arrays) else contents.foreign).append(key)
+    contents.delete(durable)
+    if place.store.uncached.holds_files and not contents.foreign:
+        folders.prune(place.name, keep=is_hidden)
+
+
+def survey(place: Place) -> Contents:
+    keys, hidden = _listing(place)
     files: dict[str, set[str]] = {}
     for key in keys:
         if key.endswith(NODE_FILES) and (file := key.rpartition("/")[2]) in NODE_FILES:
             files.setdefault(_folder_of(key), set()).add(file)
     documents = {folder + file for folder in files for file in ZARR_FILES}
-    contents = Contents(place, [], [key for key in keys if key in documents], [])
+    contents = Contents(place, documents=[key for key in keys if key in documents], hidden=hidden)
     others = [key for key in keys if key not in documents]
     holders = list(_folders_above(others) & files.keys())
-    patterns = parallel_map(
-        lambda folder: [(pattern, len(folder)) for pattern in _chunk_patterns(place.child(folder[:-1]), files[folder])],
+    namings = parallel_map(
+        lambda folder: list(_chunk_namings(place.child(folder[:-1]), files[folder])),
         holders,
         place.store.concurrency or 1,
     )
-    by_node = dict(zip(holders, patterns, strict=True))
+    by_node = {folder: each for folder, each in zip(holders, namings, strict=True) if each}
+    contents.arrays.extend(by_node)
     for folder, inside in groupby(others, _folder_of):
         rest = list(inside)
-        for pattern, start in (each for above in _line_to(folder) for each in by_node.get(above, ())):
-            matches = [pattern.fullmatch(key, start) for key in rest]
-            contents.chunks.extend(compress(rest, matches))
-            rest = [key for key, match in zip(rest, matches, strict=True) if not match]
+        for above in _line_to(folder):
+            for naming in by_node.get(above, ()):
+                verdicts = [(key, naming.is_chunk(key[len(above) :])) for key in rest]
+                contents.chunks.extend(key for key, is_chunk in verdicts if is_chunk)
+                rest = [key for key, is_chunk in verdicts if not is_chunk]
         contents.foreign.extend(rest)
     return contents
 
 
-def _chunk_patterns(place: Place, files: set[str]) -> Iterator[re.Pattern[str]]:
+class _Naming:
+    """One way in which an array's chunks may be named. Without the array, any key of that form is a chunk."""
+
+    def __init__(self, pattern: re.Pattern[str], stored: StoredArray | None = None) -> None:
+        self._pattern, self._stored = pattern, stored
+        self._counts = stored.metadata.grid.counts(stored.metadata.shape) if stored else ()
+
+    def is_chunk(self, key: str) -> bool:
+        """A name such as "2024" outside the grid may be a user's file, or a chunk that a shrink has left."""
+        if not (match := self._pattern.fullmatch(key)):
+            return False
+        if self._stored is None or all(map(int.__gt__, self._counts, map(int, match.groups()))):
+            return True
+        return _decodes(self._stored, key)
+
+
+def _decodes(stored: StoredArray, key: str) -> bool:
+    shape = stored.metadata.grid.largest_shape
+    try:
+        (data,) = stored.store.read([stored.prefix + key], stored_limit(stored.layout, 0, shape))
+        if data is not None and not stored.layout.levels:
+            stored.layout.chain.decode(np.frombuffer(data, np.uint8), shape)
+    except (CorruptChunkError, MetadataError, ObjectTooLargeError, UnsupportedError):
+        return False
+    return True
+
+
+def _chunk_namings(place: Place, files: set[str]) -> Iterator[_Naming]:
     formats: dict[str, Format] = {V3_FILE: 3, V2_ARRAY_FILE: 2}
     for file in files & formats.keys():
         try:
             node = find_node(place, [formats[file]])
             if node is None or node.node_type == "group":
                 continue
-            metadata = parse_array(node, place.name)
+            stored = stored_array(place, node, Options())
         except (MetadataError, UnsupportedError):
-            yield ANY_CHUNK  # its document does not tell
+            yield _Naming(ANY_CHUNK)  # its document does not tell
             continue
-        yield metadata.key_encoding.pattern(len(metadata.shape))
-        if may_have_nested_keys(metadata):
-            yield KeyEncoding("v2", "/").pattern(len(metadata.shape))
+        encoding, rank = stored.metadata.key_encoding, len(stored.metadata.shape)
+        yield _Naming(encoding.pattern(rank), None if encoding.name == "default" else stored)
+        if may_have_nested_keys(stored.metadata):
+            yield _Naming(KeyEncoding("v2", "/").pattern(rank), stored)

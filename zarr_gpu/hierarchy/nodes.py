@@ -11,7 +11,7 @@ from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.stores.base import DeniedError, Store
-from zarr_gpu.stores.keys import DOCUMENT_NAMES
+from zarr_gpu.stores.keys import DOCUMENT_NAMES, is_hidden
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.stores.zip import ZipStore
 from zarr_gpu.threads import parallel_map
@@ -131,5 +131,5 @@ def _folders_in(group: Place, parents: list[str]) -> list[str]:
         f"{parent}/{name}" if parent else name
         for parent, names in zip(parents, listings, strict=True)
         for name in sorted(names)
-        if name not in DOCUMENT_NAMES and name not in (".", "..")
+        if name not in DOCUMENT_NAMES and name not in (".", "..") and not is_hidden(name)
     ]

@@ -1,13 +1,13 @@
 """Changes an array's shape, starting from the shape that is stored now and not from a handle's."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from zarr_gpu.engine.replacement import check_document
+from zarr_gpu.engine.replacement import check_document, check_in_place
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import discard_outside
-from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.stored_arrays import with_documents
@@ -15,7 +15,11 @@ from zarr_gpu.metadata import nczarr
 from zarr_gpu.metadata.fields import Document, as_shape, naming
 from zarr_gpu.metadata.grid_json import extend_grid, write_grid
 from zarr_gpu.metadata.parse import file_of
+from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.lease import Lease, leased
 from zarr_gpu.tables import Shape
+from zarr_gpu.threads import cleaning_up
 
 
 class _ShapeChangedError(Exception):
@@ -24,6 +28,65 @@ class _ShapeChangedError(Exception):
 
 class _NothingToWriteError(Exception):
     """The document was held only to keep others from changing it."""
+
+
+@contextmanager
+def reshaping(stored: StoredArray) -> Iterator[Lease]:
+    """Around a change of shape, which no other then comes between. First clears what a killed append has left."""
+    check_in_place(stored)  # or the lease would be left where there is no array
+    _check_resizable(stored)
+    with leased(stored.store, stored.prefix) as lease:
+        if lease.note:
+            with suppress(MetadataError):  # the note may be anything
+                planned = as_shape(lease.note.get("shape"), "shape")
+                if len(planned) == len(stored.metadata.shape):
+                    current = _stored_now(stored)
+                    _clear_margin(current, _reshaped(current, planned))
+            lease.note = None
+        yield lease
+
+
+def announce(lease: Lease, shape: Shape) -> None:
+    """Before values are written beyond the array's end. Other writers then keep what its edge chunks hold there."""
+    lease.note = {"shape": list(shape)}
+    lease.write(durable=False)
+
+
+def append(
+    stored: StoredArray, lease: Lease, block: Shape, axis: int, write: Callable[[StoredArray, Selection], None]
+) -> StoredArray:
+    """The values go beyond the array's end, where no reader looks, and only then does it grow."""
+    lease.check()
+    current = _stored_now(stored)
+    shape = _longer_shape(current, block, axis)
+    longer = replace(_reshaped(current, shape), has_document=False)  # the caller has its turn
+    region = (slice(None),) * axis + (slice(current.metadata.shape[axis], None),)
+    grows_first, has_grown = stored.store.hides_outside_shape, False  # Icechunk takes no chunk outside the shape
+
+    def choose(now: StoredArray) -> StoredArray:
+        nonlocal has_grown
+        if now.metadata.shape != current.metadata.shape:
+            raise ValueError(f"{stored.name} was resized by another library during this append")
+        lease.check()
+        has_grown = True
+        return _reshaped(now, shape)
+
+    try:
+        announce(lease, shape)
+        grown = _change_shape(stored, choose)[1] if grows_first else None
+        write(longer, numpy_index(region, shape))
+        grown = grown or _change_shape(stored, choose)[1]
+        lease.note = None
+        return grown
+    except BaseException:
+        with cleaning_up():  # or else the note stays for the next writer
+            lease.check()
+            if has_grown and (now := _stored_now(stored)).metadata.shape == shape:
+                resize(now, current.metadata.shape)
+            elif not grows_first:
+                _clear_margin(_stored_now(stored), longer)
+            lease.note = None
+        raise
 
 
 def resize(stored: StoredArray, shape: Shape) -> StoredArray:
@@ -59,22 +122,26 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
 
 def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
     """Grows the array by a block, which no other appender gets: the last `block[axis]` places of the result."""
-
-    def choose(current: StoredArray) -> StoredArray:
-        now = current.metadata.shape
-        if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
-            raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
-        return _reshaped(current, (*now[:axis], now[axis] + block[axis], *now[axis + 1 :]))
-
-    return _change_shape(stored, choose)[1]
+    return _change_shape(stored, lambda current: _reshaped(current, _longer_shape(current, block, axis)))[1]
 
 
-def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], StoredArray]) -> tuple[StoredArray, StoredArray]:
+def _longer_shape(stored: StoredArray, block: Shape, axis: int) -> Shape:
+    now = stored.metadata.shape
+    if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
+        raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
+    return (*now[:axis], now[axis] + block[axis], *now[axis + 1 :])
+
+
+def _check_resizable(stored: StoredArray) -> None:
     place = Place(stored.store, stored.path)
     if nczarr.dimension_names(stored.metadata) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: netCDF shares its dimensions with other arrays")
     if place.read(file_of(2 if stored.metadata.format == 3 else 3, "array")) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: it has both v2 and v3 metadata for the same chunks")
+
+
+def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], StoredArray]) -> tuple[StoredArray, StoredArray]:
+    place = Place(stored.store, stored.path)
     before = after = stored
 
     def change(document: Document | None) -> Document:
@@ -107,6 +174,10 @@ def _clear_margin(current: StoredArray, other: StoredArray) -> None:
 
     if (extent := tuple(map(max, shape, other.metadata.shape))) != shape:
         discard_outside(other if extent == other.metadata.shape else _reshaped(current, extent), shape, check_unchanged)
+
+
+def _stored_now(stored: StoredArray) -> StoredArray:
+    return _current(stored, Place(stored.store, stored.path).read(file_of(stored.metadata.format, "array")))
 
 
 def _current(stored: StoredArray, document: Document | None) -> StoredArray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.copier import CopyJob
-from zarr_gpu.engine.blocks.sources import Source, block_source
+from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.group import Group
@@ -15,15 +15,16 @@ from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.new.codecs import as_specs
 from zarr_gpu.hierarchy.new.sources import empty_like
-from zarr_gpu.hierarchy.overlap import is_same_node, places_read
+from zarr_gpu.hierarchy.overlap import is_same_node, place_of
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.unfinished import check_finished, without_marks
 from zarr_gpu.imaging.conventions import ome_in_v2, ome_in_v3, xarray_in_v2, xarray_in_v3, xarray_scalars
-from zarr_gpu.imaging.journal import without_journal
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import opened
 from zarr_gpu.imaging.targets import (
-    Destination,
+    NewTarget,
+    OpenTarget,
     as_target,
     check_apart,
     creation_options,
@@ -85,8 +86,8 @@ def run_copy(
     place = place_for(target, path, storage_options)
     zarr_format = format_for(place, layout.pop("zarr_format", None))
     writing = replace(options, durable=options.durable or bool(run.resume))
-    destination = Destination(place, zarr_format, None, overwrite, writing.durable)
-    (_copy_group if isinstance(source, Group) else _copy_array)(source, destination, writing, layout, run)
+    new = NewTarget(place, {}, overwrite, writing.durable)
+    (_copy_group if isinstance(source, Group) else _copy_array)(source, new, zarr_format, writing, layout, run)
     return reopened(place, options)
 
 
@@ -94,42 +95,46 @@ def _copy_into(source: Any, stored: StoredArray, run: Run) -> None:
     place = Place(stored.store, stored.path)
     if isinstance(source, Group):
         raise TypeError(f"a group cannot be copied into the array {place.name}")
-    if any(is_same_node(origin, place) for origin in places_read(source)):
+    if (origin := place_of(source)) and is_same_node(origin, place):
         raise ValueError(f"the target {place.name} is its own source")
     values = block_source(source)
     job = _job(values, stored, False, run, device_for([source], None, stored.options.device))
-    run.start([job], Destination(place, stored.metadata.format), [values])
+    moves_items = isinstance(values, StoredSource) and not values.is_whole
+    run.start([job], OpenTarget(stored, "a view that moves items" if moves_items else None), [source])
 
 
-def _copy_array(source: Any, destination: Destination, options: Options, layout: dict[str, Any], run: Run) -> None:
-    check_apart(places_read(source), destination.place, destination.overwrite)
-    node, stored = _planned(source, destination.place, destination.zarr_format, options, layout)
-    values = block_source(source)
-    run.start([_job(values, stored, True, run, options.device)], replace(destination, root=node), [values])
+def _copy_array(
+    source: Any, new: NewTarget, zarr_format: Format, options: Options, layout: dict[str, Any], run: Run
+) -> None:
+    check_apart([place_of(source)], new.place)
+    node, stored = _planned(source, new.place, zarr_format, options, layout)
+    run.start([_job(block_source(source), stored, True, run, options.device)], replace(new, nodes={"": node}), [source])
 
 
-def _copy_group(source: Group, destination: Destination, options: Options, layout: dict[str, Any], run: Run) -> None:
+def _copy_group(
+    source: Group, new: NewTarget, zarr_format: Format, options: Options, layout: dict[str, Any], run: Run
+) -> None:
     if given := [name for name in _FOR_ONE_ARRAY if name in layout]:
         raise TypeError(f"{given[0]} is for the copy of one array, and {source._place.name} is a group")
-    place, zarr_format = destination.place, destination.zarr_format
-    check_apart([source._place], place, destination.overwrite)
+    check_apart([source._place], place := new.place)
     members = sorted(source.members(max_depth=None), key=lambda member: member[0])
-    check_apart([member._place for _, member in members if _is_link(member._place)], place, False)
+    check_apart([member._place for _, member in members if _is_link(member._place)], place)
+    check_finished([source, *(member for _, member in members if isinstance(member, Group))])
     _check_ranks(layout, {member.ndim for _, member in members if isinstance(member, Array)}, source)
     arrays = {path: member for path, member in members if isinstance(member, Array)}
     groups = {
-        path: without_journal(node.metadata.attributes) for path, node in [("", source), *members] if path not in arrays
+        path: without_marks(node.metadata.attributes) for path, node in [("", source), *members] if path not in arrays
     }
     convert = _OME_CONVERSIONS.get((source.zarr_format, zarr_format))
     groups, special = convert(groups, arrays) if convert else (groups, {})
     special |= xarray_scalars(arrays) if (source.zarr_format, zarr_format) == (3, 2) else {}
     nodes = {path: group_node(zarr_format, attributes) for path, attributes in groups.items()}
-    root, sources, jobs = nodes.pop(""), [block_source(array) for array in arrays.values()], []
-    for (path, array), values in zip(arrays.items(), sources, strict=True):
+    jobs = []
+    for path, array in arrays.items():
         keywords = special.get(path, {}) | _for_rank(layout, array)
         nodes[path], stored = _planned(array, place.child(path), zarr_format, options, keywords)
-        jobs.append(_job(values, stored, True, run, options.device))
-    run.start(jobs, replace(destination, root=root, members=nodes, consolidated=source._catalog is not None), sources)
+        jobs.append(_job(block_source(array), stored, True, run, options.device))
+    run.start(jobs, replace(new, nodes=nodes, is_consolidated=source._catalog is not None), list(arrays.values()))
 
 
 def _is_link(place: Place) -> bool:
@@ -158,7 +163,7 @@ def _planned(
 ) -> tuple[NodeMetadata, StoredArray]:
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
-        attributes = without_journal(source.metadata.attributes)
+        attributes = without_marks(source.metadata.attributes)
         if (source.metadata.zarr_format, zarr_format) == (2, 3):
             _check_has_v3_type(source, place)
             attributes = xarray_in_v3(attributes, source, keywords)

@@ -1,83 +1,91 @@
-"""How far an unfinished job has come, kept among the attributes of its target.
+"""How far an unfinished job has come, kept in the marks on its target.
 
-There it changes atomically, is nothing new to other tools, and goes when the target is replaced. One attribute
-claims the target for a job. One more for each rank says that all its blocks below a number are in stable storage.
+One mark claims the target for a job. One more for each rank says that all its blocks below a number are in stable
+storage. A process adds its own only after it has computed a block of the others again, with the same result.
 """
 
 import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
-from zarr_gpu.hierarchy.attributes import change_attributes
-from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
+from zarr_gpu.hierarchy.attributes import edit_attributes
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, marks_in, stored_marks, without_marks
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format
 
-_PREFIX = "zarr_gpu_unfinished/"
 # Between a rank's records, which rewrite one document: this long, and longer with many ranks.
 _RECORD_SECONDS, _SECONDS_PER_RANK = 2.0, 0.2
+# Version 0.2 named a job by a shorter digest of other things, so only its results can tell which job it is.
+_EARLIER_CLAIM = re.compile(re.escape(MARK_PREFIX) + "[0-9a-f]{24}")
+
+#: By rank and world size.
+Progress: TypeAlias = dict[tuple[int, int], int]
+#: Raises if the blocks that are done are not this job's. True if a block with varied values has shown that they are,
+#: False if a plainer one agrees, and None if no block is done.
+Check: TypeAlias = Callable[[Progress], bool | None]
 
 
-def without_journal(attributes: Mapping[str, Any]) -> Document:
-    return {name: value for name, value in attributes.items() if not name.startswith(_PREFIX)}
+def is_done(progress: Progress) -> Callable[[int], bool]:
+    """For a block's number. The ranks of an earlier run with another world size count too."""
+    sizes = {size for _, size in progress}
+    return lambda number: any(number < progress.get((number % size, size), 0) for size in sizes)
 
 
-def _stored_entries(place: Place) -> Document:
-    node = find_node(place, ZARR_FORMATS)
-    return {name: value for name, value in (node.attributes if node else {}).items() if name.startswith(_PREFIX)}
+def earlier_claim(place: Place) -> str | None:
+    return next(filter(_EARLIER_CLAIM.fullmatch, stored_marks(place)), None)
 
 
-def forget_jobs(place: Place, zarr_format: Format) -> None:
-    """Before a job writes over blocks that an unfinished one counts as done."""
-    if entries := _stored_entries(place):
-        change_attributes(place, zarr_format, {}, entries, durable=True)
-
-
-def abandon_jobs(place: Place) -> None:
-    """No job goes on from its records, but the target still counts as unfinished."""
-    node = find_node(place, ZARR_FORMATS)
-    if node and _stored_entries(place):
-        Journal(place, node.zarr_format, "abandoned", 0, 1).begin(continues=False)
+class _UncheckedError(Exception):
+    """Another rank has recorded blocks since this one looked."""
 
 
 class Journal:
-    def __init__(self, place: Place, zarr_format: Format, job: str, rank: int, world_size: int) -> None:
+    def __init__(
+        self, place: Place, zarr_format: Format, claim: str, rank: int, world_size: int, check: Check | None
+    ) -> None:
+        """Without `check`, the claim alone says whose the blocks are."""
         self._place, self._format, self._rank, self._world_size = place, zarr_format, rank, world_size
-        self.claim = _PREFIX + job
-        self._done: dict[tuple[int, int], int] = {}  # by rank and world size
-        self._world_sizes: set[int] = set()
+        self.claim, self._check = claim, check
+        self._key = f"{claim}/{rank}/{world_size}"
+        self.done: Progress = {}
+        self._seen: Progress = {}
+        self._agreement: bool | None = None
         self._reached = self._recorded = 0
         self._recorded_at = time.monotonic()
 
-    def has_claim(self) -> bool:
-        return self.claim in _stored_entries(self._place)
-
-    def progress(self) -> dict[tuple[int, int], int]:
-        return self._parse(_stored_entries(self._place))
-
-    def _parse(self, attributes: Document) -> dict[tuple[int, int], int]:
+    def _parse(self, attributes: Document) -> Progress:
         pattern = re.compile(re.escape(self.claim) + r"/([0-9]{1,9})/([1-9][0-9]{0,8})")
         found = ((pattern.fullmatch(name), value) for name, value in attributes.items())
         return {(int(match[1]), int(match[2])): value for match, value in found if match and type(value) is int}
 
-    def begin(self, continues: bool) -> None:
-        """Claims the target, and drops the records of other jobs. Unless it `continues`, this rank starts anew."""
-        entries = _stored_entries(self._place)
-        stale = [name for name in entries if not name.startswith(self.claim) or (name == self._key and not continues)]
-        if stale or self.claim not in entries:
-            entries = self._change({self.claim: True}, stale)
-        self._done = self._parse(entries) if continues else {}
-        self._world_sizes = {size for _, size in self._done}
-        self._reached = self._recorded = self._done.get((self._rank, self._world_size), 0)
+    def _of_others(self, attributes: Document) -> Progress:
+        return self._parse({name: value for name, value in attributes.items() if name != self._key})
 
-    def forget_progress(self) -> None:
-        self._change({}, [name for name in _stored_entries(self._place) if name != self.claim])
+    def _compare(self, progress: Progress) -> None:
+        if self._check and progress != self._seen and (agreement := self._check(progress)) is not None:
+            self._agreement = agreement
+        self._seen = progress
 
-    def is_done(self, number: int) -> bool:
-        """Also by the ranks of an earlier run with another world size."""
-        return any(number < self._done.get((number % size, size), 0) for size in self._world_sizes)
+    def join(self, continues: bool) -> None:
+        """On a target that has the claim. Unless it `continues`, this rank starts anew."""
+        marks = stored_marks(self._place)
+        self._compare(self._parse(marks) if continues else self._of_others(marks))
+        if continues:
+            self.done = self._parse(marks)
+            self._reached = self._recorded = self.done.get((self._rank, self._world_size), 0)
+        elif self._key in marks:
+            self._drop_record()
+
+    def begin(self, keeps_records: bool) -> None:
+        """Claims the target, and drops the marks of other jobs, whose blocks are about to be written over."""
+
+        def claimed(old: Document) -> Document:
+            kept = {name: value for name, value in old.items() if keeps_records and name.startswith(self.claim)}
+            return without_marks(old) | kept | {self.claim: True}
+
+        self._edit(claimed)
 
     def reach(self, number: int) -> None:
         """This rank's blocks through `number` are in stable storage."""
@@ -85,21 +93,47 @@ class Journal:
         if time.monotonic() - self._recorded_at >= max(_RECORD_SECONDS, _SECONDS_PER_RANK * self._world_size):
             self.record()
 
-    def record(self) -> None:
-        if self._reached > self._recorded and self.has_claim():
-            self._change({self._key: self._reached}, [])
+    def record(self, may_compute: bool = True) -> Document:
+        """Returns the marks, if there was anything to record."""
+
+        def recorded(old: Document) -> Document:
+            if self._check and self._agreement is None and self._of_others(old).items() - self._seen.items():
+                raise _UncheckedError
+            return old | {self._key: self._reached} if self.claim in old else old
+
+        while self._reached > self._recorded:
+            try:
+                marks = marks_in(self._edit(recorded))
+            except _UncheckedError:
+                if not may_compute:
+                    break
+                self._compare_with_others()
+                continue
             self._recorded, self._recorded_at = self._reached, time.monotonic()
+            return marks
+        return {}
 
-    def finish_rank(self, count: int) -> bool:
+    def _compare_with_others(self) -> None:
+        try:
+            self._compare(self._of_others(stored_marks(self._place)))
+        except ValueError:
+            self._drop_record()
+            raise
+
+    def _drop_record(self) -> None:
+        self._reached = self._recorded = 0
+        self._edit(lambda old: {name: value for name, value in old.items() if name != self._key})
+
+    def finish(self, count: int) -> bool:
         """Whether all ranks have now done their part of the `count` blocks."""
-        if self._world_size == 1 or not self.has_claim():
-            return self._world_size == 1
-        done = self._parse(self._change({self._key: count}, []))
-        return all(done.get((rank, self._world_size)) == count for rank in range(self._world_size))
+        if self._world_size > 1 and not self._agreement:
+            self._compare_with_others()
+        self._reached, self._recorded = count, -1
+        marks = self.record() if self._world_size > 1 else stored_marks(self._place)
+        if marks and self.claim not in marks:
+            raise ValueError(f"{self._place.name} was taken over by another job while this one was writing to it")
+        done, size = self._parse(marks), self._world_size
+        return bool(marks) and (size == 1 or all(done.get((rank, size)) == count for rank in range(size)))
 
-    @property
-    def _key(self) -> str:
-        return f"{self.claim}/{self._rank}/{self._world_size}"
-
-    def _change(self, assigned: Document, removed: list[str]) -> Document:
-        return change_attributes(self._place, self._format, assigned, removed, durable=True)
+    def _edit(self, edit: Callable[[Document], Document]) -> Document:
+        return edit_attributes(self._place, self._format, edit, durable=True)

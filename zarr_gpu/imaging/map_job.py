@@ -62,9 +62,9 @@ class Call:
 
 class MapJob(BlockJob):
     def __init__(self, call: Call, sources: Sequence[Source], target: StoredArray, device: str, room: int) -> None:
-        self._call, self._sources, self._target = call, sources, target
+        self._call, self._sources, self.targets = call, sources, [target]
         self.device, self.framework = device, call.framework
-        self.identity = target, call.channels, call.halo, call.block_shape, call.pad
+        self.identity = call.channels, call.halo, call.block_shape, call.pad
         channels, metadata = call.channels, target.metadata
         self._shape = channels.without(metadata.shape)
         self.item_bytes = channels.count(metadata.shape) * metadata.dtype.itemsize
@@ -75,6 +75,13 @@ class MapJob(BlockJob):
         limits = usual_block_bytes(room) // item_bytes, room // 3 // item_bytes
         grid, chunks = ChunkGrid(channels.without(metadata.grid.axes)), channels.without(sources[0].chunks)
         self.tiling = choose_tiling(self._shape, grid, chunks, self._reach, *limits)
+
+    @property
+    def _target(self) -> StoredArray:
+        return self.targets[0]
+
+    def written_box(self, box: Box) -> Box:
+        return self._call.channels.whole(box, self._target.metadata.shape)
 
     def held_bytes(self, depth: int) -> int:
         lengths = self.tiling.largest_shape
@@ -96,7 +103,7 @@ class MapJob(BlockJob):
         """Results are copied out at once, so the function may reuse the array that it returns."""
         channels, metadata = self._call.channels, self._target.metadata
         threads = None if gpu is not None else self._call.threads or core_count()
-        tiles, whole = self._tiles(box, threads), channels.whole(box, metadata.shape)
+        tiles, whole = self._tiles(box, threads), self.written_box(box)
         outer, block = around(tiles), new_block(shape_of(whole), metadata.dtype, gpu)
 
         def apply(tile: Tile) -> None:

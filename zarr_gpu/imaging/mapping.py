@@ -9,21 +9,21 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.blocks.sources import StoredSource, block_source
+from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
 from zarr_gpu.engine.results import check_destination
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.hierarchy.handle import OPTION_KEYWORDS
 from zarr_gpu.hierarchy.new.array import KEYWORDS, plan_array
 from zarr_gpu.hierarchy.new.grids import as_lengths
 from zarr_gpu.hierarchy.new.sources import dtype_of
-from zarr_gpu.hierarchy.overlap import is_same_node, overwrites, place_of, places_read
-from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.imaging.map_job import Call, Channels, MapJob
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import one_array
 from zarr_gpu.imaging.targets import (
-    Destination,
+    NewTarget,
+    OpenTarget,
     as_target,
     check_apart,
     creation_options,
@@ -73,7 +73,7 @@ def map_blocks(
     - `threads` call the function at once on the CPU. By default that is one per core, but one in all with
       `block_shape`, `framework` or `client`.
     - `resume` keeps track of what is done, so that the same call continues after an interruption. A string names
-      the job; True recognises it by the function's code and all that the code refers to.
+      the job; True recognises it by its arguments and sources, and by computing a finished block again.
     - `progress` is True for a bar, or a function of the bytes done and of all bytes.
     - `client` runs the blocks on a dask.distributed cluster. `rank` of `world_size` does only its share of them.
     - `memory_bytes` bounds the blocks in flight; by default it is the GPU's budget, or 2 GiB.
@@ -96,9 +96,7 @@ def map_blocks(
     else:
         options = creation_options(layout, *arrays)
         place, device = place_for(target, path, storage_options), options.device
-        check_apart(places_read(arrays), place, overwrite)
-        if overwrite and any(overwrites(place, used) for used in places_read(function)):
-            raise ValueError(f"the function refers to an array in {place.name}, which overwrite would delete")
+        check_apart(map(place_of, arrays), place)
         writing = replace(options, durable=options.durable or bool(resume))
         node, stored = plan_array(place, writing, **_like(arrays[0], layout))
     sources = [block_source(array) for array in arrays]
@@ -106,13 +104,11 @@ def map_blocks(
     halo, block_shape = _extents(halo, block_shape, channels)
     threads = _threads(threads, is_model=block_shape is not None or framework is not None or client is not None)
     call = Call(function, channels, halo, block_shape, _checked_pad(pad), pass_region, framework, threads, may_cast)
-    place = Place(stored.store, stored.path)
-    if node is None:
-        _check_in_place(arrays, place, call, run)
     job = MapJob(call, sources, stored, device, run.room_bytes(device))
-    run.start(
-        [job], Destination(place, stored.metadata.format, node, overwrite, stored.options.durable), sources, function
-    )
+    if node is None:
+        run.start([job], OpenTarget(stored, _hazard(sources, call, run)), arrays)
+    else:
+        run.start([job], NewTarget(place, {"": node}, overwrite, stored.options.durable), arrays)
     return target if isinstance(target, Array) else reopened(place, options)
 
 
@@ -175,18 +171,13 @@ def _checked_pad(pad: Any) -> Any:
     return pad
 
 
-def _check_in_place(arrays: list[Any], target: Place, call: Call, run: Run) -> None:
+def _hazard(sources: list[Source], call: Call, run: Run) -> str | None:
     """In place, each item must be read only by the block that writes it, and that block must run only once."""
-    for array in arrays:
-        source = block_source(array)
-        reasons = {
-            "a halo": any(call.halo),
-            "block_shape": call.block_shape is not None,
-            "a view that moves items": isinstance(source, StoredSource) and not source.is_whole,
-            "a source that is computed from it": place_of(array) is None,
-            "resume, which may do a block twice": run.resume,
-            "a client, which may do a block twice": run.client is not None,
-        }
-        reason = next((reason for reason, applies in reasons.items() if applies), None)
-        if reason and any(is_same_node(origin, target) for origin in places_read(array)):
-            raise ValueError(f"{target.name} is both source and target, which cannot be with {reason}")
+    reasons = {
+        "a halo": any(call.halo),
+        "block_shape": call.block_shape is not None,
+        "a view that moves items": any(isinstance(source, StoredSource) and not source.is_whole for source in sources),
+        "resume, which may do a block twice": run.resume,
+        "a client, which may do a block twice": run.client is not None,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

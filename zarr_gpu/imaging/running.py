@@ -1,20 +1,42 @@
 """Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.blocks.pipeline import Block, BlockJob, blocks_of, room_bytes, stream_blocks
-from zarr_gpu.engine.blocks.sources import Source, StoredSource
+from zarr_gpu.engine.blocks.sources import block_source
 from zarr_gpu.engine.blocks.tiling import shape_of
+from zarr_gpu.errors import MetadataError, NodeExistsError
+from zarr_gpu.hierarchy import staging
+from zarr_gpu.hierarchy.attributes import change_attributes
+from zarr_gpu.hierarchy.building import Build, create_node, delete_node
+from zarr_gpu.hierarchy.consolidation import consolidate
+from zarr_gpu.hierarchy.deletion import survey
+from zarr_gpu.hierarchy.nodes import find_nodes
+from zarr_gpu.hierarchy.overlap import are_apart, is_opaque, is_same_node, place_of
+from zarr_gpu.hierarchy.unfinished import (
+    MARK_PREFIX,
+    WHOLE_MARK,
+    check_finished,
+    remove_marks,
+    set_mark,
+    stored_marks,
+    with_attributes,
+)
+from zarr_gpu.hierarchy.updating import Update
 from zarr_gpu.imaging.cluster import stream_on_cluster
-from zarr_gpu.imaging.fingerprint import fingerprint
-from zarr_gpu.imaging.journal import Journal, abandon_jobs
+from zarr_gpu.imaging.identity import OtherResultsError, compare_blocks, digest, stored_state
+from zarr_gpu.imaging.journal import Journal, Progress, earlier_claim, is_done
 from zarr_gpu.imaging.progress import Report, reporting
-from zarr_gpu.imaging.targets import Destination
+from zarr_gpu.imaging.targets import NewTarget, OpenTarget
+from zarr_gpu.metadata.model import NodeMetadata
+from zarr_gpu.stores.lease import leased
+from zarr_gpu.threads import cleaning_up, letting_go
 
 
 @dataclass(frozen=True)
@@ -49,77 +71,281 @@ class Run:
         is_shared = self.resume or self.world_size > 1 or self.client is not None
         return room_bytes(self.memory_bytes, None if is_shared else resolve(device))
 
-    def start(
-        self, jobs: Sequence[BlockJob], destination: Destination, sources: Sequence[Source], recipe: Any = None
-    ) -> None:
-        """`recipe` is whatever else decides the values."""
-        self._check(jobs, destination)
-        journal = self._journal(jobs, destination, sources, recipe)
-        if self.restarts:
-            abandon_jobs(destination.place)
-        is_own, written = destination.prepare(journal, shared=self.world_size > 1), _Tally(jobs)
-        if journal is not None:
-            journal.begin(continues=bool(self.resume))
-        try:
-            self._stream(jobs, journal if self.resume else None, written)
-        except BaseException as error:
-            with suppress(Exception):  # the first error says more
-                if is_own and not written.blocks and isinstance(error, Exception):
-                    destination.withdraw()
-                elif journal is not None:
-                    journal.record()
-            raise
-        if journal is None or journal.finish_rank(sum(job.tiling.count for job in jobs)):
-            destination.complete(journaled=journal is not None)
+    def start(self, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget, sources: Sequence[Any]) -> None:
+        """`sources` are the arrays that the jobs read, as the user gave them."""
+        may_be_read = isinstance(target, OpenTarget) and _may_be_read(target, sources)
+        self._check(jobs, target)
+        check_finished(sources)
+        if self.resume or self.world_size > 1:
+            return _RecordedRun(self, jobs, target, sources).run()
+        if isinstance(target, NewTarget):
+            stage: Build | Update = Build(
+                target.place, target.nodes, target.overwrite, target.durable, target.is_consolidated
+            )
+        elif may_be_read:
+            stage = Update(target.stored)
+        else:
+            return self._run_in_sight(jobs, target, sources)
+        return stage.run(lambda: self.write([job.writing_to(stage.target) for job in jobs], _Tally(jobs)))
 
-    def _check(self, jobs: Sequence[BlockJob], destination: Destination) -> None:
-        name = destination.place.name
-        if destination.overwrite and self.world_size > 1:
+    def _check(self, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget) -> None:
+        name = target.place.name
+        if isinstance(target, NewTarget) and target.overwrite and self.world_size > 1:
             raise ValueError(f"with overwrite, each rank would delete the others' work; delete {name} beforehand")
         if self.client is not None and name.startswith("memory:"):
             raise ValueError(f"{name} is in this process's memory, where a cluster's workers cannot write")
         if self.client is None and jobs:
             resolve(jobs[0].device)  # a GPU that is not there is refused before the target changes
 
-    def _journal(
-        self, jobs: Sequence[BlockJob], destination: Destination, sources: Sequence[Source], recipe: Any
-    ) -> Journal | None:
-        """Ranks that create their target need one too, to tell each other's work from an older array."""
-        if not (self.resume or (self.world_size > 1 and destination.root is not None)):
-            return None
-        by_content = self.resume is True
-        identity = (
-            (self.label, self.resume, recipe if by_content else None),
-            [each if by_content or isinstance(each, StoredSource) else (each.shape, each.dtype) for each in sources],
-            [(job.tiling.shape, job.tiling.steps, job.identity) for job in jobs],
-            (destination.place.name, list(destination.members)),
-        )
-        return Journal(destination.place, destination.zarr_format, fingerprint(identity), self.rank, self.world_size)
+    @letting_go()
+    def _run_in_sight(self, jobs: Sequence[BlockJob], target: OpenTarget, sources: Sequence[Any]) -> None:
+        place, zarr_format, durable = target.place, target.stored.metadata.format, target.stored.options.durable
+        was_whole, tally = not stored_marks(place), _Tally(jobs)
+        try:
+            set_mark(place, zarr_format, WHOLE_MARK, durable)
+            _check_is_not_read(target, sources)
+            self.write(jobs, tally)
+        except BaseException:
+            if was_whole and not tally.may_have_written:
+                with cleaning_up():
+                    remove_marks(place, zarr_format, [WHOLE_MARK], durable)
+            raise
+        remove_marks(place, zarr_format, [WHOLE_MARK], durable)
 
-    def _stream(self, jobs: Sequence[BlockJob], journal: Journal | None, written: "_Tally") -> None:
+    def write(self, jobs: Sequence[BlockJob], tally: "_Tally", journal: Journal | None = None) -> None:
+        """This rank's blocks, but for those that the journal has."""
+
         def share() -> Iterator[Block]:
             return (block for block in blocks_of(jobs) if block.number % self.world_size == self.rank)
 
         def left() -> Iterator[Block]:
-            return (block for block in share() if not (journal and journal.is_done(block.number)))
+            return (block for block in share() if not was_done(block.number))
 
         def on_written(block: Block) -> None:
             if journal:
                 journal.reach(block.number)
-            written.add(block)
+            tally.add(block)
 
+        was_done = is_done(journal.done if journal else {})
         with reporting(self.progress, self.label) as report:
             if report is not None:
-                written.report_to(report, share(), left())
-            if self.client is None:
-                stream_blocks(jobs, left(), self.memory_bytes, on_written)
-            else:
-                stream_on_cluster(self.client, jobs, left(), sum(1 for _ in left()), self.memory_bytes, on_written)
+                tally.report_to(report, share(), left())
+            self.stream(jobs, left, on_written, tally.begin_write)
+
+    def stream(
+        self,
+        jobs: Sequence[BlockJob],
+        blocks: Callable[[], Iterable[Block]],
+        on_written: Callable[[Block], None] = lambda _: None,
+        before_write: Callable[[], None] = lambda: None,
+    ) -> None:
+        if self.client is None:
+            stream_blocks(jobs, blocks(), self.memory_bytes, on_written, before_write)
+        else:
+            before_write()
+            stream_on_cluster(
+                self.client, jobs, iter(blocks()), sum(1 for _ in blocks()), self.memory_bytes, on_written
+            )
+
+
+def _may_be_read(target: OpenTarget, sources: Sequence[Any]) -> bool:
+    """Then the results are staged. Raises if a source is known to be the target, and that is a hazard."""
+    is_read = any(is_same_node(place, target.place) for place in filter(None, map(place_of, sources)))
+    if is_read and target.hazard:
+        raise _own_source(target)
+    return is_read or any(map(is_opaque, sources))
+
+
+def _check_is_not_read(target: OpenTarget, sources: Sequence[Any]) -> None:
+    """A source that has become unfinished along with the target is the target under another name."""
+    others = (place for place in filter(None, map(place_of, sources)) if not are_apart(place, target.place))
+    if target.hazard and any(map(stored_marks, others)):
+        raise _own_source(target)
+
+
+def _own_source(target: OpenTarget) -> ValueError:
+    return ValueError(f"{target.place.name} is both source and target, which cannot be with {target.hazard}")
+
+
+class _RecordedRun:
+    """A job that keeps a journal, since it may be resumed or has ranks.
+
+    It writes in sight, under its mark, unless it replaces a node or may read its own target. Then it is staged.
+    """
+
+    def __init__(
+        self, run: Run, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget, sources: Sequence[Any]
+    ) -> None:
+        self._run, self._jobs, self._target, self._sources, self._place = run, jobs, target, sources, target.place
+        self._nodes = dict(target.nodes) if isinstance(target, NewTarget) else {}
+        self._format = self._nodes[""].zarr_format if self._nodes else jobs[0].targets[0].metadata.format
+        self._is_named = isinstance(run.resume, str)
+        self._name = digest(
+            (
+                (run.label, run.resume if self._is_named else None, self._place.name, list(self._nodes)),
+                [(block_source(each), (place := place_of(each)) and stored_state(place)) for each in sources],
+                [(job.tiling.shape, job.tiling.steps, job.targets, job.identity) for job in jobs],
+            )
+        )
+        self._claim = MARK_PREFIX + self._name
+        self._is_own = False  # this call has begun the job, and no other rank takes part
+
+    @letting_go()
+    def run(self) -> None:
+        stage, journal = self._continue_or_begin()
+        jobs, tally = self._moved(stage), _Tally(self._jobs)
+        try:
+            if stage is None and isinstance(self._target, OpenTarget):
+                _check_is_not_read(self._target, self._sources)
+            self._run.write(jobs, tally, journal if self._run.resume else None)
+        except BaseException as error:
+            with cleaning_up():
+                if self._is_own and not tally.may_have_written and isinstance(error, Exception):
+                    self._withdraw(stage)
+                else:
+                    journal.record(may_compute=False)
+            raise
+        if journal.finish(sum(job.tiling.count for job in jobs)):
+            self._complete(stage)
+
+    def _moved(self, stage: Build | Update | None) -> Sequence[BlockJob]:
+        return [job.writing_to(stage.target) for job in self._jobs] if stage else self._jobs
+
+    def _journal(self, stage: Build | Update | None, claim: str | None = None) -> Journal:
+        run, claim = self._run, claim or self._claim
+        check = None if self._is_named and claim == self._claim else partial(self._compare, self._moved(stage))
+        return Journal(stage.site if stage else self._place, self._format, claim, run.rank, run.world_size, check)
+
+    def _compare(self, jobs: Sequence[BlockJob], progress: Progress) -> bool | None:
+        was_done = is_done(progress)
+        done = [block for block in blocks_of(jobs) if was_done(block.number)] if progress else []
+        return compare_blocks(jobs, done, lambda checks, blocks: self._run.stream(checks, lambda: blocks))
+
+    def _marked_nodes(self) -> dict[str, NodeMetadata]:
+        root = self._nodes[""]
+        return self._nodes | {"": with_attributes(root, root.attributes | {self._claim: True})}
+
+    def _stage(self) -> Build | Update | None:
+        """Where the job goes unless it writes in sight. Nothing is made yet."""
+        target = self._target
+        if isinstance(target, OpenTarget):
+            is_read = _may_be_read(target, self._sources)
+            return Update(target.stored, None, self._name, {self._claim: True}) if is_read else None
+        build = Build(self._place, self._marked_nodes(), True, True, job=self._name)
+        build.choose_stage()
+        return build
+
+    def _continue_or_begin(self) -> tuple[Build | Update | None, Journal]:
+        stage, cause = self._stage(), "its arguments or its sources differ, or it is finished"
+        try:
+            if not self._run.restarts and (found := self._continue(stage)):
+                return found
+        except OtherResultsError as error:
+            if self._run.world_size > 1:
+                raise
+            cause = str(error)
+        try:
+            return self._begin(stage)
+        except NodeExistsError as error:
+            if self._run.world_size > 1 and (found := self._continue(stage)):  # another rank was first
+                return found
+            raise NodeExistsError(f"{error}; it is no unfinished run of this job: {cause}") from None
+
+    def _continue(self, stage: Build | Update | None) -> tuple[Build | Update | None, Journal] | None:
+        try:
+            marks = stored_marks(self._place)
+        except MetadataError:  # a damaged node is no run of any job
+            marks = {}
+        if self._claim in marks:
+            stage, claim = None, self._claim
+        elif stage and self._claim in stored_marks(stage.site):
+            claim = self._claim
+        elif marks and (earlier := earlier_claim(self._place)) and self._is_as_planned():
+            stage, claim = None, earlier
+        else:
+            return None
+        journal = self._journal(stage, claim)
+        if stage is None and self._create_missing_members():
+            journal.begin(keeps_records=False)
+        try:
+            journal.join(continues=bool(self._run.resume))
+        except OtherResultsError:
+            if not (self._is_named and self._run.world_size == 1):
+                raise
+            journal = self._journal(None)  # its results need not repeat, so it does its blocks again
+            journal.begin(keeps_records=False)
+        return stage, journal
+
+    def _is_as_planned(self) -> bool:
+        """As text, in which NaN equals itself."""
+        found = find_nodes([self._place.child(path) for path in self._nodes], [self._format])
+        return all(
+            node is None or repr(with_attributes(node, {}).document) == repr(with_attributes(planned, {}).document)
+            for node, planned in zip(found, self._nodes.values(), strict=True)
+        )
+
+    def _create_missing_members(self) -> bool:
+        """Returns whether there was any, as after a deletion between two runs."""
+        paths = sorted(self._nodes)[1:]
+        found = dict(zip(paths, find_nodes(list(map(self._place.child, paths)), [self._format]), strict=True))
+        for path, node in found.items():
+            if node is None:
+                with suppress(NodeExistsError) if self._run.world_size > 1 else nullcontext():
+                    create_node(self._place.child(path), self._nodes[path], False, True)
+            elif self._nodes[path].attributes and not node.attributes:  # a v2 node whose creation was cut short
+                change_attributes(self._place.child(path), self._format, self._nodes[path].attributes, (), True)
+        return None in found.values()
+
+    def _begin(self, stage: Build | Update | None) -> tuple[Build | Update | None, Journal]:
+        target, is_alone = self._target, self._run.world_size == 1
+        self._is_own = is_alone
+        if isinstance(target, NewTarget):
+            creation = Build(self._place, self._marked_nodes(), target.overwrite, True)
+            if not creation.check():
+                creation.run()
+                return None, self._journal(None)
+        if stage is None:
+            self._is_own = is_alone and not stored_marks(self._place)
+            self._journal(None).begin(keeps_records=not is_alone)
+        elif is_alone:
+            stage.begin()
+        else:
+            with leased(self._place.store, self._place.prefix):
+                if self._claim not in stored_marks(stage.site):
+                    stage.begin()
+        return stage, self._journal(stage)
+
+    def _withdraw(self, stage: Build | Update | None) -> None:
+        """A new array would be in the way of the mended call. It stays if another writer may have used it."""
+        place = self._place
+        if stage is not None:
+            stage.remove_stage()
+        elif not self._nodes:
+            remove_marks(place, self._format, [self._claim], True)
+        elif self._nodes[""].node_type == "array" and self._claim in stored_marks(place) and not survey(place).chunks:
+            delete_node(place, True)
+
+    def _complete(self, stage: Build | Update | None) -> None:
+        if stage is not None:
+            try:
+                stage.publish()
+            except BaseException:
+                with cleaning_up():
+                    stage.abandon()
+                raise
+        if isinstance(self._target, NewTarget) and self._target.is_consolidated:
+            consolidate(self._place, self._format, True)
+        if not isinstance(stage, Update):
+            remove_marks(self._place, self._format, stored_marks(self._place), True)
+        if stage is None and self._nodes:
+            staging.settle(self._place, True)
+            staging.sweep(self._place)
 
 
 class _Tally:
     def __init__(self, jobs: Sequence[BlockJob]) -> None:
-        self._jobs, self.blocks, self._done_bytes, self._total_bytes = jobs, 0, 0, 0
+        self._jobs, self._done_bytes, self._total_bytes = jobs, 0, 0
+        self.may_have_written = False
         self._report: Report = lambda done_bytes, total_bytes: None
 
     def report_to(self, report: Report, share: Iterator[Block], left: Iterator[Block]) -> None:
@@ -127,8 +353,10 @@ class _Tally:
         self._done_bytes = self._total_bytes - sum(map(self._bytes, left))
         report(self._done_bytes, self._total_bytes)
 
+    def begin_write(self) -> None:
+        self.may_have_written = True
+
     def add(self, block: Block) -> None:
-        self.blocks += 1
         self._done_bytes += self._bytes(block)
         self._report(self._done_bytes, self._total_bytes)
 

@@ -10,16 +10,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zarr_gpu.api.creating import create_array, place_in
+from zarr_gpu.api.creating import WRITABLE, place_in
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, shape_of
 from zarr_gpu.engine.results import gpu_for
+from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import UnsupportedError
-from zarr_gpu.hierarchy.overlap import is_same_node, overwrites, places_read
+from zarr_gpu.hierarchy.building import Build, create_node
+from zarr_gpu.hierarchy.handle import take_options
+from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.unfinished import WHOLE_MARK, check_finished, remove_marks, with_attributes
+from zarr_gpu.hierarchy.updating import Update
 from zarr_gpu.imaging.targets import opened_for_job
 from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
+from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.plan.selection import Line, Selection
 from zarr_gpu.tables import Shape
 from zarr_gpu.views import Indexable
@@ -42,6 +48,7 @@ def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
     """
     if not isinstance(source, Indexable):
         raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
+    check_finished([source])
     name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
     return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), meta_of(source), name)
 
@@ -123,34 +130,66 @@ def from_dask(
         raise TypeError(f"from_dask takes a dask array, not {type(values).__name__}")
     if np.isnan(values.shape).any():
         raise ValueError("the shape of this dask array is unknown; call its compute_chunk_sizes() first")
-    array = _target_for(values, target, region, creation)
-    part = array.lazy[(*_checked_region(region, array, values.shape), ...)]
-    grid = _grid_of(part)
-    if values.size and not all(map(_ends_on_objects, values.chunks, grid.axes)):
-        values = values.rechunk(_whole_objects(values.shape, grid, values.dtype.itemsize))
-    writing = dask.array.store(values, _Writer(part, array._place.name), lock=False, compute=False)
+    stage: Build | Update
+    if isinstance(target, Array):
+        stored = opened_for_job(target, creation, durable=False)
+        box, array = _checked_region(region, target, values.shape), target
+        stage = Update(stored, box)
+    elif region is not None:
+        raise TypeError("region is for a target that is an open array")
+    else:
+        place, node, stored = _planned(target, {"shape": values.shape, "dtype": values.dtype} | creation)
+        box = _checked_region(None, array := Array(stored), values.shape)
+        stage = Build(place, {"": node}, bool(creation.get("overwrite")), stored.options.durable)
+        if not (compute or stage.check()):
+            create_node(place, with_attributes(node, node.attributes | {WHOLE_MARK: True}), False, array.config.durable)
+            unmark = partial(remove_marks, place, node.zarr_format, [WHOLE_MARK], array.config.durable)
+            return _afterwards(store_blocks(values, array, box), unmark)
     if not compute:
-        return writing
-    dask.compute(writing, **({} if client is None else {"scheduler": client}))
+        stage.choose_stage()
+        return _afterwards(store_blocks(values, Array(stage.target(stored)), box, stage.begin), stage.publish)
+    scheduler = {} if client is None else {"scheduler": client}
+    stage.run(lambda: dask.compute(store_blocks(values, Array(stage.target(stored)), box), **scheduler))
     return array
 
 
-def _target_for(values: Any, target: Any, region: Box | None, creation: dict[str, Any]) -> Array:
-    if isinstance(target, Array):
-        opened_for_job(target, creation, durable=False)
-        _refuse_in_place(target._place, any(is_same_node(source, target._place) for source in places_read(values)))
-        return target
-    if region is not None:
-        raise TypeError("region is for a target that is an open array")
-    if creation.get("overwrite"):
-        place = place_in(target, creation.get("path") or creation.get("name"), True, creation.get("storage_options"))
-        _refuse_in_place(place, any(overwrites(place, source) for source in places_read(values)))
-    return create_array(target, **{"shape": values.shape, "dtype": values.dtype} | creation)
+def _planned(store: Any, keywords: dict[str, Any]) -> tuple[Place, NodeMetadata, StoredArray]:
+    """From the keywords of `create_array`."""
+    name, path = keywords.pop("name", None), keywords.pop("path", None)
+    if name is not None and path is not None:
+        raise ValueError("give either name or path, not both")
+    place = place_in(store, path if name is None else name, True, keywords.pop("storage_options", None))
+    keywords.pop("overwrite", None)
+    options = take_options(keywords, WRITABLE)
+    return place, *plan_array(place, options, **keywords)
 
 
-def _refuse_in_place(target: Place, is_read: bool) -> None:
-    if is_read:
-        raise ValueError(f"{target.name} is both source and target, and a block could be read after it is written")
+def store_blocks(values: Any, array: Array, region: Box, first: Callable[[], None] | None = None) -> Any:
+    """A dask object that calls `first`, and then writes straight to the array."""
+    dask, part = _dask(), array.lazy[(*region, ...)]
+    grid = _grid_of(part)
+    if values.size and not all(map(_ends_on_objects, values.chunks, grid.axes)):
+        values = values.rechunk(_whole_objects(values.shape, grid, values.dtype.itemsize))
+    writer = _Writer(part, array.store.name)
+    target = writer if first is None else dask.delayed(_Step(first, writer), pure=False)()
+    return dask.array.store(values, target, lock=False, compute=False)
+
+
+def _afterwards(writing: Any, last: Callable[[], None]) -> Any:
+    dask = _dask()
+    blocks = writing.to_delayed().ravel().tolist() if isinstance(writing, dask.array.Array) else [writing]
+    return dask.delayed(_Step(last), pure=False)(*blocks)
+
+
+class _Step:
+    """A task that dask does not look into. Its arguments only make it wait."""
+
+    def __init__(self, action: Callable[[], None], result: Any = None) -> None:
+        self._action, self._result = action, result
+
+    def __call__(self, *_: Any) -> Any:
+        self._action()
+        return self._result
 
 
 def _checked_region(region: Box | None, array: Array, shape: Shape) -> Box:
@@ -172,17 +211,19 @@ def _ends_on_objects(lengths: Shape, axis: GridAxis) -> bool:
 @dataclass(frozen=True)
 class _Writer:
     part: Indexable
-    name: str
+    store_name: str
     process: int = field(default_factory=os.getpid)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # so that dask never takes a write as done before
 
     def __setitem__(self, box: Box, values: Any) -> None:
-        if self.name.startswith("memory:") and (self.process, self.name) != (os.getpid(), self.part._stored.name):
-            raise ValueError(f"{self.name} is in one process's memory, where a cluster's workers cannot write")
+        name = self.part._stored.name
+        if self.store_name.startswith("memory:") and (self.process, self.store_name) != (
+            os.getpid(),
+            self.part._stored.store.name,
+        ):
+            raise ValueError(f"{name} is in one process's memory, where a cluster's workers cannot write")
         if np.shape(values) != shape_of(box):  # it might be broadcast
-            raise ValueError(
-                f"{self.name}: a block has shape {np.shape(values)}, and dask's chunks say {shape_of(box)}"
-            )
+            raise ValueError(f"{name}: a block has shape {np.shape(values)}, and dask's chunks say {shape_of(box)}")
         self.part[(*box, ...)] = values
 
     def __dask_tokenize__(self) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from zarr_gpu.engine.job import Job
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
@@ -153,6 +154,7 @@ def parts_by_name(arrays: Any, positions: bool, are_parts: Callable[[Sequence[An
         raise ValueError("a sampler needs at least one array")
     if positions and named.keys() & {"source", "position"}:
         raise ValueError('positions=True takes the names "source" and "position"')
+    check_finished(unwrap(part)[0] for parts in named.values() for part in parts)
     return named
 
 

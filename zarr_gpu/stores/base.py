@@ -12,7 +12,8 @@ from typing import TypeAlias
 import numpy as np
 
 from zarr_gpu.errors import ReadOnlyError, StoreError
-from zarr_gpu.stores.keys import DOCUMENT_NAMES
+from zarr_gpu.limits import MAX_CHUNK_BYTES
+from zarr_gpu.stores.keys import DOCUMENT_NAMES, LEASE_FILE
 from zarr_gpu.tables import Bytes, Flags, Table
 from zarr_gpu.threads import parallel_map
 
@@ -102,6 +103,13 @@ class Writer(ABC):
         `change` may be called more than once. An old object past the limit raises `ObjectTooLargeError`.
         """
 
+    def copy(self, source: "Store", source_key: str, key: str) -> None:
+        """Replaces the object by one that nobody changes meanwhile, without moving its bytes where that can be."""
+        (data,) = source.read([source_key], MAX_CHUNK_BYTES)
+        if data is None:
+            raise StoreError(f"{source.name}/{source_key} was deleted before it could be copied")
+        self.replace(key, [data])
+
 
 class DeniedError(StoreError):
     """The credentials do not reach this key."""
@@ -129,6 +137,10 @@ class Store(Reader):
     takes_device_bytes: bool = False
     #: False where no answer is ever `settled`.
     settles_versions: bool = True
+    #: False where only documents and their arrays' chunks can be stored, or nothing can be deleted.
+    takes_hidden_keys: bool = True
+    #: Each object is the file at its key under `name`.
+    holds_files: bool = False
 
     @property
     @abstractmethod
@@ -152,6 +164,10 @@ class Store(Reader):
     def parent(self) -> "tuple[Store, str] | None":
         """For a remote store that can be written: the one a folder further up, and this one's name in it."""
         return None
+
+    def lease_key(self, prefix: str) -> "tuple[Store, str]":
+        """Where the lease on the node at `prefix` is kept."""
+        return self, prefix + LEASE_FILE
 
     def holds_any(self, keys: Sequence[str]) -> bool:
         nothing = np.zeros(len(keys), np.int64)
@@ -187,6 +203,10 @@ class Store(Reader):
         """Quicker than `list_sizes` where each size takes a call."""
         return (key for key, _ in self.list_sizes(prefix))
 
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        """With each key, what tells most cheaply that its object has changed. Its repr is the same on every machine."""
+        return self.list_sizes(prefix)
+
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         """With `durable`, every change has reached stable storage when the context ends."""
         raise ReadOnlyError(f"{self.name} cannot be written to")
@@ -199,8 +219,7 @@ class Store(Reader):
     def delete_tree(self, prefix: str, durable: bool = True) -> None:
         """Deletes every object under `prefix`."""
         keys = list(self.list_keys(prefix))
-        # The node's own documents go last, so that what an interruption leaves can still be overwritten.
-        last = {prefix + name for name in DOCUMENT_NAMES}
-        self.delete([key for key in keys if key not in last], durable)
-        if documents := last.intersection(keys):
-            self.delete(list(documents), durable)
+        # Documents go first, so that what an interruption leaves passes for no node.
+        documents = {key for key in keys if key.rpartition("/")[2] in DOCUMENT_NAMES}
+        for part in filter(None, (list(documents), [key for key in keys if key not in documents])):
+            self.delete(part, durable)

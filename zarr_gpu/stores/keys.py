@@ -6,7 +6,17 @@ from collections.abc import Iterable, Sequence
 #: The objects that make a folder an array or a group.
 DOCUMENT_NAMES = frozenset({"zarr.json", ".zarray", ".zgroup", "attributes.json"})
 
+#: Ends the names of what is no part of any node. tensorstore gives its own temporary files this ending, and leaves them
+#: out of its listings.
+HIDDEN_SUFFIX = ".__lock"
+LEASE_FILE = f".lease{HIDDEN_SUFFIX}"
+
 _ESCAPE = re.compile(r"/\.{0,2}/|\0")
+
+
+def is_hidden(key: str) -> bool:
+    """Whether it, or a folder above it, is."""
+    return f"{HIDDEN_SUFFIX}/" in f"{key}/"
 
 
 def check_keys(keys: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """A store in host memory."""
 
 import itertools
+import zlib
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -63,10 +64,16 @@ class MemoryStore(Store):
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
         return children(list(self.objects), prefix)
 
-    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+    def _list_contents(self, prefix: str) -> Iterator[tuple[str, bytes]]:
         for key in self.list_keys(prefix):
             if (value := self.objects.get(key)) is not None:
-                yield key, len(_as_bytes(value))
+                yield key, _as_bytes(value)
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        return ((key, len(data)) for key, data in self._list_contents(prefix))
+
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        return ((key, zlib.crc32(data)) for key, data in self._list_contents(prefix))
 
     def list_keys(self, prefix: str) -> Iterator[str]:
         return iter([key for key in list(self.objects) if key.startswith(prefix)])

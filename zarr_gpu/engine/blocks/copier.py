@@ -17,8 +17,7 @@ from zarr_gpu.engine.write.chunks import has_null_fill
 class CopyJob(BlockJob):
     def __init__(self, source: Source, target: StoredArray, is_new: bool, device: str, room: int) -> None:
         """A target that `is_new` holds nothing but what this job has written."""
-        self._source, self._target, self._is_new, self.device = source, target, is_new, device
-        self.identity = target
+        self._source, self.targets, self._is_new, self.device = source, [target], is_new, device
         self.item_bytes = max(source.dtype.itemsize, 1)
         limits = usual_block_bytes(room) // self.item_bytes, room // self.item_bytes
         self.tiling = choose_tiling(
@@ -31,7 +30,7 @@ class CopyJob(BlockJob):
     @cached_property
     def _occupied(self) -> list[tuple[int, Box]] | None:
         """Known where what is absent from the source may be left absent, and there are blocks enough to matter."""
-        source, target = self._source, self._target
+        source, target = self._source, self.targets[0]
         if not (self._is_new and self.tiling.count > 1 and isinstance(source, StoredSource) and source.is_whole):
             return None
         old, new = source.stored.metadata.fill, target.metadata.fill
@@ -48,7 +47,7 @@ class CopyJob(BlockJob):
         return [(self._source, box)]
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
-        return [Write(self._target, box, values[0])]
+        return [Write(self.targets[0], box, values[0])]
 
 
 def _is_same_fill(old: Any, new: Any) -> bool:

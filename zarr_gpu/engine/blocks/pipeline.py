@@ -4,13 +4,14 @@ Every block in GPU memory is allocated on the caller's stream, since CuPy reuses
 Another thread first waits for an event of that stream, and lets go of a block only when its own stream is idle.
 """
 
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.arrays import consumer_stream
@@ -52,8 +53,19 @@ class BlockJob(ABC):
     tiling: Tiling
     item_bytes: int  # written for each item of the tiling
     device: str
-    identity: Any = None  # beside its sources and its function, what tells it from another job
+    targets: Sequence[StoredArray]
+    identity: Any = None  # beside its sources, its targets and its results, what tells it from another job
     framework: str | None = None  # whose stream the computing is done on
+
+    def writing_to(self, target: Callable[[StoredArray], StoredArray]) -> Self:
+        """The same job, with each of its arrays in another place."""
+        moved = copy.copy(self)
+        moved.targets = [target(stored) for stored in self.targets]
+        return moved
+
+    def written_box(self, box: Box) -> Box:
+        """In its first target."""
+        return box
 
     def boxes(self) -> Iterator[tuple[int, Box]]:
         """The blocks to do, by rising number."""
@@ -89,6 +101,7 @@ def stream_blocks(
     blocks: Iterable[Block],
     memory_bytes: int | None = None,
     on_written: Callable[[Block], None] = lambda _: None,
+    before_write: Callable[[], None] = lambda: None,
 ) -> None:
     """The jobs share a device. `on_written` is called in order, and never past a block that failed."""
     if not jobs:
@@ -97,13 +110,19 @@ def stream_blocks(
     room = room_bytes(memory_bytes, gpu)
     depth = next((n for n in range(_DEPTH, 0, -1) if all(job.held_bytes(n) <= room for job in jobs)), 0)
     with nullcontext() if gpu is None else gpu.activate(), consumer_stream(gpu, jobs[0].framework):
-        _Pipeline(jobs, gpu, depth, on_written).run(blocks)
+        _Pipeline(jobs, gpu, depth, on_written, before_write).run(blocks)
 
 
 class _Pipeline:
     def __init__(
-        self, jobs: Sequence[BlockJob], gpu: Gpu | None, depth: int, on_written: Callable[[Block], None]
+        self,
+        jobs: Sequence[BlockJob],
+        gpu: Gpu | None,
+        depth: int,
+        on_written: Callable[[Block], None],
+        before_write: Callable[[], None],
     ) -> None:
+        self._before_write = before_write
         self._jobs, self._gpu, self._depth, self._on_written = jobs, gpu, depth, on_written
         self._reads = deque[tuple[Block, Future[None], list[Any]]]()
         self._writes = deque[tuple[Block, Future[None]]]()
@@ -146,6 +165,7 @@ class _Pipeline:
         block, _, values = self._reads.popleft()
         writes = self._jobs[block.job].compute(block.box, values, self._gpu)
         values.clear()
+        self._before_write()
 
         def write() -> None:
             for stored, box, result in writes:

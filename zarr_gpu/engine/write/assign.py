@@ -33,16 +33,11 @@ def check_writable(stored: StoredArray) -> None:
         raise ReadOnlyError(f'{stored.name} is open for reading; open it with mode "r+" to write')
 
 
-def write_selection(
-    stored: StoredArray, selection: Selection, values: Any, field: Field = None, has_document: bool = True
-) -> None:
-    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing.
-
-    Without `has_document`, the store is not asked whether it still holds this array.
-    """
+def write_selection(stored: StoredArray, selection: Selection, values: Any, field: Field = None) -> None:
+    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
     check_writable(stored)
     with naming_target(stored):
-        _assign(stored, selection, values, field, has_document)
+        _assign(stored, selection, values, field)
 
 
 @contextmanager
@@ -56,7 +51,7 @@ def naming_target(stored: StoredArray) -> Iterator[None]:
 
 
 @letting_go()
-def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field, has_document: bool) -> None:
+def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field) -> None:
     from zarr_gpu.engine.write.routes import write_fields, write_values  # a reader never loads the encoders
 
     dtype, plan = stored.metadata.dtype, plan_selection(selection, stored.layout.grid)
@@ -66,7 +61,7 @@ def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field
     else:
         route = partial(write_fields, field_values(values, dtype, field, selection, plan.shape))
     if selection.size:
-        with writing_in_place(stored, selection) if has_document else nullcontext():
+        with writing_in_place(stored, selection) if stored.has_document else nullcontext():
             _write(stored, plan, route, whole_items=field is None)
 
 

@@ -1,11 +1,12 @@
-"""Creates an array. A call that is refused changes nothing."""
+"""Creates an array. A call that fails changes nothing."""
 
 from dataclasses import fields
 from typing import Any
 
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.hierarchy.creation import create_node, format_for
+from zarr_gpu.hierarchy.building import Build, create_node
+from zarr_gpu.hierarchy.creation import format_for
 from zarr_gpu.hierarchy.new.codecs import is_auto
 from zarr_gpu.hierarchy.new.document import Blueprint
 from zarr_gpu.hierarchy.new.grids import as_lengths
@@ -67,7 +68,6 @@ def create_array(
         create_node(place, node, overwrite, options.durable)
         return stored
     resolve(options.device)  # a GPU that is not there is refused now
-    source = checked_for(source, stored, overwrite)
-    create_node(place, node, overwrite, options.durable)
-    write_source(stored, source)
+    source, build = checked_for(source, stored, overwrite), Build(place, {"": node}, overwrite, options.durable)
+    build.run(lambda: write_source(build.target(stored), source))
     return stored

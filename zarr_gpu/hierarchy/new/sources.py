@@ -8,15 +8,13 @@ from zarr_gpu.cuda.arrays import as_array, is_device_array
 from zarr_gpu.engine.blocks.copier import fill_new_array
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
-from zarr_gpu.engine.write.rehearsal import may_refuse_values
 from zarr_gpu.engine.write.values import assignable
-from zarr_gpu.hierarchy.creation import node_files_at
 from zarr_gpu.hierarchy.new.items import as_dtype
-from zarr_gpu.hierarchy.overlap import overwrites, place_of
+from zarr_gpu.hierarchy.overlap import holds, is_in_memory, place_of
 from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType
 from zarr_gpu.plan.selection import Selection
-from zarr_gpu.stores.memory import MemoryStore
 
 
 def as_source(data: Any, dtype: Any) -> Any:
@@ -28,14 +26,10 @@ def as_source(data: Any, dtype: Any) -> Any:
     return np.asarray(data, None if dtype is None else as_dtype(dtype))
 
 
-def _is_in_memory(source: Any) -> bool:
-    return isinstance(source, np.ndarray) or is_device_array(source)
-
-
 def dtype_of(source: Any) -> DType:
     """An object array that holds text is stored as text."""
     dtype = as_dtype(source.dtype)
-    if dtype == OBJECT and _is_in_memory(source) and source.size and all(isinstance(x, str) for x in source.flat):
+    if dtype == OBJECT and is_in_memory(source) and source.size and all(isinstance(x, str) for x in source.flat):
         return STRING
     return dtype
 
@@ -45,31 +39,16 @@ def checked_for(source: Any, stored: StoredArray, overwrite: bool) -> Any:
     shape = stored.metadata.shape
     if tuple(source.shape) != shape:
         raise ValueError(f"{stored.name}: data has shape {tuple(source.shape)}, not {shape}")
-    if not _is_in_memory(source):
-        if not (overwrite and node_files_at(Place(stored.store, stored.path))):
-            return source
-        # A source that does not say where it reads from may depend on what is about to be deleted.
-        if (location := place_of(source)) is not None:
-            if overwrites(Place(stored.store, stored.path), location):
-                raise ValueError(
-                    f"{stored.name} cannot be overwritten with its own values; read them into memory first"
-                )
-            return source
-    return storable(source, stored)
-
-
-def storable(source: Any, stored: StoredArray) -> Any:
-    """`source` in memory, as values that the type and the codecs of `stored`, which has its shape, will take."""
-    whole = Selection.whole(stored.metadata.shape)
-    values = assignable(source, stored.metadata.dtype, whole)
-    if may_refuse_values(stored):
-        trial = StoredArray(MemoryStore(), stored.path, stored.metadata, stored.options)
-        write_selection(trial, whole, values, has_document=False)
-    return values
+    if is_in_memory(source):
+        return assignable(source, stored.metadata.dtype, Selection.whole(shape))
+    if overwrite and (origin := place_of(source)) and holds(Place(stored.store, stored.path), origin):
+        raise ValueError(f"{stored.name} cannot be overwritten with its own values; read them into memory first")
+    check_finished([source])
+    return source
 
 
 def write_source(stored: StoredArray, source: Any) -> None:
-    if _is_in_memory(source):
+    if is_in_memory(source):
         write_selection(stored, Selection.whole(stored.metadata.shape), source)
     else:
         fill_new_array(stored, source)

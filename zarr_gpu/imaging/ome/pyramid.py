@@ -26,7 +26,7 @@ class PyramidJob(BlockJob):
         self, source: Source, levels: Sequence[StoredArray], factors: Sequence[Shape], labels: bool, room: int
     ) -> None:
         """`factors[k]` lead from level k to the next."""
-        self._source, self._levels, self._factors, self._labels = source, levels, factors, labels
+        self._source, self.targets, self._factors, self._labels = source, levels, factors, labels
         self._shapes = [level.metadata.shape for level in levels]
         self.device, self.item_bytes = levels[0].options.device, source.dtype.itemsize
         # Even a block that grows for the source's chunks leaves most of the room to the other levels.
@@ -40,7 +40,7 @@ class PyramidJob(BlockJob):
 
     def _aligned(self, level: int, least: Shape) -> Shape:
         """The smallest multiple that holds whole objects and whole pairs, or else all of the axis."""
-        stored = self._levels[level]
+        stored = self.targets[level]
         if not stored.metadata.grid.is_regular:
             raise UnsupportedError(f"{stored.name}: the levels of a pyramid need chunks and shards of one shape")
         pairs = self._factors[level] if level < len(self._factors) else least
@@ -48,7 +48,7 @@ class PyramidJob(BlockJob):
         return tuple(map(min, lengths, self._shapes[level]))
 
     def boxes(self) -> Iterator[tuple[int, Box]]:
-        top = len(self._levels) - 1
+        top = len(self.targets) - 1
         return enumerate(self._under(top, tuple(slice(0, size) for size in self._shapes[top])))
 
     def _under(self, level: int, region: Box) -> Iterator[Box]:
@@ -71,7 +71,7 @@ class PyramidJob(BlockJob):
         return [(self._source, box)]
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
-        writes = [Write(self._levels[0], box, values[0].astype(self._levels[0].metadata.dtype, copy=False))]
+        writes = [Write(self.targets[0], box, values[0].astype(self.targets[0].metadata.dtype, copy=False))]
         for level, factors in enumerate(self._factors, 1):
             _, below, block = writes[-1]
             axes = zip(below, factors, self._shapes[level], strict=True)
@@ -85,7 +85,7 @@ class PyramidJob(BlockJob):
             downsample(block, self._filling[level][within(part, whole)], factors, self._labels)
             if any(a.stop != b.stop for a, b in zip(part, whole, strict=True)):
                 break
-            writes.append(Write(self._levels[level], whole, self._filling.pop(level)))
+            writes.append(Write(self.targets[level], whole, self._filling.pop(level)))
         return writes
 
     def _block_around(self, level: int, part: Box) -> Box:

@@ -1,22 +1,21 @@
-"""Writes an image or a label image with its pyramid. The attributes that make it one are written last."""
+"""Writes an image or a label image with its pyramid."""
 
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.engine.blocks.sources import block_source
-from zarr_gpu.hierarchy.attributes import change_attributes, edit_attributes
+from zarr_gpu.hierarchy.attributes import edit_attributes
 from zarr_gpu.hierarchy.creation import group_node
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.new.codecs import is_auto
 from zarr_gpu.hierarchy.new.grids import SHARD_BYTES, choose_grids
 from zarr_gpu.hierarchy.new.items import DEFAULT
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
-from zarr_gpu.hierarchy.overlap import places_read
+from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, geometry_of, level_like
@@ -25,11 +24,12 @@ from zarr_gpu.imaging.ome.reading import Image, Level
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import one_array
-from zarr_gpu.imaging.targets import Destination, check_apart, creation_options, place_for, reopened
+from zarr_gpu.imaging.targets import NewTarget, check_apart, creation_options, place_for, reopened
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document, as_list
-from zarr_gpu.metadata.model import Format
+from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
+from zarr_gpu.threads import carry_through
 
 _LAYOUT = ("chunks", "shards", "compressors", "filters", "fill_value")
 _HINTS = {"zarr_format": '; version="0.4" is Zarr v2', "labels": "; write_labels adds a label image"}
@@ -87,10 +87,8 @@ def write(
         fields["image-label"] = _own_version(version) | {key: about[key] for key in _LABEL_FIELDS if key in about}
     options = creation_options(layout, values)
     place = place_for(store, path, storage_options)
-    _write_levels(
-        values, geometry, Destination(place, ome.FORMATS[version], None, overwrite), options, layout, is_label, run
-    )
-    change_attributes(place, ome.FORMATS[version], ome.as_attributes(version, fields), (), options.durable)
+    root = group_node(ome.FORMATS[version], ome.as_attributes(version, fields))
+    _write_levels(values, geometry, place, root, overwrite, options, layout, is_label, run)
     return Image(reopened(place, options))
 
 
@@ -120,17 +118,22 @@ def write_labels(
     options = creation_options(layout, values, image[0])
     folder, zarr_format = image.group._place.child("labels"), image.group.zarr_format
     _check_label_path(path, folder)
-    destination = Destination(folder.child(path), zarr_format, None, overwrite)
-    _write_levels(values, geometry, destination, options, layout, True, run)
-    change_attributes(destination.place, zarr_format, ome.as_attributes(version, fields), (), options.durable)
+    root = group_node(zarr_format, ome.as_attributes(version, fields))
 
     def listed(attributes: Document) -> Document:
         known = _label_paths(attributes)
         fields = ome.ome_part(attributes) if "ome" in attributes and version == "0.5" else {}
         return attributes | ome.as_attributes(version, fields | {"labels": known if path in known else [*known, path]})
 
-    edit_attributes(folder, zarr_format, listed, options.durable)
-    return Image(reopened(destination.place, options))
+    def list_if_there() -> None:
+        if (node := find_node(folder.child(path), [zarr_format])) and node.attributes == root.attributes:
+            edit_attributes(folder, zarr_format, listed, options.durable)
+
+    try:
+        _write_levels(values, geometry, folder.child(path), root, overwrite, options, layout, True, run)
+    finally:  # a failure may come after it has been published
+        carry_through(list_if_there)
+    return Image(reopened(folder.child(path), options))
 
 
 def _check_label_path(path: str, folder: Place) -> None:
@@ -147,13 +150,15 @@ def _label_paths(attributes: Document) -> list[Any]:
 def _write_levels(
     values: Any,
     geometry: Geometry,
-    destination: Destination,
+    place: Place,
+    root: NodeMetadata,
+    overwrite: bool,
     options: Options,
     layout: dict[str, Any],
     is_label: bool,
     run: Run,
 ) -> None:
-    source, place, zarr_format = block_source(values), destination.place, destination.zarr_format
+    source, zarr_format = block_source(values), root.zarr_format
     if unknown := layout.keys() - set(_LAYOUT):
         hint = _HINTS.get(min(unknown), "")
         raise TypeError(f"{run.label}() got an unexpected keyword argument {min(unknown)!r}{hint}")
@@ -161,7 +166,7 @@ def _write_levels(
     if dtype.kind not in ("iu" if is_label else "iuf") or dtype.itemsize > 8:
         kinds = "integers" if is_label else "integers or floats"
         raise TypeError(f"{place.name} must hold {kinds} of up to 64 bits, not {dtype}")
-    check_apart(places_read(values), place, destination.overwrite)
+    check_apart([place_of(values)], place)
     keywords: dict[str, Any] = {
         "dtype": dtype,
         "zarr_format": zarr_format,
@@ -182,8 +187,7 @@ def _write_levels(
         source, [stored for _, stored in planned], geometry.factors, is_label, run.room_bytes(options.device)
     )
     members = {str(level): node for level, (node, _) in enumerate(planned)}
-    root = group_node(zarr_format, {})
-    run.start([job], replace(destination, root=root, members=members, durable=options.durable), [source])
+    run.start([job], NewTarget(place, {"": root} | members, overwrite, options.durable), [values])
 
 
 def _grids(geometry: Geometry, level: int, dtype: DType, zarr_format: Format, layout: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from xarray.backends import AbstractDataStore, StoreBackendEntrypoint
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.unfinished import check_finished, marks_in
 from zarr_gpu.integrations.xarray.growing import APPENDING_KEY, settled_arrays
 from zarr_gpu.integrations.xarray.placing import placed
 from zarr_gpu.integrations.xarray.variables import stored_variable, without_netcdf
@@ -35,6 +36,8 @@ def dataset_of(
     """Lazy, and without indexes: xarray adds those after an engine has returned."""
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
     arrays, variables = settled_arrays(group), {}
+    nodes = [group, *(array for name, array in arrays.items() if name not in dropped)]
+    check_finished(node for node in nodes if marks_in(node.metadata.attributes))  # with no request for the others
     attributes = {name: value for name, value in group.metadata.attributes.items() if name != APPENDING_KEY}
     for name, array in arrays.items():
         # A dropped variable still counts, as its bounds take their units from it.

@@ -5,18 +5,24 @@ Meanwhile an attribute of the group holds the old length, which counts if they a
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import xarray as xr
 
 from zarr_gpu.array import Array
+from zarr_gpu.engine.replacement import check_in_place
+from zarr_gpu.engine.turns import turn
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
+from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.consolidation import refreshing_once
 from zarr_gpu.integrations.xarray.storing import store_values
 from zarr_gpu.integrations.xarray.variables import dimensions_of
+from zarr_gpu.stores.lease import Lease
 from zarr_gpu.tables import Shape
+from zarr_gpu.threads import cleaning_up, letting_go
 
 APPENDING_KEY = "zarr_gpu_appending"
 
@@ -65,10 +71,33 @@ def cut_back(group: Group) -> None:
         del group.attrs[APPENDING_KEY]
 
 
+@letting_go()
 def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length: int) -> None:
     """`length` is that of the arrays now."""
-    growths = [_Growth(array, values, values.dims.index(dim)) for array, values in parts]
+    in_order = sorted(parts, key=lambda part: part[0].path)  # so that two appends never wait for each other
+    growths = [_Growth(array, values, values.dims.index(dim)) for array, values in in_order]
+    with ExitStack() as stack:
+        leases = [stack.enter_context(resizing.reshaping(array._stored)) for array, _ in in_order]
+        for growth in growths:
+            growth.check_length()
+        try:
+            for growth, lease in zip(growths, leases, strict=True):
+                resizing.announce(lease, growth.longer.shape)
+            _grow(group, growths, dim, length)
+        except BaseException:
+            with cleaning_up():  # or else the next append clears what is left
+                _undo(group, growths)
+                _clear_notes(leases)
+            raise
+        _clear_notes(leases)
 
+
+def _clear_notes(leases: list[Lease]) -> None:
+    for lease in leases:
+        lease.note = None
+
+
+def _grow(group: Group, growths: "list[_Growth]", dim: str, length: int) -> None:
     def show(chosen: list[_Growth]) -> None:
         if chosen:
             group.attrs[APPENDING_KEY] = {"dim": dim, "length": length}
@@ -78,17 +107,17 @@ def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length:
                 for growth in some:
                     growth.show()
 
-    try:
-        show([growth for growth in growths if growth.must_precede_values])
-        store_values((growth.longer, growth.region, growth.values) for growth in growths)
-        show([growth for growth in growths if not growth.must_precede_values])
-    except BaseException:
-        with refreshing_once(group.config.durable):
-            for growth in growths:
-                growth.undo()
-        group.attrs.pop(APPENDING_KEY, None)
-        raise
+    show([growth for growth in growths if growth.must_precede_values])
+    store_values((growth.longer, growth.region, growth.values) for growth in growths)
+    show([growth for growth in growths if not growth.must_precede_values])
     del group.attrs[APPENDING_KEY]
+
+
+def _undo(group: Group, growths: "list[_Growth]") -> None:
+    with refreshing_once(group.config.durable):
+        for growth in growths:
+            growth.undo()
+    change_attributes(group._place, group.zarr_format, {}, [APPENDING_KEY], group.config.durable)
 
 
 class _Growth:
@@ -99,12 +128,20 @@ class _Growth:
         # Icechunk takes no chunk outside the shape, and a rectilinear grid has none there.
         self.must_precede_values = array.store.hides_outside_shape or self.longer.metadata.grid != array.metadata.grid
 
+    def check_length(self) -> None:
+        if check_in_place(self._array._stored) != self._array.shape:
+            raise self._resized()
+
+    def _resized(self) -> ValueError:
+        return ValueError(f"{self._array._place.name} has been resized during the append; run one at a time")
+
     def show(self) -> None:
         shape = resizing.reserve(self._array._stored, self.values.shape, self._axis).metadata.shape
         if shape != self.longer.shape:
-            raise ValueError(f"{self._array._place.name} has been resized during the append; run one at a time")
+            raise self._resized()
 
     def undo(self) -> None:
-        Array(self.longer._stored).resize(self._array.shape)
+        with turn(self._array.store, self._array.path):
+            resizing.resize(self.longer._stored, self._array.shape)
         if not self.must_precede_values:
             discard_outside(self.longer._stored, self._array.shape, lambda: None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import xarray as xr
 
 from zarr_gpu.array import Array
-from zarr_gpu.integrations.dask import from_dask
+from zarr_gpu.integrations.dask import store_blocks
 
 
 def store_values(writes: Iterable[tuple[Array, tuple[slice, ...], xr.Variable]]) -> None:
@@ -15,7 +15,7 @@ def store_values(writes: Iterable[tuple[Array, tuple[slice, ...], xr.Variable]])
         if variable.chunks is None:
             array[(*region, ...)] = variable.data
         else:
-            delayed.append(from_dask(variable.data, array, region=region, compute=False))
+            delayed.append(store_blocks(variable.data, array, region))
     if delayed:
         from dask.base import compute
 

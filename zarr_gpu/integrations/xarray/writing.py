@@ -8,14 +8,17 @@ import xarray as xr
 from xarray.backends.zarr import FillValueCoder
 from xarray.conventions import encode_dataset_coordinates
 
-from zarr_gpu.api.creating import create_group, place_in
+from zarr_gpu.api.creating import WRITABLE, place_in, refuse_unknown
 from zarr_gpu.api.opening import consolidate_metadata, open_group
-from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.array import Array
+from zarr_gpu.errors import NodeExistsError, UnfinishedError
 from zarr_gpu.group import Group
-from zarr_gpu.hierarchy.consolidation import refreshing_once
-from zarr_gpu.hierarchy.creation import format_for
-from zarr_gpu.hierarchy.overlap import overwrites, places_read
+from zarr_gpu.hierarchy.building import Build
+from zarr_gpu.hierarchy.creation import format_for, group_node
+from zarr_gpu.hierarchy.handle import take_options
+from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.place import Place, normal_path
+from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, marks_in
 from zarr_gpu.integrations.xarray.appending import append
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
 from zarr_gpu.integrations.xarray.growing import APPENDING_KEY
@@ -52,20 +55,23 @@ def to_zarr(
     if append_dim is not None and encoding:
         raise ValueError("an append keeps the stored encoding, and takes no other")
     place = place_in(store, group, True, storage_options)
+    consolidated = consolidated and getattr(store, "supports_consolidated_metadata", True)
+    _check_is_finished(dataset)
     try:
         if append_dim is not None:
             target = open_group(place.store, "r+", path=place.path, zarr_format=zarr_format, **options)
             append(dataset, target, append_dim)
             return target
-        target = _create(dataset, place, mode == "w", encoding or {}, format_for(place, zarr_format), options)
+        zarr_format = format_for(place, zarr_format)
+        _create(dataset, place, mode == "w", encoding or {}, zarr_format, consolidated and not place.path, options)
     except NodeExistsError as error:
         advice = 'mode="w" replaces it, and append_dim adds to it'
         raise NodeExistsError(str(error).replace("overwrite=True replaces it", advice)) from None
     except (TypeError, ValueError) as error:
         error.add_note(f"while writing a dataset to {place.name}")
         raise
-    if consolidated and getattr(store, "supports_consolidated_metadata", True):
-        consolidate_metadata(place.store, zarr_format=target.zarr_format, **options)
+    if consolidated and place.path:
+        consolidate_metadata(place.store, zarr_format=zarr_format, **options)
     return open_group(place.store, "r+", path=place.path, **options)
 
 
@@ -75,26 +81,32 @@ def _create(
     overwrite: bool,
     encoding: Mapping[str, Mapping[str, Any]],
     zarr_format: Format,
-    options: dict[str, Any],
-) -> Group:
+    is_consolidated: bool,
+    keywords: dict[str, Any],
+) -> None:
+    options = take_options(keywords := dict(keywords), WRITABLE)
+    refuse_unknown(keywords, "to_zarr")
     variables, attributes = encode_dataset_coordinates(dataset)
     attributes.pop(APPENDING_KEY, None)  # xarray's own engine shows it
     _check_names(variables, encoding)
     for name, chosen in encoding.items():
         variables[name].encoding = dict(chosen)
     variables = {name: encoded(name, variable, may_round=True) for name, variable in variables.items()}
-    deferred = [variable.data for variable in variables.values() if variable.chunks is not None]
-    if overwrite and any(overwrites(place, source) for source in places_read(deferred)):
-        raise ValueError(f"the dataset is still to be read from {place.name}; load it first, or write it elsewhere")
-    layouts = {name: _layout(variable, zarr_format) for name, variable in variables.items()}
-    # First in memory, so that an attribute or a codec that is refused leaves the store as it was.
-    for where, path in ((None, ""), (place.store, place.path)):
-        keywords = {"zarr_format": zarr_format, "overwrite": overwrite, "attributes": attributes}
-        target = create_group(where, path=path, **keywords, **options)
-        with refreshing_once(target.config.durable):
-            arrays = {name: target.create_array(name, **layout) for name, layout in layouts.items()}
-    store_values((arrays[name], (), variable) for name, variable in variables.items())
-    return target
+    nodes, arrays = {"": group_node(zarr_format, attributes)}, {}
+    for name, variable in variables.items():
+        layout = _layout(variable, zarr_format)
+        own_options = take_options(layout, options)
+        nodes[name], arrays[name] = plan_array(place.child(name), own_options, zarr_format=zarr_format, **layout)
+    build = Build(place, nodes, overwrite, options.durable, is_consolidated)
+    build.run(lambda: store_values((Array(build.target(arrays[name])), (), each) for name, each in variables.items()))
+
+
+def _check_is_finished(dataset: xr.Dataset) -> None:
+    """Another engine shows the mark among the attributes."""
+    attributes = {"the dataset": dataset.attrs} | {name: each.attrs for name, each in dataset.variables.items()}
+    for name, keys in attributes.items():
+        if marks_in(dict.fromkeys(map(str, keys))):
+            raise UnfinishedError(f'{name} was opened from an unfinished job: it has an attribute "{MARK_PREFIX}..."')
 
 
 def _check_names(variables: Mapping[Any, xr.Variable], encoding: Mapping[str, Mapping[str, Any]]) -> None:

@@ -77,7 +77,7 @@ class Binding:
         """The last one is kept, with its bound codecs and the shard indexes that it has seen."""
         key, last = (id(store), path, shape, options), self._last
         if last is None or last[0] != key:
-            stored = StoredArray(open_store(store), path, replace(metadata, shape=shape), options)
+            stored = StoredArray(open_store(store), path, replace(metadata, shape=shape), options, has_document=False)
             last = self._last = key, store, stored
         return last[2]
 

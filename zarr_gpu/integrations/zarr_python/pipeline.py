@@ -62,7 +62,7 @@ class ZarrGpuCodecPipeline(BatchedCodecPipeline):
             return await super().write(cast(Any, entries), value, drop_axes)
         stored, selection = found
         await read_in_background(
-            lambda values: write_selection(stored, selection, values, has_document=False),
+            lambda values: write_selection(stored, selection, values),
             stored.options.device,
             value.as_ndarray_like(),
             None,

@@ -7,12 +7,10 @@ import sys
 from contextlib import suppress
 
 from zarr_gpu.stores.base import Guard, Parts
+from zarr_gpu.stores.keys import HIDDEN_SUFFIX
 from zarr_gpu.stores.local import linux
 from zarr_gpu.stores.local.files import MAX_CALL_BYTES
 from zarr_gpu.stores.local.locks import locked
-
-# tensorstore gives its own temporary files this ending, and leaves them out of its listings.
-HIDDEN_SUFFIX = ".__lock"
 
 _MAX_PARTS = 1024  # IOV_MAX
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)

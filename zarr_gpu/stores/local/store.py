@@ -1,17 +1,18 @@
 """The store itself: small reads, listings and deletion."""
 
+import copy
 import errno
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Self
 
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Answers, Reader, Requests, Store, Writer
-from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
+from zarr_gpu.stores.keys import DOCUMENT_NAMES, HIDDEN_SUFFIX, check_keys, check_prefix
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.reader import LocalReader
-from zarr_gpu.stores.local.staging import HIDDEN_SUFFIX
 from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
 from zarr_gpu.tables import Bytes
 from zarr_gpu.threads import core_count, parallel_map
@@ -22,6 +23,7 @@ class LocalStore(Store):
 
     # The kernel copies about this much in the time that one more read takes.
     gap_bytes = 4 * KiB
+    holds_files = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = os.path.realpath(os.path.expanduser(path))
@@ -40,6 +42,12 @@ class LocalStore(Store):
 
     def address(self) -> Hashable | None:
         return self._root
+
+    def at(self, folder: str) -> Self:
+        """A store of the same kind in another folder, which has an absolute path."""
+        other = copy.copy(self)
+        other._root = folder
+        return other
 
     def snapshot(self) -> AbstractContextManager[Reader]:
         return LocalReader(self._root)
@@ -77,20 +85,24 @@ class LocalStore(Store):
         objects, folders = list[str](), list[str]()
         with reporting(folder):
             for entry in _entries(folder):
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif not entry.name.endswith(HIDDEN_SUFFIX):
-                    objects.append(entry.name)
+                if not entry.name.endswith(HIDDEN_SUFFIX):
+                    (folders if entry.is_dir() else objects).append(entry.name)
         return sorted(objects), sorted(folders)
 
-    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+    def _list_statuses(self, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
         folder = self._folder(prefix)
         with reporting(folder):
             for key, entry in _walk(folder, prefix, frozenset()):
                 try:
-                    yield key, entry.stat(follow_symlinks=entry.is_file()).st_size
+                    yield key, entry.stat(follow_symlinks=entry.is_file())
                 except FileNotFoundError:  # deleted since
                     continue
+
+    def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        return ((key, status.st_size) for key, status in self._list_statuses(prefix))
+
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        return ((key, (status.st_size, status.st_mtime_ns)) for key, status in self._list_statuses(prefix))
 
     def list_keys(self, prefix: str) -> Iterator[str]:
         folder = self._folder(prefix)
@@ -126,17 +138,18 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Follows links to folders, as reads do, but none twice on one path."""
     for entry in _entries(folder):
-        if entry.is_dir():
-            if not entry.is_symlink():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", links)
-            elif entry.inode() not in links:
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", links | {entry.inode()})
-        elif not entry.name.endswith(HIDDEN_SUFFIX):
+        if entry.name.endswith(HIDDEN_SUFFIX):
+            continue
+        if not entry.is_dir():
             yield prefix + entry.name, entry
+        elif not entry.is_symlink():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", links)
+        elif entry.inode() not in links:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", links | {entry.inode()})
 
 
 def _empty(folder: str, threads: int) -> None:
-    """Documents go last, so that what an interruption leaves is still a node and can be overwritten."""
+    """Documents go first, so that what an interruption leaves passes for no node."""
     entries = _entries(folder)
     each = threads // max(1, sum(entry.is_dir(follow_symlinks=False) for entry in entries))
 
@@ -148,5 +161,5 @@ def _empty(folder: str, threads: int) -> None:
                 _empty(entry.path, max(1, each))
                 os.rmdir(entry)
 
-    parallel_map(remove, [entry for entry in entries if entry.name not in DOCUMENT_NAMES], threads)
     parallel_map(remove, [entry for entry in entries if entry.name in DOCUMENT_NAMES], 1)
+    parallel_map(remove, [entry for entry in entries if entry.name not in DOCUMENT_NAMES], threads)

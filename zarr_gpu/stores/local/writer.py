@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload
-from zarr_gpu.stores.keys import check_keys
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload
+from zarr_gpu.stores.keys import HIDDEN_SUFFIX, check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.locks import Held, locked
-from zarr_gpu.stores.local.staging import StagedFile, sync_folder, write_at
+from zarr_gpu.stores.local.staging import StagedFile, make_folders, sync_folder, write_at
 from zarr_gpu.stores.writers import UploadingWriter
 from zarr_gpu.threads import parallel_map
 
@@ -82,6 +82,24 @@ class LocalWriter(UploadingWriter):
                 files.absent_folder_of(path, "", set())
                 if (parts := change(None)) is None or self.create(key, parts):
                     return
+
+    def copy(self, source: Store, source_key: str, key: str) -> None:
+        """Within one file system the file gets a second name."""
+        path = self._path(key)
+        folder, _, name = path.rpartition("/")
+        if source.holds_files:
+            with suppress(OSError), locked(path) as held:
+                if not os.path.isdir(folder):
+                    make_folders(folder, self.changed_folders)
+                self.changed_folders.add(folder)
+                link = f"{folder}/.{name}{HIDDEN_SUFFIX}" if held else path
+                os.link(f"{source.name}/{source_key}", link)
+                try:
+                    return os.rename(link, path)
+                finally:
+                    if held and os.path.lexists(link):  # as it is if both were names of one file
+                        os.unlink(link)
+        return super().copy(source, source_key, key)
 
     def create(self, key: str, parts: Parts) -> bool:
         """Stores the parts, unless something has the key."""

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.etree.ElementTree import Element
 
 from zarr_gpu.stores.remote import credentials
-from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint, with_query
+from zarr_gpu.stores.remote.bucket import Bucket, Listed, checked_endpoint, with_query
 from zarr_gpu.stores.remote.connections import Body
 from zarr_gpu.stores.remote.flight import LocalToProcess
 from zarr_gpu.stores.remote.options import StorageOptions
@@ -125,12 +125,16 @@ class AzureContainer(Bucket):
             ).header()
         return url, headers
 
-    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[tuple[str, int]], list[str], str]:
+    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[Listed], list[str], str]:
         query = {"restype": "container", "comp": "list", **query, "marker": token}
         query = {name: value for name, value in query.items() if value}
         page = self._xml(prefix, self._call("GET", prefix, self.bucket_url(), query)[1], "EnumerationResults")
         objects = [
-            (_name_in(blob), int(blob.findtext("Properties/Content-Length") or 0))
+            Listed(
+                _name_in(blob),
+                int(blob.findtext("Properties/Content-Length") or 0),
+                blob.findtext("Properties/Etag", ""),
+            )
             for blob in page.iterfind("Blobs/Blob")
             if blob.findtext("Properties/ResourceType") != "directory"
         ]

@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
@@ -33,6 +33,12 @@ def checked_endpoint(endpoint: str) -> str:
     return endpoint.rstrip("/")
 
 
+class Listed(NamedTuple):
+    key: str
+    size: int
+    tag: str
+
+
 class Bucket(Client):
     #: Holds the mark by which a writer knows its own object.
     mark_header: str
@@ -42,6 +48,8 @@ class Bucket(Client):
     put_headers: Mapping[str, str] = {}
     #: The last step of a multipart upload can be conditional.
     has_conditional_completion = True
+    #: Names the object that a put copies, if the service does that before it answers.
+    copy_header: str | None = None
 
     def __init__(self, scheme: str, path: str, place: object, settings: Settings) -> None:
         """`place` tells this bucket from others of its name."""
@@ -102,14 +110,15 @@ class Bucket(Client):
                 return document
         raise StoreError(f"{self.name_of(key)}: the server's answer is no {root}")
 
-    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[tuple[str, int]], list[str], str]:
-        """Objects with their sizes, folders, and the token of the next page."""
+    def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[Listed], list[str], str]:
+        """Objects, folders, and the token of the next page."""
         # XML cannot hold every character that a key can. A server that does not encode them says so.
         query = {"list-type": "2", "encoding-type": "url", **query, **({"continuation-token": token} if token else {})}
         page = self._xml(prefix, self._call("GET", prefix, f"{self.bucket_url()}/", query)[1], "ListBucketResult")
         decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
         objects = [
-            (decoded(each.findtext("Key", "")), int(each.findtext("Size") or 0)) for each in page.findall("Contents")
+            Listed(decoded(each.findtext("Key", "")), int(each.findtext("Size") or 0), each.findtext("ETag", ""))
+            for each in page.findall("Contents")
         ]
         folders = [decoded(each.findtext("Prefix", "")) for each in page.findall("CommonPrefixes")]
         token = page.findtext("NextContinuationToken", "")
@@ -119,12 +128,16 @@ class Bucket(Client):
             raise StoreError(f"{self.name_of(prefix)}: the server cut its listing short")
         return objects, folders, token
 
-    def _pages(self, prefix: str, **query: str) -> Iterator[tuple[list[tuple[str, int]], list[str]]]:
+    def _pages(self, prefix: str, **query: str) -> Iterator[tuple[list[Listed], list[str]]]:
         """Names are from `prefix` on. Those that end in a slash are the marks that some tools put for folders."""
         full, token, used = self._prefix + prefix, "", set()
         while True:
             objects, folders, token = self._page(prefix, {"prefix": full, **query}, token)
-            objects = [(key[len(full) :], size) for key, size in objects if key.startswith(full) and key[-1:] != "/"]
+            objects = [
+                Listed(key[len(full) :], size, tag)
+                for key, size, tag in objects
+                if key.startswith(full) and key[-1:] != "/"
+            ]
             yield objects, [name for folder in folders if (name := folder[len(full) : -1])]
             if not token:
                 return
@@ -134,17 +147,31 @@ class Bucket(Client):
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
         pages = list(self._pages(prefix, delimiter="/"))
-        return sorted(name for page in pages for name, _ in page[0]), sorted(
+        return sorted(each.key for page in pages for each in page[0]), sorted(
             {name for page in pages for name in page[1]}
         )
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for objects, _ in self._pages(prefix):
-            yield from ((prefix + name, size) for name, size in objects)
+        return ((prefix + each.key, each.size) for objects, _ in self._pages(prefix) for each in objects)
+
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        return ((prefix + each.key, (each.size, each.tag)) for objects, _ in self._pages(prefix) for each in objects)
 
     def delete_together(self, keys: Sequence[str]) -> bool:
         """Up to `MOST_DELETED` by one request. False if some may be left, as where the service has no such request."""
         return False
+
+    def copy(self, source_key: str, key: str) -> bool:
+        """By the server. False if it will not, as S3 will not past 5 GiB."""
+        if self.copy_header is None:
+            return False
+        headers = {self.copy_header: quote(f"/{self.bucket}/{self._prefix}{source_key}")}
+
+        def attempt() -> bool:
+            with self.send("PUT", key, self.url(key), headers, b"") as reply:
+                return reply.status < 300 and b"<CopyObjectResult" in reply.short_body
+
+        return self.retrying(attempt, key)
 
     def start_multipart(self, key: str, mark: str) -> str:
         text = self._call("POST", key, self.url(key), {"uploads": ""}, b"", {self.mark_header: mark})[1]

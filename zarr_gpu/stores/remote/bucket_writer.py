@@ -7,7 +7,7 @@ from functools import partial
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Upload
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys
 from zarr_gpu.stores.remote.bucket import Bucket
 from zarr_gpu.stores.remote.reply import Reply
@@ -27,9 +27,9 @@ _RACE_CODES = ("", "ConditionalRequestConflict", "OperationAborted", "BlobAlread
 
 
 class BucketWriter(UploadingWriter):
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, store: Store, bucket: Bucket) -> None:
         super().__init__()
-        self.bucket = bucket
+        self._store, self.bucket = store, bucket
 
     def begin(self, key: str, head_bytes: int = 0) -> Upload:
         check_keys([key])
@@ -57,6 +57,11 @@ class BucketWriter(UploadingWriter):
 
         check_keys([key])
         self._until_won(key, race)
+
+    def copy(self, source: Store, source_key: str, key: str) -> None:
+        check_keys([source_key, key])
+        if not (source == self._store and self.bucket.copy(source_key, key)):
+            super().copy(source, source_key, key)
 
     def guarded(self, key: str, write: Callable[[Mapping[str, str]], bool], guard: Guard | None) -> None:
         def race() -> bool:

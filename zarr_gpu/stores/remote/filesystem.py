@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store
-from zarr_gpu.stores.keys import check_prefix
+from zarr_gpu.stores.keys import check_prefix, is_hidden
 from zarr_gpu.stores.remote.flight import Flight, LocalToProcess
 from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
 from zarr_gpu.stores.remote.listing import Listing, has_own_find, is_a, listing_under, unless_absent, walk
@@ -178,6 +178,15 @@ class FileSystemStore(ForeignStore):
                     filesystem.pipe_file(path, data)
             if is_a(filesystem, "CachingFileSystem"):
                 _evict(filesystem, path)
+
+    def delete_tree(self, prefix: str, durable: bool = True) -> None:
+        """Where there are real folders, hidden ones go too."""
+        super().delete_tree(prefix, durable)
+        if is_hidden(prefix):
+            with self._at(prefix[:-1]) as (filesystem, path), suppress(Exception):
+                if filesystem.isdir(path):
+                    filesystem.rm(path, recursive=True)
+                filesystem.rmdir(posixpath.dirname(path))
 
     def _listing(self, prefix: str, finds: bool = False) -> Listing:
         def attempt() -> Listing:

@@ -24,6 +24,7 @@ LOGINS_OF_GCSFS = ("cache", "browser")
 class GoogleBucket(Bucket):
     mark_header = "x-goog-meta-zarr-gpu-write"
     tag_header = "x-goog-generation"
+    copy_header = "x-goog-copy-source"
     has_conditional_completion = False
 
     def __init__(self, path: str, options: StorageOptions) -> None:

@@ -87,6 +87,7 @@ def signed_headers(
 
 class S3Bucket(Bucket):
     mark_header = "x-amz-meta-zarr-gpu-write"
+    copy_header = "x-amz-copy-source"
     decodes_content = False
 
     def __init__(self, path: str, options: StorageOptions) -> None:

@@ -66,8 +66,13 @@ class RemoteStore(Store):
         check_prefix(prefix)
         return self._client.list_sizes(prefix)
 
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        """A web server would have to be asked for each object, and lists none."""
+        check_prefix(prefix)
+        return self._client.list_versions(prefix) if isinstance(self._client, Bucket) else iter(())
+
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        return BucketWriter(self._client) if isinstance(self._client, Bucket) else super().writing(durable)
+        return BucketWriter(self, self._client) if isinstance(self._client, Bucket) else super().writing(durable)
 
     def delete(self, keys: Sequence[str], durable: bool = True) -> None:
         """What is left goes key by key, which also names the key that fails."""

@@ -16,12 +16,14 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, MemoryStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
+from zarr_gpu.stores import memory
 from zarr_gpu.stores.base import Buffer, Store, Writer
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
 from zarr_gpu.stores.remote.flight import Flight
 from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
 from zarr_gpu.stores.remote.listing import Listing, has_own_find, listing_under, walk
 from zarr_gpu.stores.remote.secrets import public
+from zarr_gpu.threads import PerProcess
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ _LISTING_BATCH = 256
 # These stores run on a Rust runtime that never answers in a process forked after it started.
 _RUNTIMES = {"IcechunkStore": "Icechunk", "ManifestStore": "obstore", "ObjectStore": "obstore"}
 _started_in: dict[str, int] = {}
+_leases = PerProcess(memory.MemoryStore)
 
 
 class ZarrAdapter(ForeignStore):
@@ -45,6 +48,7 @@ class ZarrAdapter(ForeignStore):
         self.has_sizes = type(store).getsize is not ZarrStore.getsize
         self.clips_spans = type(store).__name__ == "ObjectStore"
         self.hides_outside_shape = type(store).__name__ == "IcechunkStore"
+        self.takes_hidden_keys = store.supports_deletes and not self.hides_outside_shape
 
     @property
     def name(self) -> str:
@@ -57,6 +61,11 @@ class ZarrAdapter(ForeignStore):
 
     def lock_name(self, key: str) -> Hashable:
         return ZarrAdapter, self._prefix + key
+
+    def lease_key(self, prefix: str) -> tuple[Store, str]:
+        """If the store cannot hold one, it orders only this process's threads."""
+        key = super().lease_key(prefix)[1]
+        return (self, key) if self.takes_hidden_keys else (_leases(), f"{id(self._store)}/{self._prefix}{key}")
 
     def parent(self) -> tuple[Store, str] | None:
         above, _, name = self._prefix[:-1].rpartition("/")

@@ -2,14 +2,16 @@
 
 import copy
 import os
+import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 from zarr_gpu.errors import ReadOnlyError
 from zarr_gpu.stores.base import Answers, Requests, Store, Writer
-from zarr_gpu.stores.keys import check_prefix, children
+from zarr_gpu.stores.keys import HIDDEN_SUFFIX, check_prefix, children
 from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.zip.format import Entry
 from zarr_gpu.stores.zip.reader import Directory, DirectoryCache, ZipReader
 from zarr_gpu.stores.zip.writer import Archive, archive_at, written_directory, zip_writer
 from zarr_gpu.tables import Bytes
@@ -67,6 +69,21 @@ class ZipStore(Store):
     def address(self) -> Hashable | None:
         return (source := self._source.address()) and (source, self._key, self._prefix)
 
+    @property
+    def file(self) -> str:
+        """The path or the URL of the zip file."""
+        return self._path
+
+    def hidden_name(self, prefix: str, purpose: str) -> str:
+        """For a file or a folder beside the zip file that serves the node at `prefix`."""
+        node = zlib.crc32(f"{self._key}/{self._prefix}{prefix}".encode(errors="replace"))
+        return f".{self._key[:50]}.{node:08x}.{purpose}{HIDDEN_SUFFIX}"
+
+    def lease_key(self, prefix: str) -> tuple[Store, str]:
+        """Beside the file, since each change of an entry rewrites the directory."""
+        is_local = isinstance(self._source, LocalStore)
+        return (self._source, self.hidden_name(prefix, "lease")) if is_local else super().lease_key(prefix)
+
     @contextmanager
     def snapshot(self) -> Iterator[ZipReader]:
         with self._source.snapshot() as reader:
@@ -86,21 +103,27 @@ class ZipStore(Store):
             return reader.read(keys, limit_bytes)
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
-        return children(self._sizes_under(prefix), self._prefix + prefix)
+        return children(self._entries_under(prefix), self._prefix + prefix)
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for name, size in self._sizes_under(prefix).items():
-            if not name.endswith("/"):
-                yield name[len(self._prefix) :], size
+        return ((key, entry.size) for key, entry in self._files_under(prefix))
 
-    def _sizes_under(self, prefix: str) -> dict[str, int]:
-        def sizes(directory: Directory) -> dict[str, int]:
-            return {name: directory.entries[name].size for name in directory.names_under(self._prefix + prefix)}
+    def list_versions(self, prefix: str) -> Iterator[tuple[str, object]]:
+        return ((key, (entry.size, entry.crc)) for key, entry in self._files_under(prefix))
+
+    def _files_under(self, prefix: str) -> Iterator[tuple[str, Entry]]:
+        for name, entry in self._entries_under(prefix).items():
+            if not name.endswith("/"):
+                yield name[len(self._prefix) :], entry
+
+    def _entries_under(self, prefix: str) -> dict[str, Entry]:
+        def entries(directory: Directory) -> dict[str, Entry]:
+            return {name: directory.entries[name] for name in directory.names_under(self._prefix + prefix)}
 
         if self._lacks_folder():
             return {}
         with self.snapshot() as reader:
-            return reader.with_directory(sizes) or {}
+            return reader.with_directory(entries) or {}
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         if not isinstance(self._source, LocalStore):

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from zarr_gpu.limits import KiB
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer, check_size
-from zarr_gpu.stores.keys import check_keys
+from zarr_gpu.stores.keys import HIDDEN_SUFFIX, check_keys
 from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.locks import locked
-from zarr_gpu.stores.local.staging import HIDDEN_SUFFIX, StagedFile, sync
+from zarr_gpu.stores.local.staging import StagedFile, sync
 from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
 from zarr_gpu.stores.writers import BufferedUpload, key_lock
 from zarr_gpu.stores.zip.draft import Draft, copy_range
