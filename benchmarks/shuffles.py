@@ -21,7 +21,7 @@ class CountingObjects(dict[str, bytes]):
         self.fetched: list[str] = []
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.fetched.append(key)
+        self.fetched += [key] * key.startswith("c/")
         return super().get(key, default)
 
 

@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.deletions import deletion_count
+from zarr_gpu.engine.deletions import LastLook
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
 from zarr_gpu.hierarchy.building import create_node, delete_node
 from zarr_gpu.hierarchy.catalog import Catalog
+from zarr_gpu.hierarchy.census import every_node
 from zarr_gpu.hierarchy.creation import group_node
 from zarr_gpu.hierarchy.handle import Handle, take_options
 from zarr_gpu.hierarchy.new.array import create_array
@@ -77,34 +78,41 @@ class Group(Handle):
             return self._catalog.walk(self._place, max_depth)
         return walk(self._place, self.zarr_format, max_depth)
 
-    def _deletions(self) -> int:
+    def _look(self) -> LastLook:
         """To be taken before a member's document is read."""
-        return self._catalog.deletions if self._catalog else deletion_count()
+        return LastLook(self._catalog.deletions) if self._catalog and self._catalog.is_used else LastLook.now()
 
-    def _open(self, place: Place, node: NodeMetadata, deletions: int) -> Any:
+    def _open(self, place: Place, node: NodeMetadata, look: LastLook) -> Any:
         if node.node_type == "array":
-            return Array(stored_array(place, node, self._options, deletions))
+            return Array(stored_array(place, node, self._options, look))
         return Group(place, node, self._options, self._catalog)
 
     def _members(self, max_depth: int | None, node_type: str | None = None) -> Iterator[tuple[str, Any]]:
-        deletions, child = self._deletions(), self._place.child
+        look, child = self._look(), self._place.child
         for path, node in self._walk(max_depth).items():
             if node_type in (None, node.node_type):
-                yield path, self._open(child(path), node, deletions)
+                yield path, self._open(child(path), node, look)
+
+    def _all_below(self) -> "dict[str, Array | Group]":
+        """This group at "", and every node that a path from it leads to, by the documents that are stored now."""
+        look, nodes = LastLook(), every_node(self._place, self._node, self._catalog)
+        plain = Group(self._place, nodes[""], self._options)
+        return {path: plain._open(self._place.child(path), node, look) for path, node in sorted(nodes.items())}
 
     def get(self, path: str, default: Any = None) -> Any:
         """The member at `path`, which may lie several levels down, or else `default`."""
-        place, deletions = self._place.child(normal_path(path)), self._deletions()
+        place, look = self._place.child(normal_path(path)), self._look()
         if (node := self._find(place)) is None:
             return default
-        if isinstance(member := self._open(place, node, deletions), Array):
+        if isinstance(member := self._open(place, node, look), Array):
             with_codecs_checked(member._opened)
         return member
 
     def __getitem__(self, path: str) -> "Array | Group":
         member: Array | Group | None = self.get(path)
         if member is None:
-            hint = " in its consolidated metadata; use_consolidated=False looks in the store" if self._catalog else ""
+            hint = " in its consolidated metadata; use_consolidated=False looks in the store"
+            hint = hint if self._catalog and self._catalog.is_used else ""
             raise NodeNotFoundError(f"{self._place.name} has no member {path!r}{hint}")
         return member
 

@@ -120,7 +120,9 @@ def test_only_read_only_opens_use_the_copy(tmp_path, zarr_format):
     zarr_gpu.consolidate_metadata(tmp_path)
     zarr.open_array(tmp_path / "a", mode="r+").resize(9)  # leaves the copy as it was
     opened = [{}, {"use_consolidated": False}, {"mode": "r+"}, {"mode": "r+", "use_consolidated": True}, {"mode": "a"}]
-    assert [zarr_gpu.open_group(tmp_path, **keywords)["a"].shape[0] for keywords in opened] == [4, 9, 9, 9, 9]
+    objects = {name: data for name, data in contents(tmp_path).items() if data is not None}
+    assert [zarr_gpu.open_group(objects, **keywords)["a"].shape[0] for keywords in opened] == [4, 9, 9, 9, 9]
+    assert [zarr_gpu.open_group(tmp_path, use_consolidated=use)["a"].shape[0] for use in (True, None)] == [4, 9]
 
 
 def test_insisting_on_a_copy_that_is_not_there(zarr_format):

@@ -26,7 +26,8 @@ SEEDS = {
     "v3 rectilinear": {"zarr.json": V3 | {"chunk_grid": rectilinear([1, [2, 2]]), "data_type": "bfloat16"}},
     "v3 text": {"zarr.json": V3 | {"data_type": named("fixed_length_utf32", length_bytes=8), "fill_value": "a"}},
     "v3 consolidated": {
-        "zarr.json": GROUP | {"consolidated_metadata": {"kind": "inline", "metadata": {"g": GROUP, "g/a": V3}}}
+        "zarr.json": GROUP | {"consolidated_metadata": {"kind": "inline", "metadata": {"g": GROUP, "g/a": V3}}},
+        "g/a/zarr.json": V3,
     },
     "v2": {".zarray": V2 | {"compressor": {"id": "zlib", "level": 1}, "dimension_separator": "/"}, ".zattrs": NETCDF},
     "v2 record": {".zarray": V2 | {"dtype": [["a", ">i2", [1]], ["b", [["c", "|S1"]]]], "fill_value": "AAAA"}},
@@ -35,7 +36,8 @@ SEEDS = {
         ".zmetadata": {
             "zarr_consolidated_format": 1,
             "metadata": {".zgroup": {"zarr_format": 2}, "a/.zarray": V2, "a/.zattrs": NETCDF},
-        }
+        },
+        "a/.zarray": V2,
     },
     "n5": {"attributes.json": N5 | {"axes": ["x", "y"]}},
 }

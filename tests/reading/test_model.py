@@ -157,6 +157,8 @@ class History:
 
     def source(self):
         """A handle or a view of one, and what it holds."""
+        if any(np.greater(pair[0].shape, self.model.shape).any() for pair in self.handles):
+            self.reopen_all()  # a read beyond the end of an array that has shrunk is refused
         array = pick(self.rng, self.handles)[0]
         model = self.model_of(array.shape)
         if self.rng.random() < 0.7:

@@ -6,12 +6,13 @@ something is there; "w" creates, in place of an array or group that is there. On
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal, cast
 
 from zarr_gpu.api.creating import WRITABLE, create_group, place_in, refuse_unknown
 from zarr_gpu.api.shortcuts import create
 from zarr_gpu.array import Array
-from zarr_gpu.engine.deletions import deletion_count
+from zarr_gpu.engine.deletions import LastLook
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError, ZarrError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
@@ -192,7 +193,7 @@ def _find(
 def _existing(
     kind: str | None, place: Place, zarr_format: Format | None, options: Options, use_consolidated: bool | str | None
 ) -> Array | Group:
-    deletions = deletion_count()
+    look = LastLook.now()
     node, catalog = _find(place, zarr_format, options, use_consolidated)
     if node is None:
         version = f"v{zarr_format} " if zarr_format in (2, 3) else ""
@@ -203,7 +204,11 @@ def _existing(
         found = "an array; open it with open_array" if kind == "group" else "a group; open it with open_group"
         raise NodeNotFoundError(f"{place.name} is {found}")
     if node.node_type == "array":
-        return Array(with_codecs_checked(stored_array(place, node, options, deletions)))
+        return Array(with_codecs_checked(stored_array(place, node, options, look)))
     if use_consolidated and catalog is None:
         raise NodeNotFoundError(f"{place.name} has no consolidated metadata; consolidate_metadata writes it")
+    if catalog and use_consolidated is None and place.store.uncached.holds_files:
+        catalog = replace(catalog, is_checked=True)
+        if node.zarr_format == 2:  # it has come from the copy
+            node = find_node(place, [2]) or node
     return Group(place, node, options, catalog if options.read_only else None)

@@ -1,11 +1,12 @@
 """Whole arrays to a store, and back."""
 
+from functools import reduce
 from typing import Any
 
 from zarr_gpu.api.creating import create_array
 from zarr_gpu.api.opening import open, open_group
 from zarr_gpu.array import Array
-from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.errors import NodeExistsError, UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.unfinished import check_finished
 
@@ -48,9 +49,15 @@ def save(
 def load(store: Any, path: str | None = None, zarr_format: Any = None, **options: Any) -> Any:
     """An array's values, or for a group a dict of its members' values."""
     node = open(store, path=path, zarr_format=zarr_format, **options)
-    check_finished([node, *(member for _, member in (node.members(None) if isinstance(node, Group) else ()))])
-    return _values(node)
-
-
-def _values(node: Array | Group) -> Any:
-    return node[...] if isinstance(node, Array) else {name: _values(member) for name, member in node.members()}
+    nodes = node._all_below() if isinstance(node, Group) else {"": node}
+    check_finished(nodes.values())
+    if isinstance(node, Array):
+        return node[...]
+    result: dict[str, Any] = {}
+    for member_path, member in list(nodes.items())[1:]:
+        *parents, name = member_path.split("/")
+        holder = reduce(lambda values, parent: values.setdefault(parent, {}), parents, result)
+        if not isinstance(holder, dict):
+            raise UnsupportedError(f"{member._place.name} lies within an array; load it by its own path")
+        holder[name] = member[...] if isinstance(member, Array) else {}
+    return result

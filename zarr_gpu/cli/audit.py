@@ -10,10 +10,11 @@ from zarr_gpu.cli.survey import Node, Survey, is_unfinished
 from zarr_gpu.codecs.sharding import Sharding
 from zarr_gpu.engine.inventory import stored_objects
 from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.errors import MetadataError, ZarrError
+from zarr_gpu.errors import MetadataError, UnfinishedError, ZarrError
 from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.place import join
 from zarr_gpu.hierarchy.stored_arrays import stored_array
+from zarr_gpu.hierarchy.unfinished import check_places_finished
 from zarr_gpu.options import Options
 
 # Each finds a changed bit by itself.
@@ -29,14 +30,30 @@ class Problem(NamedTuple):
 
 
 def failure(path: str, error: Exception) -> Problem:
-    return Problem(path, "metadata" if isinstance(error, MetadataError) else "unchecked", None, str(error))
+    kind = (
+        "metadata"
+        if isinstance(error, MetadataError)
+        else "unfinished"
+        if isinstance(error, UnfinishedError)
+        else "unchecked"
+    )
+    return Problem(path, kind, None, str(error))
 
 
 def document_problems(survey: Survey) -> Iterator[Problem]:
     paths = sorted(survey.nodes)
+    if not is_unfinished((root := survey.nodes[""]).metadata):
+        try:
+            check_places_finished([(root.place, survey.zarr_format)])  # a group above it may be marked
+        except UnfinishedError as error:
+            yield failure("", error)
+        except ZarrError:  # a damaged document is reported below
+            pass
     for path, node in survey.nodes.items():
         if is_unfinished(node.metadata):
-            yield Problem(path, "unfinished", None, "a copy or map_blocks into it was interrupted, or is still running")
+            yield Problem(
+                path, "unfinished", None, "a job or an append that writes it was interrupted, or is still running"
+            )
         if node.error:
             yield failure(path, node.error)
         elif node.array is None or not path:
@@ -56,11 +73,11 @@ def _below(group: str, paths: list[str]) -> set[str]:
 
 def _stale_entries(survey: Survey, group: str, catalog: Catalog, present: set[str]) -> Iterator[Problem]:
     """Readers believe the copy, so they would miss a member or misread its chunks."""
-    copied = {join(group, path) for path in catalog.walk(catalog.root, None)}
+    copied = {join(group, path) for path in catalog.nodes if path}
     for path in sorted(copied | present):
         if path not in present:
             cause = "has it, and the store does not"
-        elif survey.nodes[path].error:
+        elif survey.nodes[path].error or (path not in copied and not _is_member(survey, path, group)):
             continue
         elif path not in copied:
             cause = "lacks it"
@@ -69,6 +86,14 @@ def _stale_entries(survey: Survey, group: str, catalog: Catalog, present: set[st
         else:
             continue
         yield Problem(path, "stale", None, f"the consolidated metadata of {catalog.root.name} {cause}")
+
+
+def _is_member(survey: Survey, path: str, group: str) -> bool:
+    """Only those belong in a copy that have its format, and groups all the way up."""
+    parent = path.rpartition("/")[0]
+    if survey.nodes[path].metadata.zarr_format != survey.zarr_format or parent not in survey.nodes:
+        return False
+    return parent == group or (survey.nodes[parent].array is None and _is_member(survey, parent, group))
 
 
 def _agrees(node: Node, catalog: Catalog) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 
 from zarr_gpu.array import Array
 from zarr_gpu.cli import output
-from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnsupportedError, ZarrError
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnfinishedError, UnsupportedError, ZarrError
 from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
+from zarr_gpu.hierarchy.census import every_node
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_nodes, walk
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
-from zarr_gpu.hierarchy.unfinished import marks_in
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, marks_in
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
@@ -44,7 +45,7 @@ def place_of(arguments: argparse.Namespace) -> Place:
 
 
 def is_unfinished(metadata: NodeMetadata) -> bool:
-    return bool(marks_in(metadata.attributes))
+    return bool(marks_in(metadata.attributes)) or APPENDING_KEY in metadata.attributes
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Node:
 class Survey:
     """`nodes` is by path from the root, which is "", with parents first.
 
-    With `own_documents`, consolidated metadata only names the members, and only where the store has no listings.
+    With `own_documents` it has every node that a path leads to, and consolidated metadata only helps to name them.
     """
 
     def __init__(self, root: Place, max_depth: int | None = None, own_documents: bool = False) -> None:
@@ -92,14 +93,15 @@ class Survey:
         if self.zarr_format == "n5" and self._errors:
             return {}
         try:
-            return dict(self._without_debris(root, walk(root, self.zarr_format, max_depth, self._find)))
-        except UnsupportedError as error:  # the store cannot be listed
-            if not self.catalog:
-                self._errors.setdefault(root.path, error)
-                return {}
-        paths = list(self.catalog.walk(root, max_depth))
-        nodes = self._find([root.child(path) for path in paths], [self.zarr_format])
-        return {path: node for path, node in zip(paths, nodes, strict=True) if node}
+            if own_documents:
+                nodes = every_node(root, NodeMetadata(self.zarr_format, "group", {}, {}), self.catalog, self._find)
+                del nodes[""]
+            else:
+                nodes = walk(root, self.zarr_format, max_depth, self._find)
+        except (UnsupportedError, UnfinishedError) as error:  # the store cannot be listed, or a member is absent
+            self._errors.setdefault(root.path, error)
+            return {}
+        return dict(self._without_debris(root, nodes))
 
     def _without_debris(self, root: Place, nodes: dict[str, NodeMetadata]) -> Iterator[tuple[str, NodeMetadata]]:
         """In N5 every folder is a group, and so would be the chunk folders of an array whose document is damaged."""

@@ -70,6 +70,7 @@ def _locate_all(
         reader = readers[id(job.stored.store)]
         generation = _generation(job)
         cached, rest = split_by_cache(job, on_device.gpu if on_device else None) if is_first_try else (None, job)
+        job.stored.last_look.fetches += rest is not None
         if cached and rest and job.stored.layout.levels:
             partly_cached.append((job, generation))
         whole, trust = None, Trust.IF_ALL_PRESENT if job.stored.options.missing == "raise" else Trust.IF_ANY_PRESENT

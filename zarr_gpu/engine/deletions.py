@@ -1,8 +1,11 @@
-"""The nodes that this process has deleted of late."""
+"""The nodes that this process has deleted of late, and when each open array was last seen in its place."""
 
 import itertools
+import math
 import os
+import time
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from zarr_gpu.tables import Shape
@@ -38,4 +41,15 @@ class LastLook:
     """When an array was last known to be in its place, and the document that showed it."""
 
     deletions: int = field(default_factory=deletion_count)
+    #: On the monotonic clock. Never, for metadata from a consolidated copy or a pickle.
+    time: float = -math.inf
+    is_from_own_document: bool = False
+    #: Counts the reads that `cached` did not serve alone.
+    fetches: int = 0
+    stamp: Hashable | None = None
     document: tuple[int | None, Shape] = (None, ())  # the hash of its text, and its shape
+
+    @classmethod
+    def now(cls) -> "LastLook":
+        """To be made before the array's own document is read."""
+        return cls(time=time.monotonic(), is_from_own_document=True)

@@ -12,8 +12,8 @@ import numpy as np
 from zarr_gpu.engine.placement import Placement, place_chunks
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
-from zarr_gpu.plan.pieces import Plan
-from zarr_gpu.tables import Shape, Table, Values
+from zarr_gpu.plan.pieces import Picks, Plan
+from zarr_gpu.tables import Shape, Table, Values, expand
 
 Field: TypeAlias = str | list[str] | None
 
@@ -62,6 +62,21 @@ class Job:
     def likely_stored_bytes(self) -> Table:
         """Room for each chunk if it did not compress at all."""
         return self.decoded_bytes + self.decoded_bytes // 64 + 256
+
+    def end_along(self, axis: int) -> int:
+        """One past the furthest item that it reads along an axis of the array."""
+        plan = self.plan
+        origins = self.stored.layout.grid.starts_of(plan.chunks)[plan.row, axis]
+        for dim, kind in enumerate(plan.dims):
+            start, count = plan.start[:, dim], plan.count[:, dim]
+            if isinstance(kind, Picks) and axis in kind.axes:
+                piece, within = expand(count)
+                return (
+                    int((origins[piece] + kind.local[kind.axes.index(axis)][start[piece] + within]).max(initial=-1)) + 1
+                )
+            if not isinstance(kind, Picks) and kind.axis == axis:
+                return int((origins + start + (count - 1) * max(kind.step, 0)).max(initial=-1)) + 1
+        raise AssertionError("every axis belongs to a dimension")
 
     def take(self, rows: Table) -> "Job":
         """The job for these chunks alone, in this order."""

@@ -7,16 +7,19 @@ from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.engine.device_gather import can_convert
 from zarr_gpu.engine.host_read import read_on_host
 from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.replacement import check_not_deleted_here
+from zarr_gpu.engine.replacement import read_in_place
 from zarr_gpu.engine.unreadable import check_readable
 from zarr_gpu.errors import CorruptChunkError
 
 
 def read_jobs(jobs: Sequence[Job]) -> None:
     """Fills every job's target. Results on a GPU are ready on the caller's current stream."""
+    read_in_place(jobs, _read)
+
+
+def _read(jobs: Sequence[Job]) -> None:
     on_host, alike = [], defaultdict[Hashable, list[Job]](list)
     for job in jobs:
-        check_not_deleted_here(job.stored)
         check_readable(job.stored)
         if not is_device_array(values := job.target.values):
             on_host.append(job)
@@ -37,6 +40,3 @@ def read_jobs(jobs: Sequence[Job]) -> None:
             if job.stored.cache is not None:
                 job.stored.cache.forget(job.plan.chunks)  # or a repair would go unseen
         raise
-    finally:
-        for job in jobs:
-            check_not_deleted_here(job.stored)

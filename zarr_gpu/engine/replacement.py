@@ -1,45 +1,102 @@
-"""Notices that an array was deleted, or replaced by one that is stored in another way, since it was opened."""
+"""Notices that an array was deleted, or replaced by one that is stored in another way, since it was opened.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Its document has a version, as a shard has. A write looks before and after. A read looks when it ends: by a `stat` on a
+disk, and over a network by a request beside its others, every few seconds.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.codecs.layout import Layout, bind_layout
 from zarr_gpu.engine.deletions import deletion_count, may_be_deleted
+from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.turns import turn
-from zarr_gpu.errors import MetadataError, NodeNotFoundError
+from zarr_gpu.errors import CorruptChunkError, MetadataError, NodeNotFoundError, StoreError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.grid import GridAxis, RegularAxis
 from zarr_gpu.metadata.json_text import load_document
 from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
-from zarr_gpu.metadata.parse import file_of, parse_array
+from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, parse_array
 from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.base import DeniedError
 from zarr_gpu.tables import Shape
+from zarr_gpu.threads import parallel_map, submit
 
 _NO_ATTRIBUTES: Document = {"attributes": None}
+# Of the objects that a read wants, so many are looked for where an array has no document.
+_PROBED_KEYS = 16
 
 
 def check_in_place(stored: StoredArray) -> Shape:
     """Takes one small read, and returns the shape that is stored now."""
-    deletions, key = deletion_count(), stored.prefix + file_of(stored.metadata.format, "array")
-    (text,) = stored.store.uncached.read([key], MAX_METADATA_BYTES)
-    seen_hash, shape = stored.last_look.document
+    look, store, key = stored.last_look, stored.store.uncached, stored.document_key
+    deletions, now, stamp = deletion_count(), time.monotonic(), store.stamp(key)
+    (text,) = store.read([key], MAX_METADATA_BYTES)
+    seen_hash, shape = look.document
     if text is None or hash(text) != seen_hash:
-        shape = check_document(stored, None if text is None else load_document(text, f"{stored.store.name}/{key}"))
-    stored.last_look.document, stored.last_look.deletions = (hash(text), shape), deletions
+        document = None if text is None else load_document(text, f"{store.name}/{key}")
+        shape = check_document(stored, document)
+        if stored.metadata.format == 3:
+            _check_attributes(stored, (document or {}).get("attributes") or {})
+    if stored.fixed_attributes and stored.metadata.format == 2:
+        (attributes,) = store.read([key := stored.prefix + V2_ATTRIBUTES_FILE], MAX_METADATA_BYTES)
+        _check_attributes(stored, load_document(attributes or b"{}", f"{store.name}/{key}"))
+    look.document, look.deletions, look.time, look.stamp = (hash(text), shape), deletions, now, stamp
     return shape
+
+
+def _check_attributes(stored: StoredArray, attributes: Document) -> None:
+    for name in stored.fixed_attributes:
+        old, new = stored.metadata.attributes.get(name), attributes.get(name)
+        if old != new and repr(old) != repr(new):  # NaN equals itself as text
+            raise MetadataError(f"{stored.name} had {name} {old!r} when it was opened, and now {new!r}; open it again")
+
+
+def shape_now(stored: StoredArray, some_keys: Callable[[], list[str]] = list) -> Shape:
+    """As `check_in_place`, for a reader. Some stores hold a consolidated copy and chunks, and no other document."""
+    if math.isinf(stored.store.recheck_seconds):
+        return stored.metadata.shape
+    look = stored.last_look
+    try:
+        return check_in_place(stored)
+    except (NodeNotFoundError, DeniedError, MetadataError) as error:
+        if look.document[0] is not None or (look.is_from_own_document and not isinstance(error, DeniedError)):
+            raise
+        if isinstance(error, MetadataError) or not (isinstance(error, DeniedError) or _has_chunks(stored, some_keys)):
+            error.add_note("If it was opened through consolidated metadata, that is stale: run consolidate_metadata.")
+            raise
+    look.time, look.deletions = time.monotonic(), deletion_count()
+    return stored.metadata.shape
+
+
+def _has_chunks(stored: StoredArray, some_keys: Callable[[], list[str]]) -> bool:
+    """And nobody is deleting or replacing them."""
+    store, lease = stored.store.uncached.lease_key(stored.prefix)
+    with suppress(DeniedError):
+        if store.read([lease], MAX_METADATA_BYTES) != [None]:
+            return False
+    first = stored.keys(np.zeros((1, len(stored.metadata.shape)), np.int64))
+    if stored.store.holds_any(list({*first, *some_keys()})):
+        return True
+    with suppress(UnsupportedError, DeniedError):
+        return any(stored.store.list_keys(stored.prefix))
+    return False
 
 
 @contextmanager
 def writing_in_place(stored: StoredArray, selection: Selection) -> Iterator[None]:
     """Around a write. Chunks that are written in the old way would damage whatever is there now."""
     with turn(stored.store, stored.path):
-        _check_within(stored, selection, check_in_place(stored))
+        _check_within(stored, selection.end_along, check_in_place(stored), "write")
         yield
         try:
             check_in_place(stored)  # other libraries and machines do not wait for their turn
@@ -48,23 +105,67 @@ def writing_in_place(stored: StoredArray, selection: Selection) -> Iterator[None
             raise
 
 
-def _check_within(stored: StoredArray, selection: Selection, shape: Shape) -> None:
-    """Nobody would see values outside the array, and its next growth would clear them."""
+def _check_within(stored: StoredArray, end_along: Callable[[int], int], shape: Shape, verb: str) -> None:
+    """Nobody would see values outside the array, and a read would take the fill value there for data."""
     for axis, (length, known) in enumerate(zip(shape, stored.metadata.shape, strict=True)):
-        if length < known and stored.metadata.is_stored and selection.end_along(axis) > length:
+        if length < known and stored.metadata.is_stored and end_along(axis) > length:
             raise IndexError(
                 f"{stored.name} has shrunk from {stored.metadata.shape} to {shape} since it was opened, "
-                "and this write reaches outside it; open it again"
+                f"and this {verb} reaches outside it; open it again"
             )
 
 
-def check_not_deleted_here(stored: StoredArray) -> None:
-    """Before and after a read. It asks the store only if this process has deleted the array or a group above it."""
-    if (deletions := deletion_count()) != stored.last_look.deletions:
-        if may_be_deleted(stored.name, stored.last_look.deletions):
-            with turn(stored.store, stored.path):
-                check_in_place(stored)
-        stored.last_look.deletions = deletions
+def read_in_place(jobs: Sequence[Job], read: Callable[[Sequence[Job]], None]) -> None:
+    """Calls `read`, and raises if the chunks that it found may be another array's."""
+    while True:
+        deletions, fetches = deletion_count(), [job.stored.last_look.fetches for job in jobs]
+        due = [job for job in jobs if job.stored.store.recheck_seconds and job.stored.cache is None and _is_due(job)]
+        looking = submit(partial(_look, due)) if due else None
+        try:
+            read(jobs)
+        except (CorruptChunkError, NodeNotFoundError):
+            with suppress(StoreError):
+                _look([job for job in jobs if job.stored.has_document])  # which may explain it
+            raise
+        if looking:
+            looking.result()
+        for job, fetched in zip(jobs, fetches, strict=True):
+            stored, look = job.stored, job.stored.last_look
+            if (stored.cache is None or look.fetches != fetched) and _is_due(job):
+                _look([job])
+            if look.document[0] is not None and look.document[1] != stored.metadata.shape:
+                _check_within(stored, job.end_along, look.document[1], "read")
+        # An array of the same kind may have taken its place, and chunks were absent meanwhile.
+        if deletions == deletion_count() or not any(may_be_deleted(job.stored.name, deletions) for job in jobs):
+            return
+
+
+def _is_due(job: Job) -> bool:
+    stored, look = job.stored, job.stored.last_look
+    if not stored.has_document:
+        return False
+    if not (seconds := stored.store.recheck_seconds):
+        return look.stamp is None or look.stamp != stored.store.uncached.stamp(stored.document_key)
+    if (deletions := deletion_count()) != look.deletions:
+        if may_be_deleted(stored.name, look.deletions):
+            return True
+        look.deletions = deletions
+    return time.monotonic() - look.time > seconds
+
+
+def _look(jobs: Sequence[Job]) -> None:
+    def look(job: Job) -> None:
+        try:
+            shape_now(job.stored, lambda: job.stored.keys(job.placement.objects[:_PROBED_KEYS]))
+        except (MetadataError, NodeNotFoundError):
+            if job.stored.cache is not None:
+                job.stored.cache.forget()  # it may have taken in another array's chunks
+            raise
+
+    if len(jobs) == 1:
+        look(jobs[0])
+    elif distinct := list({id(job.stored.last_look): job for job in jobs}.values()):
+        parallel_map(look, distinct, max(job.stored.store.concurrency for job in distinct) or 1)
 
 
 def check_document(stored: StoredArray, document: Document | None) -> Shape:

@@ -1,6 +1,6 @@
 """What the engine knows of an array."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ from zarr_gpu.codecs.layout import Layout, bind_layout
 from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.deletions import LastLook
 from zarr_gpu.metadata.model import ArrayMetadata
+from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Store
 from zarr_gpu.tables import Table
@@ -24,6 +25,8 @@ class StoredArray:
     has_document: bool = True
     #: The name of the array that this one is to become.
     label: str | None = None
+    #: The attributes by which its values are being interpreted, so that a read must not outlive them.
+    fixed_attributes: tuple[str, ...] = ()
     last_look: LastLook = field(default_factory=LastLook, repr=False)
     #: Names this array in caches, without keeping its store alive.
     identity: object = field(default_factory=object, init=False, repr=False)
@@ -40,6 +43,10 @@ class StoredArray:
     def prefix(self) -> str:
         return f"{self.path}/" if self.path else ""
 
+    @cached_property
+    def document_key(self) -> str:
+        return self.prefix + file_of(self.metadata.format, "array")
+
     @property
     def can_stack_chunks(self) -> bool:
         """They have one shape and items of a fixed size, so many can be handled as one array."""
@@ -50,12 +57,4 @@ class StoredArray:
         return self.metadata.key_encoding.keys(self.prefix, objects)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredArray, (
-            self.store,
-            self.path,
-            self.metadata,
-            self.options,
-            self.cache,
-            self.has_document,
-            self.label,
-        )
+        return StoredArray, tuple(getattr(self, each.name) for each in fields(self) if each.repr)

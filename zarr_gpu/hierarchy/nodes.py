@@ -103,7 +103,8 @@ def walk(
     found: dict[str, NodeMetadata] = {}
     parents = [""]
     for depth in range(MAX_HIERARCHY_DEPTH):
-        paths = _folders_in(group, parents)
+        listings = parallel_map(lambda path: folders_in(group.child(path)), parents, group.store.concurrency or 1)
+        paths = [join(parent, name) for parent, names in zip(parents, listings, strict=True) for name in names]
         nodes = find([group.child(path) for path in paths], [zarr_format])
         if zarr_format == "n5":
             nodes = [node or n5.parse_node({}) for node in nodes]
@@ -113,23 +114,18 @@ def walk(
         if not parents or depth == max_depth:
             return found
         for path in parents:
-            _check_no_loop(group.child(path))
+            check_no_loop(group.child(path))
     raise MetadataError(f"{group.name}: groups nest deeper than the limit of {MAX_HIERARCHY_DEPTH}")
 
 
-def _check_no_loop(place: Place) -> None:
+def check_no_loop(place: Place) -> None:
     if isinstance(store := place.store.uncached, LocalStore):
         folder = store.root / place.path
         if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
             raise MetadataError(f"{place.name} is a link to a folder above it, so the hierarchy has no end")
 
 
-def _folders_in(group: Place, parents: list[str]) -> list[str]:
-    store = group.store
-    listings = parallel_map(lambda path: store.list_dir(group.child(path).prefix)[1], parents, store.concurrency or 1)
-    return [
-        f"{parent}/{name}" if parent else name
-        for parent, names in zip(parents, listings, strict=True)
-        for name in sorted(names)
-        if name not in DOCUMENT_NAMES and name not in (".", "..") and not is_hidden(name)
-    ]
+def folders_in(place: Place) -> list[str]:
+    """Those whose names a node could have."""
+    names = sorted(place.store.list_dir(place.prefix)[1])
+    return [name for name in names if name not in DOCUMENT_NAMES and name not in (".", "..") and not is_hidden(name)]

@@ -53,6 +53,7 @@ class _EitherSeparator(Store):
         self.prefix, self._pattern = stored.prefix, _FLAT.pattern(len(stored.metadata.shape))
         self._separator: str | None = None
         self.concurrency, self.settles_versions = origin.concurrency, origin.settles_versions
+        self.recheck_seconds = origin.recheck_seconds
 
     @property
     def name(self) -> str:

@@ -13,9 +13,9 @@ from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.options import Options
 
 
-def stored_array(place: Place, node: NodeMetadata, options: Options, deletions: int | None = None) -> StoredArray:
-    """`deletions` is this process's `deletion_count` from before `node` was read."""
-    last_look = LastLook() if deletions is None else LastLook(deletions)
+def stored_array(place: Place, node: NodeMetadata, options: Options, look: LastLook | None = None) -> StoredArray:
+    """`look` is from before `node` was read; by default that has just happened."""
+    last_look = LastLook.now() if look is None else replace(look)
     return StoredArray(place.store, place.path, parse_array(node, place.name), options, last_look=last_look)
 
 
@@ -34,7 +34,8 @@ def with_documents(stored: StoredArray, document: Document, attributes: Document
     metadata = parse_array(NodeMetadata(stored.metadata.format, "array", document, attributes), stored.name)
     if may_have_nested_keys(metadata):
         metadata = replace(metadata, key_encoding=stored.metadata.key_encoding)
-    changed, old = replace(stored, metadata=metadata), stored.metadata
+    look = replace(stored.last_look, stamp=None, document=(None, ()))  # what it saw may be older than this
+    changed, old = replace(stored, metadata=metadata, last_look=look), stored.metadata
     if "layout" in vars(stored) and (metadata.grid, metadata.codecs) == (old.grid, old.codecs):
         vars(changed)["layout"] = stored.layout  # binding the codecs takes longer than all the rest
     return changed

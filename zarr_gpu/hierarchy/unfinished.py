@@ -3,6 +3,7 @@
 It is an attribute. There it changes atomically, is nothing new to other tools, and goes when the node is replaced.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -24,6 +25,8 @@ from zarr_gpu.threads import carry_through, parallel_map
 MARK_PREFIX = "zarr_gpu_unfinished/"
 #: Of a job that writes every item, and keeps no record of its progress.
 WHOLE_MARK = f"{MARK_PREFIX}whole"
+#: On the group of a dataset whose arrays are growing, one by one.
+APPENDING_KEY = "zarr_gpu_appending"
 
 
 def marks_in(attributes: Mapping[str, Any]) -> Document:
@@ -66,23 +69,29 @@ def unfinished(name: str, marked: Place) -> UnfinishedError:
 
 def check_finished(sources: Iterable[Any]) -> None:
     """Raises if a stored array, view or group among them is marked, or lies in a group that is. It asks the stores."""
+    places = [(getattr(source, "_place", None) or place_of(source), source) for source in sources]
+    check_places_finished(
+        (place, getattr(each, "_stored", each).metadata.zarr_format) for place, each in places if place
+    )
+
+
+def check_places_finished(nodes: Iterable[tuple[Place, Format]]) -> None:
     by_store = defaultdict[Store, dict[tuple[str, Format], None]](dict)
-    for source in sources:
-        if place := getattr(source, "_place", None) or place_of(source):
-            metadata = source._stored.metadata if hasattr(source, "_stored") else source.metadata
-            if metadata.zarr_format in ZARR_FORMATS:
-                by_store[place.store][place.path, metadata.zarr_format] = None
+    for place, zarr_format in nodes:
+        if zarr_format in ZARR_FORMATS:
+            by_store[place.store][place.path, zarr_format] = None
     in_flight = max((store.concurrency for store in by_store), default=0)
     parallel_map(lambda store: _check_store(store, by_store[store]), list(by_store), in_flight or 1)
 
 
 def _check_store(store: Store, nodes: Iterable[tuple[str, Format]]) -> None:
-    top = from_top(Place(store, ""))
+    is_immutable = math.isinf(store.recheck_seconds)  # then only what opening has read is sure to be at hand
+    top = Place(store, "") if is_immutable else from_top(Place(store, ""))
     own, above = dict[tuple[Place, Format], str](), dict[tuple[Place, Format], str]()
     for path, zarr_format in nodes:
         own[top.child(path), zarr_format] = name = Place(store, path).name
         above |= {(group, zarr_format): name for group in top.child(path).ancestors()}
-    for names in filter(None, (own, above)):
+    for names in filter(None, (own, {} if is_immutable else above)):
         keys = [place.prefix + (V3_FILE if zarr_format == 3 else V2_ATTRIBUTES_FILE) for place, zarr_format in names]
         with suppress(DeniedError):  # a server may deny what it does not have
             for (place, zarr_format), text in zip(names, top.store.read(keys, MAX_METADATA_BYTES), strict=True):

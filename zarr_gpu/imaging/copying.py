@@ -33,7 +33,7 @@ from zarr_gpu.imaging.targets import (
     place_for,
     reopened,
 )
-from zarr_gpu.metadata.fields import naming
+from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
@@ -117,13 +117,16 @@ def _copy_group(
     if given := [name for name in _FOR_ONE_ARRAY if name in layout]:
         raise TypeError(f"{given[0]} is for the copy of one array, and {source._place.name} is a group")
     check_apart([source._place], place := new.place)
-    members = sorted(source.members(max_depth=None), key=lambda member: member[0])
+    (_, root), *members = source._all_below().items()
     check_apart([member._place for _, member in members if _is_link(member._place)], place)
     check_finished([source, *(member for _, member in members if isinstance(member, Group))])
     _check_ranks(layout, {member.ndim for _, member in members if isinstance(member, Array)}, source)
     arrays = {path: member for path, member in members if isinstance(member, Array)}
-    groups = {
-        path: without_marks(node.metadata.attributes) for path, node in [("", source), *members] if path not in arrays
+    if inner := next((path for path, _ in members if not arrays.keys().isdisjoint(_paths_above(path))), None):
+        raise UnsupportedError(f"{source._place.child(inner).name} lies within an array, which a copy cannot hold")
+    groups: dict[str, Document] = {above: {} for path, _ in members for above in _paths_above(path)}
+    groups |= {
+        path: without_marks(node.metadata.attributes) for path, node in [("", root), *members] if path not in arrays
     }
     convert = _OME_CONVERSIONS.get((source.zarr_format, zarr_format))
     groups, special = convert(groups, arrays) if convert else (groups, {})
@@ -135,6 +138,11 @@ def _copy_group(
         nodes[path], stored = _planned(array, place.child(path), zarr_format, options, keywords)
         jobs.append(_job(block_source(array), stored, True, run, options.device))
     run.start(jobs, replace(new, nodes=nodes, is_consolidated=source._catalog is not None), list(arrays.values()))
+
+
+def _paths_above(path: str) -> list[str]:
+    names = path.split("/")
+    return ["/".join(names[:depth]) for depth in range(len(names))]
 
 
 def _is_link(place: Place) -> bool:

@@ -3,6 +3,9 @@
 from typing import Any
 
 from zarr_gpu.api.opening import open as open_node
+from zarr_gpu.array import Array
+from zarr_gpu.engine.replacement import shape_now
+from zarr_gpu.errors import MetadataError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.new.sources import as_source
 from zarr_gpu.imaging.ome.reading import Image, Level
@@ -13,7 +16,9 @@ def opened(source: Any) -> Any:
     if isinstance(source, Group):
         return source
     if isinstance(source, Level):
-        return source.array
+        return opened(source.array)
+    if isinstance(source, Array) and not source._stored.last_look.is_from_own_document:
+        _check_shape(source)
     if hasattr(source, "shape") and hasattr(source, "dtype"):
         return as_source(source, None)
     if isinstance(group := getattr(source, "group", None), Group):  # an OME-Zarr image, plate or series
@@ -28,9 +33,17 @@ def opened(source: Any) -> Any:
     return open_node(getattr(source, "store_path", source))  # zarr-python's groups have one
 
 
+def _check_shape(array: Array) -> None:
+    """For one that a consolidated copy has described."""
+    if (shape := shape_now(array._stored)) != array.shape:
+        raise MetadataError(
+            f"{array._place.name} has shape {shape}, and was opened with {array.shape}; open it by its own path"
+        )
+
+
 def one_array(source: Any) -> Any:
     """An image stands for its finest level."""
-    found = source[0] if isinstance(source, Image) else opened(source)
+    found = opened(source[0] if isinstance(source, Image) else source)
     if isinstance(found, Group):
         raise TypeError(f"{found._place.name} is a group; pass one of its arrays, or the image from zarr_gpu.ome.open")
     return found

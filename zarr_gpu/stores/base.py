@@ -24,6 +24,8 @@ Guard: TypeAlias = Callable[[], None]
 WHOLE = -1  # as a request's size
 ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
 FOUND, MISSING, CHANGED, NO_ROOM = range(4)
+# Over a network. One more request in so many seconds costs a busy reader nothing.
+REMOTE_RECHECK_SECONDS = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +143,8 @@ class Store(Reader):
     takes_hidden_keys: bool = True
     #: Each object is the file at its key under `name`.
     holds_files: bool = False
+    #: For how long a read relies on an array's document before it looks again.
+    recheck_seconds: float = 0
 
     @property
     @abstractmethod
@@ -163,6 +167,10 @@ class Store(Reader):
 
     def parent(self) -> "tuple[Store, str] | None":
         """For a remote store that can be written: the one a folder further up, and this one's name in it."""
+        return None
+
+    def stamp(self, key: str) -> Hashable | None:
+        """Changes whenever the object does, and costs no more than a `stat`. None where there is no such thing."""
         return None
 
     def lease_key(self, prefix: str) -> "tuple[Store, str]":

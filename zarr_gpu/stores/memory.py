@@ -49,6 +49,11 @@ class MemoryStore(Store):
             seen = self._seen[key] = value, next(_versions)
         return seen
 
+    def stamp(self, key: str) -> Hashable | None:
+        """The bytes themselves, which compare at once while they are the same object."""
+        value = dict.get(self.objects, key) if isinstance(self.objects, dict) else None
+        return value if isinstance(value, bytes) else None
+
     def snapshot(self) -> AbstractContextManager[Reader]:
         return nullcontext(_Snapshot(self))
 

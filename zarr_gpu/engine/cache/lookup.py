@@ -30,6 +30,7 @@ def split_by_cache(job: Job, decoding_gpu: Gpu | None) -> tuple[Located | None, 
         return None, job
     numbers = shelf.numbers_of(job.plan.chunks)
     known, entries = shelf.table.find(numbers)
+    stored.last_look.fetches += not known.all()
     generation = shelf.generation  # a change that starts after the look below moves it on
     if not (known.all() or shelf.is_full or stored.cache.is_changing()):
         _load(shelf, generation, job.take(np.flatnonzero(~known)))

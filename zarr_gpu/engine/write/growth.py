@@ -10,7 +10,6 @@ import numpy as np
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.json_text import load_document
-from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.stores.lease import parse_lease
 from zarr_gpu.tables import Flags, Shape
 
@@ -22,7 +21,7 @@ class ArrayGrewError(Exception):
 class ShapeWatch:
     def __init__(self, stored: StoredArray) -> None:
         self._stored = stored
-        self._key = stored.prefix + file_of(stored.metadata.format, "array")
+        self._key = stored.document_key
         self._lease = stored.store.uncached.lease_key(stored.prefix)
         self._seen: tuple[bytes | None, Shape] = (None, stored.metadata.shape)
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
 from xarray.backends import AbstractDataStore, StoreBackendEntrypoint
 
+from zarr_gpu.array import Array
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.group import Group
-from zarr_gpu.hierarchy.unfinished import check_finished, marks_in
-from zarr_gpu.integrations.xarray.growing import APPENDING_KEY, settled_arrays
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_in
+from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS
+from zarr_gpu.integrations.xarray.growing import settled_arrays
 from zarr_gpu.integrations.xarray.placing import placed
 from zarr_gpu.integrations.xarray.variables import stored_variable, without_netcdf
 
@@ -35,7 +38,7 @@ def dataset_of(
 ) -> xr.Dataset:
     """Lazy, and without indexes: xarray adds those after an engine has returned."""
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-    arrays, variables = settled_arrays(group), {}
+    arrays, variables = {name: _decodable(array) for name, array in settled_arrays(group).items()}, {}
     nodes = [group, *(array for name, array in arrays.items() if name not in dropped)]
     check_finished(node for node in nodes if marks_in(node.metadata.attributes))  # with no request for the others
     attributes = {name: value for name, value in group.metadata.attributes.items() if name != APPENDING_KEY}
@@ -54,6 +57,13 @@ def dataset_of(
     data = {name: placed(arrays[str(name)], decoded.variables[name]) for name in decoded.data_vars}
     coords = xr.Coordinates({name: decoded.variables[name] for name in decoded.coords}, indexes={})
     return xr.Dataset(data, coords, decoded.attrs)
+
+
+def _decodable(array: Array) -> Array:
+    """Its reads fail once the attributes that say what its numbers mean have changed."""
+    stored = array._opened
+    look = replace(stored.last_look, stamp=None, document=(None, ()))
+    return Array(replace(stored, fixed_attributes=(*PACKING_KEYS, "units", "calendar"), last_look=look))
 
 
 def _choice(option: bool | Mapping[str, bool], name: str) -> bool:

@@ -18,13 +18,12 @@ from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
 from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.consolidation import refreshing_once
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY
 from zarr_gpu.integrations.xarray.storing import store_values
 from zarr_gpu.integrations.xarray.variables import dimensions_of
 from zarr_gpu.stores.lease import Lease
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import cleaning_up, letting_go
-
-APPENDING_KEY = "zarr_gpu_appending"
 
 
 def _with_shape(array: Array, shape: Shape) -> Array:

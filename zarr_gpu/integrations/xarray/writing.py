@@ -18,10 +18,9 @@ from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, marks_in
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, MARK_PREFIX, marks_in
 from zarr_gpu.integrations.xarray.appending import append
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
-from zarr_gpu.integrations.xarray.growing import APPENDING_KEY
 from zarr_gpu.integrations.xarray.storing import store_values
 from zarr_gpu.metadata.model import Format
 

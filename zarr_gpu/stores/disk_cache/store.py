@@ -1,6 +1,7 @@
 """The store itself: its settings, its origin's name, and all that it passes on."""
 
 import errno
+import math
 import os
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -50,6 +51,7 @@ class DiskCache(Store):
             raise TypeError(f"label must be a string that is not empty, not {label!r}")
         self.origin = open_store(store, storage_options=storage_options)
         self.concurrency, self.hides_outside_shape = self.origin.concurrency, self.origin.hides_outside_shape
+        self.recheck_seconds = math.inf if immutable else self.origin.recheck_seconds
         self._immutable, self._label, self._token = immutable, label, os.urandom(16)
         self._address: Hashable | None = None
         self._has_warned = False

@@ -56,9 +56,23 @@ def facts_of(descriptor: int) -> tuple[int, int, int, int]:
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL, "is not a regular file")
     size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    tick = _TICK_NS if changed % 10_000_000 else _COARSE_TICK_NS
     version = hash((status.st_dev, status.st_ino, size, modified, changed)) or 1
-    return size, modified, version, 0 if changed + tick <= now else min(tick, changed + tick - now)
+    return size, modified, version, _unsettled_ns(changed, now)
+
+
+def _unsettled_ns(changed: int, now: int) -> int:
+    tick = _TICK_NS if changed % 10_000_000 else _COARSE_TICK_NS
+    return 0 if changed + tick <= now else min(tick, changed + tick - now)
+
+
+def stamp(path: str) -> tuple[int, int, int] | None:
+    """None if the file cannot be seen, or could still change without a sign."""
+    now = time.time_ns()
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return None if _unsettled_ns(status.st_ctime_ns, now) else (status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def describe(descriptor: int) -> OpenFile:

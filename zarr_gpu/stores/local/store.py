@@ -49,6 +49,9 @@ class LocalStore(Store):
         other._root = folder
         return other
 
+    def stamp(self, key: str) -> Hashable | None:
+        return files.stamp(f"{self._root}/{key}")
+
     def snapshot(self) -> AbstractContextManager[Reader]:
         return LocalReader(self._root)
 

@@ -12,6 +12,7 @@ from zarr_gpu.errors import StoreError, UnsupportedError, ZarrError
 from zarr_gpu.limits import MAX_CHUNK_BYTES, MiB
 from zarr_gpu.stores.base import (
     ANY_VERSION,
+    REMOTE_RECHECK_SECONDS,
     WHOLE,
     Answers,
     Buffer,
@@ -74,6 +75,7 @@ def _is_denial(error: BaseException) -> bool:
 class ForeignStore(Store):
     concurrency = 32
     settles_versions = False
+    recheck_seconds = REMOTE_RECHECK_SECONDS
     gap_bytes = 1 * MiB
     #: Without this, asking for a size costs as much as reading the object.
     has_sizes = True

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import KiB
-from zarr_gpu.stores.base import Answers, Requests, Store, Writer
+from zarr_gpu.stores.base import REMOTE_RECHECK_SECONDS, Answers, Requests, Store, Writer
 from zarr_gpu.stores.keys import check_keys, check_prefix
 from zarr_gpu.stores.remote.bucket import MOST_DELETED, Bucket
 from zarr_gpu.stores.remote.bucket_writer import BucketWriter
@@ -24,6 +24,7 @@ class RemoteStore(Store):
 
     # Requests wait side by side, so one more costs only its processor time, as does receiving this much.
     gap_bytes = 256 * KiB
+    recheck_seconds = REMOTE_RECHECK_SECONDS
 
     def __init__(self, client: Client) -> None:
         self._client = client

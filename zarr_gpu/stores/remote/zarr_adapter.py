@@ -48,6 +48,7 @@ class ZarrAdapter(ForeignStore):
         self.has_sizes = type(store).getsize is not ZarrStore.getsize
         self.clips_spans = type(store).__name__ == "ObjectStore"
         self.hides_outside_shape = type(store).__name__ == "IcechunkStore"
+        self.recheck_seconds *= not isinstance(store, MemoryStore)
         self.takes_hidden_keys = store.supports_deletes and not self.hides_outside_shape
 
     @property

@@ -35,6 +35,7 @@ class ZipStore(Store):
         self._prefix = f"{root.strip('/')}/" if root.strip("/") else ""
         check_prefix(self._prefix)
         self.concurrency, self.gap_bytes = within.concurrency, within.gap_bytes
+        self.recheck_seconds = within.recheck_seconds
         self._cache = DirectoryCache()
         self._archive: Archive | None = None  # keeps the spare file while this store lives
 
@@ -78,6 +79,9 @@ class ZipStore(Store):
         """For a file or a folder beside the zip file that serves the node at `prefix`."""
         node = zlib.crc32(f"{self._key}/{self._prefix}{prefix}".encode(errors="replace"))
         return f".{self._key[:50]}.{node:08x}.{purpose}{HIDDEN_SUFFIX}"
+
+    def stamp(self, key: str) -> Hashable | None:
+        return self._source.stamp(self._key)
 
     def lease_key(self, prefix: str) -> tuple[Store, str]:
         """Beside the file, since each change of an entry rewrites the directory."""
