@@ -82,7 +82,7 @@ V2_CHAINS = [
     ("<f8", [{"id": "quantize", "digits": 1, "dtype": "<f8", "astype": "<f2"}, ZLIB]),
     ("<f8", [{"id": "astype", "encode_dtype": ">f4", "decode_dtype": "<f8"}, ZLIB]),
     ("|b1", [{"id": "packbits"}, ZLIB]),
-    ("<U2", [{"id": "categorize", "labels": ["1", "85", "7"], "dtype": "<U2", "astype": "|u1"}, ZLIB]),
+    ("<U2", [{"id": "categorize", "labels": list(map(str, range(100))), "dtype": "<U2", "astype": "|u1"}, ZLIB]),
 ]
 
 

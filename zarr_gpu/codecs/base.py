@@ -15,7 +15,7 @@ from zarr_gpu.errors import CorruptChunkError, UnsupportedError
 from zarr_gpu.importing import imported
 from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, KiB
 from zarr_gpu.metadata.model import CodecSpec
-from zarr_gpu.tables import Bytes, Shape, Table, Values
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values
 
 Size = TypeVar("Size", int, Table)
 Kind: TypeAlias = Literal["array", "serializer", "bytes"]
@@ -180,8 +180,23 @@ class Codec(ABC):
 
     @property
     def may_refuse_values(self) -> bool:
-        """Whether `encode` raises for some values of its type."""
+        """Whether `encode` or `check_round_trip` raises for some values of its type."""
         return False
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether what it encodes is decoded again for `check_round_trip`, since it is not lossless by construction."""
+        return False
+
+    def surely_keeps(self, values: Values) -> bool:
+        """True where something quicker than decoding them all shows that these values come back."""
+        return False
+
+    def check_round_trip(self, values: Values, decoded: Values, is_padding: Flags | None) -> None:  # noqa: B027
+        """Raises ValueError unless `decoded` is `values`, within the codec's precision.
+
+        `is_padding`, where it is known, has a flag for each item in C order that lies outside the array.
+        """
 
     def check_writable(self, form: Form) -> None:
         """Raises if chunks of `form` cannot be written so that others can read them."""
@@ -203,6 +218,29 @@ class ElementCodec(Codec):
 
     def encoded_form(self, form: Form) -> Form:
         return Form.array(self.encoded_dtype, form.array_shape)
+
+
+def first_lost(values: Values, decoded: Values, tolerance: Any, is_exempt: Flags | None) -> int | None:
+    """Of two flat arrays of one type: where they first differ by more than the tolerance. NaN equals NaN."""
+    with np.errstate(all="ignore"):
+        suspects = np.flatnonzero(values != decoded)
+        if is_exempt is not None:
+            suspects = suspects[~is_exempt[suspects]]
+        given, got = values[suspects], decoded[suspects]
+        is_kept = (given != given) & (got != got)
+        if values.dtype.kind in "iufcmM":
+            limit = tolerance[suspects] if np.ndim(tolerance) else tolerance
+            is_kept |= (distance(given, got) <= limit) & np.isfinite(given) & np.isfinite(got)
+    return None if is_kept.all() else int(suspects[is_kept.argmin()])
+
+
+def distance(first: Values, second: Values) -> Values:
+    """Between numbers or times of one type, with no wrapping around."""
+    if first.dtype.kind in "fc":
+        return np.abs(first - second)
+    if first.dtype.kind in "mM":
+        first, second = first.astype(np.int64), second.astype(np.int64)
+    return np.maximum(first, second).astype(np.uint64) - np.minimum(first, second).astype(np.uint64)
 
 
 def as_bytes(values: Values) -> Bytes:

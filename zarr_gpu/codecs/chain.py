@@ -1,5 +1,6 @@
 """A list of codecs, bound to a data type: chunks to bytes and back."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, leave_in
+from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Source, as_bytes, leave_in
 from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.raw import Raw
 from zarr_gpu.codecs.registry import bind_codec, understood
@@ -18,7 +19,7 @@ from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.model import CodecSpec
-from zarr_gpu.tables import Bytes, Shape, Table, Values
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values
 
 # Real chains have up to five codecs.
 MAX_CODECS = 64
@@ -51,6 +52,10 @@ class Chain:
     @property
     def may_refuse_values(self) -> bool:
         return any(stage.may_refuse_values for stage in self.stages)
+
+    @cached_property
+    def is_checked(self) -> bool:
+        return any(stage.is_checked for stage in self.stages)
 
     def _find_forms(self, shape: Shape) -> tuple[Form, ...]:
         """The input of each stage, then the stored form."""
@@ -132,31 +137,58 @@ class Chain:
             raise CorruptChunkError(f"{self.stages[position].name} failed: {error}") from error
         return values
 
-    def encode(self, chunk: Values) -> Bytes:
-        """The stored bytes, which may be a view of `chunk`."""
-        forms = self.forms(chunk.shape)
+    def encode(self, chunk: Values, inside: Table | None = None, checks: bool = True) -> Bytes:
+        """The stored bytes, which may be a view of `chunk`.
+
+        `inside` has a row with its extent within the array. Without `checks` the caller has tried these values.
+        """
+        forms, checks = self.forms(chunk.shape), checks and self.is_checked
         values = self._as_stored(chunk.transpose(self.axes))
-        for stage, form in zip(self.stages, forms[1:], strict=True):
-            values = stage.encode(values)
+        is_padding = self._padding(chunk.shape, inside) if checks else None
+        for stage, (given, form) in zip(self.stages, pairwise(forms), strict=True):
+            encoded = stage.encode(values)
             if form.shape is None:
-                _check_growth(stage, values.nbytes, form)
+                _check_growth(stage, encoded.nbytes, form)
             else:
-                values = form.conform(values)
+                encoded = form.conform(encoded)
+            if checks:
+                check_round_trip(stage, values, encoded, given, is_padding)
+                is_padding = is_padding if _keeps_places(stage, given, form) else None
+            values = encoded
         return as_bytes(values)
 
-    def encode_many(self, chunks: Values) -> tuple[Bytes, Table]:
+    def encode_many(self, chunks: Values, inside: Table | None = None, checks: bool = True) -> tuple[Bytes, Table]:
         """For chunks of a type of fixed size along a first axis: their stored bytes back to back, and their sizes.
 
-        The bytes may be a view of `chunks`.
+        The bytes may be a view of `chunks`. The other arguments are as for `encode`.
         """
-        forms = self.forms(chunks.shape[1:])
+        forms, checks = self.forms(chunks.shape[1:]), checks and self.is_checked
+        if checks and not all(stage.is_itemwise for stage in self.stages if stage.is_checked):
+            extents = [None] * len(chunks) if inside is None else inside[:, None]
+            batch = Batch.join(self.encode(chunks[at, ...], extent) for at, extent in enumerate(extents))
+            return batch.buffer, batch.sizes
         batch = Batch.split(self._as_stored(self.in_memory_axes(chunks)), len(chunks))
+        is_padding = self._padding(chunks.shape[1:], inside) if checks else None
         for stage, (form, encoded) in zip(self.stages, pairwise(forms), strict=True):
-            batch = stage.encode_many(batch, form)
+            given, batch = batch, stage.encode_many(batch, form)
             _check_growth(stage, int(batch.sizes.max()), encoded)
             if encoded.size is not None:
                 encoded.check_size(int(batch.sizes.min()))
+            if checks and stage.is_checked:
+                values = given.joined().view(form.dtype)
+                whole = Form.array(form.dtype, values.shape)
+                check_round_trip(stage, values, batch.joined().view(encoded.dtype), whole, is_padding)
+            is_padding = is_padding if _keeps_places(stage, form, encoded) else None
         return batch.buffer, batch.sizes
+
+    def _padding(self, shape: Shape, inside: Table | None) -> Flags | None:
+        """For chunks with these extents within the array: whether each item lies outside it, in stored order."""
+        if inside is None:
+            return None
+        is_padding = self.stacked(flat := np.zeros((len(inside), math.prod(shape)), bool), shape)
+        for at, axis in np.argwhere(inside < np.array(shape, np.int64)).tolist():
+            is_padding[at].swapaxes(0, axis)[inside[at, axis] :] = True
+        return flat.ravel()
 
     def _as_stored(self, values: Values) -> Values:
         values = values.astype(self.stored_dtype, order="C", copy=False)
@@ -164,6 +196,22 @@ class Chain:
         if values.dtype.kind == "b" and values.view(np.uint8).max() > 1:
             return values.view(np.uint8).astype(bool)
         return values
+
+
+def check_round_trip(stage: Codec, values: Values, encoded: Values, form: Form, is_padding: Flags | None) -> None:
+    if stage.is_checked and not stage.surely_keeps(values):
+        try:
+            decoded = stage.decode(encoded, form, None)
+            form.conform(decoded)
+        except MemoryError:
+            raise
+        except Exception as error:  # each library has its own classes
+            raise ValueError(f"{stage.name} cannot store these values, as it fails to decode them: {error}") from error
+        stage.check_round_trip(values, decoded, is_padding)
+
+
+def _keeps_places(stage: Codec, form: Form, encoded: Form) -> bool:
+    return isinstance(stage, ElementCodec) and form.shape is not None and form.shape == encoded.shape
 
 
 def _check_growth(stage: Codec, size: int, form: Form) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, join
-from zarr_gpu.codecs.chain import MAX_CODECS, source_after
+from zarr_gpu.codecs.chain import MAX_CODECS, check_round_trip, source_after
 from zarr_gpu.codecs.registry import bind_codec
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
@@ -42,7 +42,8 @@ class Conditional(Codec):
     def encode(self, values: Values) -> Values:
         encoded = values
         for codec in self._codecs:
-            encoded = codec.encode(encoded)
+            given, encoded = encoded, codec.encode(encoded)
+            check_round_trip(codec, given, encoded, Form.array(given.dtype, given.shape), None)
         mask, encoded = (0, values) if encoded.nbytes > values.nbytes else ((1 << len(self._codecs)) - 1, encoded)
         return join(mask.to_bytes(self._header_bytes, "little"), as_bytes(encoded))
 

@@ -1,12 +1,11 @@
-"""numcodecs' filters of known output size. It does their arithmetic, and we refuse what that would spoil."""
+"""numcodecs' filters of known output size. It does their arithmetic, and what does not read back is refused."""
 
-from abc import abstractmethod
 from typing import Any
 
 import numcodecs
 import numpy as np
 
-from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes
+from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes, distance, first_lost
 from zarr_gpu.codecs.batch import Batch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError, UnsupportedError
@@ -14,6 +13,10 @@ from zarr_gpu.tables import Bytes, Flags, Values
 
 NUMBERS = "biufc"
 TIMES = "mM"
+# Of a value, or of the lower quartile of the sizes in its chunk. Sums of a million float32 stay ten times within it.
+_DELTA_PRECISION = 0.01
+# A leap year, against the first year of the epoch.
+_LONGEST_UNIT = 366 / 365
 
 
 class Filter(ElementCodec):
@@ -53,30 +56,60 @@ class Filter(ElementCodec):
         if not self.is_itemwise or not {padding.dtype.kind, self.dtype.kind} <= set("iuf"):
             return self.encoded_fill(padding)
         with np.errstate(all="ignore"):
-            return self._encode(padding.astype(self.dtype).reshape(1))[0].reshape(())
+            return self._encode(padding.astype(self.dtype).reshape(1)).reshape(())
+
+    def _items(self, values: Values) -> Values:
+        return values.ravel().astype(self.dtype) if self.dtype.hasobject else as_bytes(values).view(self.dtype)
 
     def encode(self, values: Values) -> Values:
-        values = values.ravel().astype(self.dtype) if self.dtype.hasobject else as_bytes(values).view(self.dtype)
         with np.errstate(all="ignore"):
-            encoded, lost = self._encode(values)
-            if lost is not None and (lost := lost & ~self._is_padding(values)).any():
-                raise ValueError(f"{self.name} cannot store {values[lost.argmax()]} {self._circumstance()}")
-        return encoded
+            return self._encode(self._items(values))
+
+    def _encode(self, values: Values) -> Values:
+        return self._codec.encode(values)
+
+    @property
+    def is_checked(self) -> bool:
+        return True
 
     @property
     def may_refuse_values(self) -> bool:
-        return not np.can_cast(self.dtype, self.encoded_dtype)
+        return self.is_checked
+
+    def surely_keeps(self, values: Values) -> bool:
+        """Scaling, rounding and casting keep the order of real numbers, so only the extremes can be out of range."""
+        source, target = self.dtype.kind, self.encoded_dtype.kind
+        is_narrow = source in "iu" and target in "iu" and self.dtype.itemsize < 8  # which a float64 holds exactly
+        if not (self.is_itemwise and ((source == "f" and target in "iuf") or is_narrow)):
+            return False
+        values = self._items(values)
+        ends = np.array([values.min(), values.max()], self.dtype)
+        with np.errstate(all="ignore"):
+            decoded = self._items(self._codec.decode(self._encode(ends)))
+            return (
+                bool(np.isfinite(ends).all())
+                and first_lost(ends, decoded, self._tolerance(ends, ends != ends), None) is None
+            )
+
+    def check_round_trip(self, values: Values, decoded: Values, is_padding: Flags | None) -> None:
+        """Edge chunks are padded with the fill value, which need not fit there."""
+        values, decoded = self._items(values), self._items(decoded)
+        is_fill = values != values if self._fill != self._fill else values == self._fill
+        if is_padding is None or len(is_padding) != len(values):
+            is_padding = is_fill
+        with np.errstate(all="ignore"):
+            at = first_lost(values, decoded, self._tolerance(values, is_fill), is_padding)
+        if at is not None:
+            hint = "; that is the fill value, which unwritten items of a chunk hold too" if is_fill[at] else ""
+            given, got = (repr(str(each[at])) if each.dtype.kind in "OSTU" else each[at] for each in (values, decoded))
+            raise ValueError(f"{self.name} cannot store {given} {self._circumstance()}: it reads back as {got}{hint}")
+
+    def _tolerance(self, values: Values, is_fill: Flags) -> Any:
+        """By how much each value may change."""
+        return 0
 
     def _circumstance(self) -> str:
         return f"as {self.encoded_dtype}"
-
-    def _is_padding(self, values: Values) -> Flags:
-        """Edge chunks are padded with the fill value, which need not fit."""
-        return values != values if self._fill != self._fill else values == self._fill
-
-    @abstractmethod
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
-        """The encoded values, and which of them, if any, would read back as something else altogether."""
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         with np.errstate(all="ignore"):
@@ -99,7 +132,7 @@ class Delta(Filter):
         return Batch.split(out, len(out))
 
     @property
-    def may_refuse_values(self) -> bool:
+    def is_checked(self) -> bool:
         """Differences of integers wrap around and back, unless they are narrowed."""
         are_integers = self.dtype.kind in "iu" and self.encoded_dtype.kind in "iu"
         return not are_integers or self.encoded_dtype.itemsize < self.dtype.itemsize
@@ -108,21 +141,18 @@ class Delta(Filter):
         if self.dtype.kind in "bM":
             raise UnsupportedError(f"cannot add up differences of {self.dtype}; give an integer type as its dtype")
 
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+    def _encode(self, values: Values) -> Values:
         self.check_writable(Form.array(self.dtype, values.shape))
-        encoded = self._codec.encode(values)
-        if self.dtype.kind in "fc":
-            # A running sum never recovers from NaN or infinity, nor from a difference that wrapped around.
-            if self.encoded_dtype.kind not in "fc":
-                differences = np.diff(values.real, prepend=values.real.dtype.type(0))
-                return encoded, np.logical_or.accumulate(encoded != np.trunc(differences))
-            return encoded, self._drowned(values, self._codec.decode(encoded))
-        return encoded, _differ(self._codec.decode(encoded), values) if self.may_refuse_values else None
+        return self._codec.encode(values)
 
-    def _drowned(self, values: Values, sums: Values) -> Flags:
-        """Rounding is allowed, but a huge fill value leaves no digit of the values that follow it."""
-        is_data = np.isfinite(values) & ~self._is_padding(values)
-        return is_data & ~(np.abs(sums - values) <= np.abs(values).max(initial=0, where=is_data) / 2)
+    def _tolerance(self, values: Values, is_fill: Flags) -> Any:
+        """A running sum rounds, which shows most near zero. A huge value leaves no digit of those that follow it."""
+        if self.dtype.kind not in "fc":
+            return 0
+        sizes = np.abs(values)
+        others = sizes[(sizes > 0) & ~is_fill & np.isfinite(sizes)]
+        small = np.partition(others, quarter := (len(others) - 1) // 4)[quarter] if len(others) else 0
+        return _DELTA_PRECISION * np.maximum(sizes, small)
 
     def _circumstance(self) -> str:
         if self.dtype.kind in "fc" and self.encoded_dtype.kind in "fc":
@@ -139,30 +169,42 @@ class FixedScaleOffset(Filter):
             raise settings.invalid("scale", "a number other than 0")
         self._bind(numcodecs.FixedScaleOffset, source, self._offset, self._scale, self.dtype, self.encoded_dtype)
 
-    @property
-    def may_refuse_values(self) -> bool:
-        return True
-
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+    def _encode(self, values: Values) -> Values:
         # numcodecs works in the array's type, where small integers wrap around.
         wide = values.astype(np.int64) if values.dtype.kind in "iu" and values.itemsize < 8 else values
-        scaled = np.around((wide - self._offset) * self._scale)
-        encoded = scaled.astype(self.encoded_dtype, copy=False)
-        return encoded, _became_infinite(values, encoded) if encoded.dtype.kind in "fc" else encoded != scaled
+        return np.around((wide - self._offset) * self._scale).astype(self.encoded_dtype, copy=False)
+
+    def _tolerance(self, values: Values, is_fill: Flags) -> Any:
+        step = 1 / abs(self._scale)
+        if self.dtype.kind not in "fc":  # decoding cuts a fraction off
+            return step / 2 + (step > 1 or bool(self._scale % 1 or self._offset % 1))
+        return step / 2 + _rounding(np.abs(values) + (abs(self._offset) + step), self.dtype, self.encoded_dtype)
 
 
 class Quantize(Filter):
     def configure(self, settings: Settings, source: Source) -> None:
         self.dtype = settings.dtype("dtype", "f", self.dtype)
         self.encoded_dtype = settings.dtype("astype", "f", self.dtype)
-        self._bind(numcodecs.Quantize, source, settings.integer("digits", -300, 300), self.dtype, self.encoded_dtype)
+        self._digits = settings.integer("digits", -300, 300)
+        self._bind(numcodecs.Quantize, source, self._digits, self.dtype, self.encoded_dtype)
 
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
+    @property
+    def is_checked(self) -> bool:
+        """It only rounds to a power of two, unless it also narrows the type or its scale does not fit that."""
+        return (
+            self.encoded_dtype.itemsize < self.dtype.itemsize or abs(self._digits) >= np.finfo(self.dtype).maxexp // 4
+        )
+
+    def _encode(self, values: Values) -> Values:
         encoded = self._codec.encode(values)
-        # What overflows when numcodecs scales it has no digits to lose.
-        if (overflowed := _became_infinite(values, encoded)) is not None:
-            encoded[overflowed] = values[overflowed]
-        return encoded, _became_infinite(values, encoded)
+        if not (
+            is_finite := np.isfinite(encoded)
+        ).all():  # what overflows when numcodecs scales it has no digits to lose
+            encoded[~is_finite] = values[~is_finite]
+        return encoded
+
+    def _tolerance(self, values: Values, is_fill: Flags) -> Any:
+        return np.float64(10.0**-self._digits) + _rounding(np.abs(values), self.encoded_dtype)
 
 
 class AsType(Filter):
@@ -173,18 +215,21 @@ class AsType(Filter):
         self.encoded_dtype = settings.dtype("encode_dtype", NUMBERS + TIMES + "SU")
         self._bind(numcodecs.AsType, source, self.encoded_dtype, self.dtype)
 
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
-        encoded = self._codec.encode(values)
-        if not self.may_refuse_values:
-            return encoded, None
+    @property
+    def is_checked(self) -> bool:
+        """NumPy takes some casts for safe that are not, such as from a number to text, or to a finer unit of time."""
+        kinds = {self.dtype.kind, self.encoded_dtype.kind}
+        return not (kinds <= set(NUMBERS) and np.can_cast(self.dtype, self.encoded_dtype))
+
+    def _tolerance(self, values: Values, is_fill: Flags) -> Any:
+        """The last place of the stored type."""
         source, target = self.dtype.kind, self.encoded_dtype.kind
-        if target in "SU":  # cut short, if one more character would differ
-            return encoded, encoded != values.astype(f"{target}{encoded.itemsize // (4 if target == 'U' else 1) + 1}")
-        if source in "iu" + TIMES and target in "iu":  # a change of sign alone is undone
-            return encoded, _differ(self._codec.decode(encoded), values)
-        if source in "iuf" and target in "iufc":
-            return encoded, _became_infinite(values, encoded) if target in "fc" else encoded != np.trunc(values)
-        return encoded, None
+        if source in "iufc" and target in "fc":
+            return _rounding(np.abs(values.astype(np.float64) if source in "iu" else values), self.encoded_dtype)
+        if source in TIMES and target in TIMES:
+            zero, one = np.arange(2).astype(self.encoded_dtype).astype(self.dtype)[:, None]
+            return max(int(distance(zero, one)[0] * _LONGEST_UNIT) - 1, 0)
+        return 1 if source == "f" and target in "iu" else 0
 
 
 class Categorize(Filter):
@@ -199,20 +244,8 @@ class Categorize(Filter):
             raise settings.invalid("labels", f"a list of at most {most} strings")
         self._bind(numcodecs.Categorize, source, labels, self.dtype, self.encoded_dtype)
 
-    @property
-    def may_refuse_values(self) -> bool:
-        return False
 
-    def _encode(self, values: Values) -> tuple[Values, Flags | None]:
-        return self._codec.encode(values), None  # the format makes "" of a string that is no label
-
-
-def _became_infinite(values: Values, encoded: Values) -> Flags | None:
-    finite = np.isfinite(encoded)
-    return None if finite.all() else np.isfinite(values) & ~finite
-
-
-def _differ(first: Values, second: Values) -> Flags:
-    """For integers and times, whose NaT equals nothing."""
-    word = np.dtype(f"u{first.itemsize}")
-    return first.view(word) != second.view(word)
+def _rounding(sizes: Values, *dtypes: np.dtype[Any]) -> Values:
+    """What a few steps in the coarsest of these types may do to numbers of such sizes."""
+    coarsest = max((np.finfo(dtype) for dtype in dtypes if dtype.kind in "fc"), key=lambda info: info.eps)
+    return sizes * (2 * float(coarsest.eps)) + float(coarsest.smallest_subnormal)

@@ -1,5 +1,6 @@
 """Any other codec that numcodecs knows, such as one that the user or a package has registered."""
 
+import re
 from typing import Any
 
 import numcodecs
@@ -7,15 +8,19 @@ import numpy as np
 from numcodecs.compat import ensure_ndarray
 from numcodecs.errors import UnknownCodecError
 
-from zarr_gpu.codecs.base import Codec, Form, Size, Source
+from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes
 from zarr_gpu.codecs.registry import LEGACY_PREFIX, find_codec
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_VARIABLE_CHUNK_BYTES, MiB
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Flags, Values
 
 # Nothing is known of its output. Image formats have large headers, and text takes several bytes for one.
 MAX_GROWTH, MAX_OVERHEAD_BYTES = 16, MiB
+# None states its precision in a way that we could know. These formats may lose all the detail of a chunk.
+_LOSSY_FORMATS = re.compile(r"jpeg|j2k|webp|avif|heif|lerc|sperr|sz3?\b|zfp|quantize|bitround|lossy", re.IGNORECASE)
+# Any other may round: by this much of the values' root mean square.
+_ROUNDING = 1 / 16
 
 
 class Foreign(Codec):
@@ -27,6 +32,9 @@ class Foreign(Codec):
         configuration = {key: settings.keep(key, value) for key, value in settings.given.items()}
         configuration["id"] = self.name.removeprefix(LEGACY_PREFIX)
         self._codec = _get_codec(configuration)
+        self._is_exact = any(configuration.get(key) is True for key in ("lossless", "reversible"))
+        # One of its settings may be a bound on the error.
+        self._slack = max((abs(value) for value in configuration.values() if type(value) in (int, float)), default=0)
         if source.format == 3 and not source.serialized:
             later = (find_codec(spec.name) for spec in source.later)
             self.kind = "array" if any(codec and codec.kind == "serializer" for codec in later) else "serializer"
@@ -45,6 +53,35 @@ class Foreign(Codec):
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         return _as_array(self._codec.decode(values.copy()))
+
+    @property
+    def is_checked(self) -> bool:
+        return self.dtype.kind != "O"
+
+    def check_round_trip(self, values: Values, decoded: Values, is_padding: Flags | None) -> None:
+        """A reader takes the decoded bytes for items of the array's type, whatever the codec says they are."""
+        if values.dtype.hasobject:
+            is_same = values.ravel().tolist() == decoded.ravel().tolist()
+        else:
+            is_same = np.array_equal(as_bytes(values), as_bytes(decoded))
+        is_swapped = decoded.dtype != values.dtype and decoded.dtype == values.dtype.newbyteorder()
+        if not is_same and (self._is_exact or is_swapped or not self._is_near(values.ravel(), decoded)):
+            hint = "" if values.dtype.isnative else "; it may take only this machine's byte order"
+            raise ValueError(f"{self.name} cannot store these values of {values.dtype}: they read back as others{hint}")
+
+    def _is_near(self, values: Values, decoded: Values) -> bool:
+        if values.dtype.kind not in "iufc":
+            return False
+        wide = np.complex128 if values.dtype.kind == "c" else np.float64
+        given, got = values.astype(wide), as_bytes(decoded).view(values.dtype).astype(wide)
+        is_finite = np.isfinite(given)
+        if not np.array_equal(given[~is_finite], got[~is_finite], equal_nan=True):
+            return False
+        with np.errstate(all="ignore"):
+            error, size = (np.sqrt(np.mean(np.abs(each[is_finite]) ** 2)) for each in (got - given, given))
+        is_lossy = values.dtype.isnative and _LOSSY_FORMATS.search(self.name)
+        slack = self._slack + (16 if is_lossy and values.dtype.kind in "iu" else 0)  # JPEG's steps, in a dark chunk
+        return not is_finite.any() or bool(error <= size * (1 if is_lossy else _ROUNDING) + slack)
 
 
 def _as_array(result: Any) -> Values:

@@ -53,6 +53,8 @@ class Interleaved(Variable):
     def encode(self, values: Values) -> Values:
         items = values.astype(object).ravel()
         if isinstance(self._codec, numcodecs.VLenBytes) and set(map(type, items)) != {bytes}:
+            if any(item is None for item in items):  # numcodecs would store it as empty
+                raise ValueError(f"{self.name} cannot store None: Zarr has no missing byte string")
             items[:] = [bytes(item) if isinstance(item, bytes | bytearray | memoryview) else item for item in items]
         return wrap(self._codec.encode(items))
 

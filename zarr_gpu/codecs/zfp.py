@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from zarr_gpu.codecs import items, zfp_stream
-from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, distance, first_lost, require, wrap
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.codecs.zfp_stream import EXPONENT_BIAS, LENGTH_BITS, MAX_BITS, MAX_PRECISION, MIN_EXPONENT, Mode
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Flags, Values
 
 LEGACY_MODES = {2: "fixed_rate", 3: "fixed_precision", 4: "fixed_accuracy", 5: "reversible"}
 PARAMETERS = {"fixed_rate": "rate", "fixed_precision": "precision", "fixed_accuracy": "tolerance"}
@@ -82,6 +82,22 @@ class Zfp(Codec):
     @property
     def may_refuse_values(self) -> bool:
         return True
+
+    @property
+    def is_checked(self) -> bool:
+        """It misses a tolerance that is too fine for a block's largest value, and large integers overflow in it."""
+        return bool(self._arguments and (self._wide.kind == "i" or self._arguments.get("tolerance")))
+
+    def check_round_trip(self, values: Values, decoded: Values, is_padding: Flags | None) -> None:
+        values, decoded = values.ravel().astype(self._wide), decoded.ravel().astype(self._wide)
+        if self._wide.kind == "f":
+            tolerance = (self._arguments or {})["tolerance"] + 4 * np.spacing(np.abs(values))
+            at = first_lost(values, decoded, tolerance, is_padding)
+        else:  # its transform needs two spare bits
+            is_large = distance(values, np.zeros_like(values)) >> np.uint64(8 * self._wide.itemsize - 2) > 0
+            at = first_lost(values, decoded, np.where(is_large, np.abs(values / 4), np.inf), is_padding)
+        if at is not None:
+            raise ValueError(f"zfp cannot store {values[at]} in this mode: it would read back as {decoded[at]}")
 
     def check_writable(self, form: Form) -> None:
         self.encode(np.zeros(1, self.dtype))

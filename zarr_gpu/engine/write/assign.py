@@ -69,16 +69,18 @@ def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> 
     watch = ShapeWatch(stored)
 
     def run(writer: Writer, encoder: Chain | None = None) -> None:
-        with closing(Sink(job, writer, watch, ChunkEditor(stored, encoder))) as sink:
+        with closing(Sink(job, writer, watch, ChunkEditor(stored, encoder, not is_tried))) as sink:
             route(job, sink)
 
-    job = make_job(stored, plan, stored.metadata.shape, whole_items)
-    if len(job.keys) > 1 and may_refuse_values(stored):
-        run(Rehearsal(stored.store), refusing_codecs(stored))
+    job, is_tried = make_job(stored, plan, stored.metadata.shape, whole_items), False
+    if len(job.keys) > 1 and may_refuse_values(stored) and not stored.label:  # a staged array goes if a write fails
+        run(Rehearsal(stored.store), encoder := refusing_codecs(stored))
+        untried = stored.layout.chain.stages[len(encoder.stages) :]
+        is_tried = bool(job.covered[0].all()) and not any(stage.is_checked for stage in untried)
     with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
         # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
         while True:
             if job.overhangs.any() and (bounds := watch.bounds()) != job.bounds:
-                job = make_job(stored, plan, bounds, whole_items)
+                job, is_tried = make_job(stored, plan, bounds, whole_items), False
             with suppress(ArrayGrewError):
                 return run(writer)

@@ -32,11 +32,32 @@ def kernel_for(source_code: int, target_code: int) -> Kernel:
     return Program(["numbers.cu", "convert.cu"], constants).kernel("convert_items", _Converting)
 
 
+def check_none_missing(values: Any, dtype: np.dtype[Any]) -> None:
+    """NumPy would store a missing string as a word, such as "None" or "nan"."""
+    if dtype.kind not in "SUT" or isinstance(values, str | bytes):
+        return
+    given = getattr(values, "dtype", None)
+    if isinstance(given, np.dtype) and given.kind != "O" and isinstance(getattr(given, "na_object", ""), str):
+        return
+    for item in np.asarray(values, object).flat:
+        if not isinstance(item, str | bytes) and (item is None or not _equals_itself(item)):
+            raise ValueError(
+                f"Zarr has no missing string, so {item!r} cannot be stored as text; put a text in its place"
+            )
+
+
+def _equals_itself(item: Any) -> bool:
+    """NaN and NaT do not, and pandas' NA does not say."""
+    return isinstance(same := item == item, bool | np.bool_) and bool(same)
+
+
 def assign(out: Any, values: Any) -> None:
     """`out[...] = values`, wherever each of them is. They have one shape."""
     if is_device_array(values) and is_device_array(out) and gpu_of(values) is gpu_of(out):
         return _assign_on_device(out, values)
     values = gpu_of(values).download(values) if is_device_array(values) else values
+    if values.dtype != out.dtype:
+        check_none_missing(values, out.dtype)
     with np.errstate(all="ignore"):
         values = castable(values.real if out.dtype.kind in "iu" else values, out.dtype)
         if is_device_array(out):

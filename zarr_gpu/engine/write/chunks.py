@@ -31,10 +31,10 @@ def keeps_empty_chunks(stored: StoredArray) -> bool:
 class ChunkEditor:
     """Each thread has one stack at a time, whose memory is used again for its next."""
 
-    def __init__(self, stored: StoredArray, encoder: Chain | None = None) -> None:
-        """`encoder` stands in for the array's codecs in `encode`."""
+    def __init__(self, stored: StoredArray, encoder: Chain | None = None, checks: bool = True) -> None:
+        """`encoder` stands in for the array's codecs in `encode`. Without `checks`, the chunks have been tried."""
         self._stored, self._chain, self._fill = stored, stored.layout.chain, stored.metadata.fill
-        self._encoder = encoder or self._chain
+        self._encoder, self._checks = encoder or self._chain, checks
         self._keeps_empty = keeps_empty_chunks(stored)
         self._glance = np.frombuffer(b"" if self._fill.dtype.hasobject else self._fill.tobytes() * _GLANCE_ITEMS, "u1")
         self._local = threading.local()
@@ -69,18 +69,19 @@ class ChunkEditor:
         stack[... if is_whole else present] = chunks
         return stack
 
-    def encode(self, stack: Values) -> Encoded:
-        """Leaves out the chunks that need not be stored."""
+    def encode(self, stack: Values, inside: Table | None) -> Encoded:
+        """Leaves out the chunks that need not be stored. `inside` has each one's extent within the array, if known."""
         if self._keeps_empty or not (empty := self.is_fill(stack)).any():
-            return self._encode_all(stack)
+            return self._encode_all(stack, inside)
         kept = np.flatnonzero(~empty)
-        return (self._encode_all(stack[kept]) if len(kept) else Encoded.of([])).spread(~empty)
+        extents = None if inside is None else inside[kept]
+        return (self._encode_all(stack[kept], extents) if len(kept) else Encoded.of([])).spread(~empty)
 
-    def _encode_all(self, stack: Values) -> Encoded:
+    def _encode_all(self, stack: Values, inside: Table | None) -> Encoded:
         if len(stack) == 1:
-            encoded = Encoded.of([self._encoder.encode(stack[0, ...])])
+            encoded = Encoded.of([self._encoder.encode(stack[0, ...], inside, self._checks)])
         else:
-            encoded = Encoded(*self._encoder.encode_many(stack))
+            encoded = Encoded(*self._encoder.encode_many(stack, inside, self._checks))
         if np.may_share_memory(encoded.data, stack):
             self._local.stack = None  # uncompressed: the caller keeps the memory
         return encoded

@@ -128,5 +128,5 @@ class _Trimmer:
             return old
         for margin in margins:
             margin[...] = self._stored.metadata.fill
-        encoded = self._editor.encode(stack)
+        encoded = self._editor.encode(stack, None)
         return encoded.data if encoded.parts else None

@@ -48,7 +48,7 @@ def update_object(stored: StoredArray, writer: Writer, key: str, shape: Shape, c
 def merged(job: Job, editor: ChunkEditor, painter: Painter, rows: Table, old: OldChunks) -> Encoded:
     stack = editor.opened(old, job.shape_of(rows[0]), job.plan.chunks[rows])
     painter.paint(rows, stack)
-    return editor.encode(stack)
+    return editor.encode(stack, job.inside[rows])
 
 
 class Draft:

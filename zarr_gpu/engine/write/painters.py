@@ -33,7 +33,8 @@ class Painter(ABC):
         return stack
 
     def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
-        return editor.encode(self.paint_covered(rows, editor.blank(len(rows), self._job.shape_of(rows[0]))))
+        stack = self.paint_covered(rows, editor.blank(len(rows), self._job.shape_of(rows[0])))
+        return editor.encode(stack, self._job.inside[rows])
 
     def lasting(self, rows: Table) -> "Painter":
         """A painter of these rows that stays valid after their wave."""
@@ -58,7 +59,7 @@ class ValuePainter(Painter):
         if self._is_constant and (self._job.stack_rows() > 1 or not self._job.needs_fill[rows].any()):
             return self._encode_constant(rows, editor)
         stack = self._in_place(rows)
-        return super().encode_covered(rows, editor) if stack is None else editor.encode(stack)
+        return super().encode_covered(rows, editor) if stack is None else editor.encode(stack, self._job.inside[rows])
 
     def _encode_constant(self, rows: Table, editor: ChunkEditor) -> Encoded:
         """One value makes the same bytes of all chunks that are alike."""
@@ -114,7 +115,7 @@ class ImagePainter(Painter):
     def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
         if self._images[rows.item(0)].dtype != self._job.stored.metadata.dtype or self._job.needs_fill[rows].any():
             return super().encode_covered(rows, editor)
-        return editor.encode(self._stack_of(rows))
+        return editor.encode(self._stack_of(rows), self._job.inside[rows])
 
     def _stack_of(self, rows: Table) -> Values:
         images = [self._images[row] for row in rows.tolist()]

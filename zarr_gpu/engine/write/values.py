@@ -8,6 +8,7 @@ import numpy as np
 from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
 from zarr_gpu.engine.job import field_dtype
 from zarr_gpu.engine.target import castable
+from zarr_gpu.engine.write.casts import check_none_missing
 from zarr_gpu.metadata.dtypes import is_small_type
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Values
@@ -19,6 +20,7 @@ def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
         return _assigned(values, (), dtype, key=())
     if hasattr(values, "_stored"):
         values = values.read()  # whole, as it may be a part of the array that is about to change
+    check_none_missing(values, dtype)
     if isinstance(values, np.generic):
         return _with_floats_saturated(_assigned(values, (), dtype), values)
     if not isinstance(values, np.ndarray) and (is_device_array(values) or hasattr(values, "__dlpack__")):

@@ -8,6 +8,7 @@ from zarr_gpu.cuda.arrays import as_array, is_device_array
 from zarr_gpu.engine.blocks.copier import fill_new_array
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
+from zarr_gpu.engine.write.casts import check_none_missing
 from zarr_gpu.engine.write.values import assignable
 from zarr_gpu.hierarchy.new.items import as_dtype
 from zarr_gpu.hierarchy.overlap import holds, is_in_memory, place_of
@@ -23,6 +24,8 @@ def as_source(data: Any, dtype: Any) -> Any:
         return as_array(data)
     if all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")) and not isinstance(data, np.generic):
         return data
+    if dtype is not None:
+        check_none_missing(data, as_dtype(dtype))
     return np.asarray(data, None if dtype is None else as_dtype(dtype))
 
 

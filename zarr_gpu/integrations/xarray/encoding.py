@@ -1,5 +1,6 @@
 """Variables as the numbers to store. Those that do not fit are refused, where xarray would wrap them around."""
 
+import datetime
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from xarray.coding.times import TIME_UNITS
 
 from zarr_gpu.cuda.arrays import export, gpu_of, is_device_array, on_device_of
 from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.engine.write.casts import check_none_missing
 from zarr_gpu.integrations.xarray.packing import Packing, meant_dtype, missing_marks, missing_sample, packing_for
-from zarr_gpu.metadata.dtypes import DType
+from zarr_gpu.metadata.dtypes import STRING, DType
 
 PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
@@ -31,6 +33,12 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
     if is_time(variable):
         return _encoded_times(name, variable.compute())
     wanted = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    if variable.dtype.kind in "OT" and variable.encoding.get("_FillValue") is None:
+        check = partial(_without_missing_text, name=name)
+        data = variable.data
+        variable = variable.copy(
+            deep=False, data=check(data) if variable.chunks is None else data.map_blocks(check, meta=data._meta)
+        )
     if wanted.kind == "T":  # xarray may fix the length, which the codecs in the encoding are not for
         text = variable if variable.dtype.kind == "T" else encode_zarr_variable(variable, name=name)
         return variable.copy(deep=False, data=text.data.astype(StringDType()))
@@ -74,13 +82,53 @@ def _packed(values: Any, name: str, sample: xr.Variable, packing: Packing | None
     return encode_zarr_variable(xr.Variable(sample.dims, on_host, sample.attrs, sample.encoding), name=name).data
 
 
+def _without_missing_text(values: Any, name: str) -> Any:
+    """xarray would store a missing string as an empty one, or as a word."""
+    if values.dtype.kind == "T" or any(isinstance(item, str | bytes) for item in values.flat):
+        try:
+            check_none_missing(values, STRING)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}, as fillna does") from None
+    return values
+
+
 def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
+    """They are decoded again, and must be the same. Floats and packed numbers may round them, but merge no two."""
+    if np.dtype(times.encoding.get("dtype", "int64")).kind in "mM":
+        return _as_native_times(name, times)
     result = encode_zarr_variable(times, name=name)
-    if result.dtype.kind not in "iu" or not times.size or "scale_factor" in result.attrs:
+    if not times.size or (decoded := _decoded_like(times, result)).equals(times):
         return result
-    if not _decoded_like(times, result).equals(times):
+    may_round = result.dtype.kind == "f" or "scale_factor" in result.attrs
+    if not (may_round and _are_rounded(times, decoded, result)):
         raise ValueError(f"{name}: the times do not fit {result.dtype} in {result.attrs['units']!r}")
     return result
+
+
+def _as_native_times(name: str, times: xr.Variable) -> xr.Variable:
+    """Zarr's own types of time need no units. xarray would store its counts of some unit as if they were times."""
+    dtype = np.dtype(times.encoding["dtype"])
+    if dtype.kind != times.dtype.kind:
+        raise ValueError(f"{name}: times of type {times.dtype} cannot be stored as {dtype}")
+    values = times.to_numpy().astype(dtype)
+    if not np.array_equal(values.astype(times.dtype), times.to_numpy(), equal_nan=True):
+        raise ValueError(f"{name}: the times do not fit {dtype}")
+    return xr.Variable(times.dims, values, times.attrs, times.encoding)
+
+
+def _are_rounded(times: xr.Variable, decoded: xr.Variable, numbers: xr.Variable) -> bool:
+    """By no more than a millisecond or half a step of their scale, nor so far that distinct times become one."""
+    given, got = times.to_numpy().ravel(), decoded.to_numpy().ravel()
+    is_known = ~times.isnull().to_numpy().ravel()
+    if not np.array_equal(is_known, ~decoded.isnull().to_numpy().ravel()):
+        return False
+    given, got = given[is_known], got[is_known]
+    tolerance: Any = datetime.timedelta(milliseconds=1) if given.dtype.kind == "O" else np.timedelta64(1, "ms")
+    if "scale_factor" in numbers.attrs:
+        plain = {key: value for key, value in numbers.attrs.items() if key in ("units", "calendar")}
+        half_step = xr.Variable("step", [0, abs(float(numbers.attrs["scale_factor"])) / 2], plain)
+        tolerance = np.diff(_decoded_like(times, half_step).to_numpy())[0]
+    return len(np.unique(got)) == len(np.unique(given)) and bool((abs(got - given) <= tolerance).all())
 
 
 def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
