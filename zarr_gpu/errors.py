@@ -43,6 +43,10 @@ class ReadOnlyError(ZarrError, PermissionError, ValueError):
     """A write to something opened for reading."""
 
 
+class OutOfMemoryError(ZarrError, MemoryError):
+    """The host has too little memory for an array's chunks."""
+
+
 class DeviceError(ZarrError, RuntimeError):
     """The GPU that was asked for cannot be used."""
 

@@ -6,6 +6,8 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 # Consolidated metadata takes about 1 KiB a node, so this holds some 250,000 nodes.
 MAX_METADATA_BYTES = 256 * MiB
+# Each takes some 70 bytes once parsed, however short its text. Those 250,000 nodes have about 12 million.
+MAX_METADATA_VALUES = 1 << 24
 # Real documents nest about 10 deep; Python's parser and our own walks recurse.
 MAX_METADATA_DEPTH = 100
 # NumPy holds 64 axes, and a selection may add its own.

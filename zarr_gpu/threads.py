@@ -77,6 +77,19 @@ def submit(function: Callable[[], R]) -> Future[R]:
     return future
 
 
+def submit_or_run(function: Callable[[], R]) -> Future[R]:
+    """As `submit`. Once the interpreter is exiting no thread starts, and the caller does the work."""
+    try:
+        return submit(function)
+    except RuntimeError:
+        future = Future[R]()
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
 class Cancelled(BaseException):
     """Nobody waits for this work any more. It never reaches the user."""
 

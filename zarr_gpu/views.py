@@ -271,6 +271,8 @@ def read_many(reads: Iterable[tuple[Indexable, Any] | Indexable]) -> list[Any]:
     views = [source._view(numpy_index, key) for source, key in pairs]
     pending = [prepare_selection(view._stored, view._selection, view._field) for view in views]
     read_jobs([each.job for each in pending])
+    for each in pending:
+        each.result()
     return [view._item_or_array(each) for view, each in zip(views, pending, strict=True)]
 
 

@@ -51,6 +51,28 @@ class TestThroughObstore(Contract):
         return Subject(open_store(zarr.storage.ObjectStore(theirs)), has_versions=False, survives_fork=False)
 
 
+def test_an_update_through_obstore_keeps_the_change_of_another_process(seaweed, url, store):
+    login = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
+    theirs = S3Store.from_url(url, endpoint=seaweed.endpoint, client_options={"allow_http": True}, **login)
+    rivals = [b"1", b"2"]
+
+    def change(old):
+        if rivals:
+            put(store, {"a": rivals.pop(0)})  # it shares no lock with the other store
+        return [old or b"", b"!"]
+
+    with open_store(zarr.storage.ObjectStore(theirs)).writing() as writer:
+        writer.update("a", change, LIMIT)
+    assert store.read(["a"], LIMIT) == [b"2!"]
+
+
+def test_the_server_copies_a_replacement(store, monkeypatch):
+    zarr_gpu.create_array(store, "é a", data=[1, 2, 3], chunks=2)
+    monkeypatch.setattr("zarr_gpu.stores.base.Writer.copy", None)
+    assert zarr_gpu.create_array(store, "é a", data=[4.0], overwrite=True)[:].tolist() == [4]
+    assert sorted(store.list_keys("é a/")) == ["é a/c/0", "é a/zarr.json"]
+
+
 def test_a_whole_object_costs_obstore_one_request(tmp_path):
     (tmp_path / "a").write_bytes(b"12345")
     with serve(tmp_path) as server:

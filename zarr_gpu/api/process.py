@@ -4,14 +4,16 @@ import platform
 
 from zarr_gpu.cuda import budget
 from zarr_gpu.engine.scratch import release_host_scratch
+from zarr_gpu.engine.shard_indexes import release_indexes
 
 _REPORTED = ("zarr", "numpy", "numcodecs", "ml_dtypes", "fsspec", "obstore", "cupy", "kvikio", "nvidia-libnvcomp")
 
 
 def release_memory() -> None:
-    """Gives back the device, pinned and host scratch that is kept between reads and writes."""
+    """Gives back the device, pinned and host scratch that is kept between reads and writes, and shard indexes."""
     budget.release_memory()
     release_host_scratch()
+    release_indexes()
 
 
 def print_debug_info() -> None:

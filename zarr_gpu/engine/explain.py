@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
+from zarr_gpu.engine.inventory import occupancy
 from zarr_gpu.engine.job import Field, Job, field_dtype
 from zarr_gpu.engine.locate import Located, Ranges, locate
 from zarr_gpu.engine.results import gpu_for
 from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target
+from zarr_gpu.plan.parts import split_selection
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import FOUND, Requests
@@ -46,23 +48,33 @@ def explain(stored: StoredArray, selection: Selection, field: Field) -> Explanat
     from zarr_gpu.engine import routes
 
     dtype = field_dtype(stored.metadata.dtype, field)
-    plan, gpu = plan_selection(selection, stored.layout.grid), gpu_for(stored, dtype.base)
-    job = Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype.base), plan.shape + dtype.shape)), field)
-    route = routes.Route("the result is a NumPy array" if len(plan.chunks) else "nothing is selected")
-    found, requests, stored_bytes = 0, 0, 0
-    if len(plan.chunks):
-        route = route if gpu is None else routes.choose_route(gpu, [job])
-        with stored.store.snapshot() as reader:
-            found, requests, stored_bytes = _traffic(locate(job, reader, Trust.NEVER))
+    gpu, parts = gpu_for(stored, dtype.base), split_selection(selection, stored.layout.grids)
+    is_occupied = occupancy(stored) if parts else lambda _: True
+    route, totals = None, np.zeros(5, object)
+    for part in [selection] if parts is None else (part for _, part in parts):
+        plan = plan_selection(part, stored.layout.grid)
+        job = Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype.base), plan.shape + dtype.shape)), field)
+        if not (count := len(plan.chunks)):
+            break
+        route = route or (
+            routes.Route("the result is a NumPy array") if gpu is None else routes.choose_route(gpu, [job])
+        )
+        traffic = 0, 0 if stored.layout.levels else count, 0
+        if is_occupied(part):
+            with stored.store.snapshot() as reader:
+                traffic = _traffic(locate(job, reader, Trust.NEVER))
+        totals += (count, int(job.decoded_bytes.sum()), *traffic)
+    route = route or routes.Route("nothing is selected")
+    chunks, decoded_bytes, found, requests, stored_bytes = totals.tolist()
     return Explanation(
         device="cpu" if gpu is None else repr(gpu),
         route=route.name,
         reason=route.reason,
-        chunks=len(plan.chunks),
-        missing_chunks=len(plan.chunks) - found,
+        chunks=chunks,
+        missing_chunks=chunks - found,
         requests=requests,
         stored_bytes=stored_bytes,
-        decoded_bytes=int(job.decoded_bytes.sum()),
+        decoded_bytes=decoded_bytes,
         wanted_bytes=selection.size * dtype.itemsize,
     )
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
 from typing import Any, NamedTuple
@@ -15,11 +15,14 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.parse import file_of
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, WHOLE, Reader, Requests
 from zarr_gpu.tables import Flags, Shape, Table, cut_by_weight
 
 # Keys, chunks within shards, and bytes of shard indexes that are held at a time.
 BATCH_KEYS, BATCH_CHUNKS, _BATCH_INDEX_BYTES = 4096, 1 << 16, 1 * MiB
+# With more batches of keys than this, an array is not taken for sparse.
+_SPARSE_BATCHES = 16
 #: The name of a chunk, or of a folder of chunks, whatever the rank and the key encoding.
 ANY_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
@@ -61,6 +64,28 @@ def all_objects(stored: StoredArray, with_sizes: bool) -> Iterator[Objects]:
         yield sized_objects_among(stored, listed)
     if not has_document:
         raise UnsupportedError(f"the listing of {stored.name} lacks its document, so it may lack chunks too")
+
+
+def occupancy(stored: StoredArray) -> Callable[[Selection], bool]:
+    """From one listing, unless that is long: whether a selection that is not empty may touch any stored object."""
+    tables, grid = [np.empty((0, len(stored.metadata.shape)), np.int64)], stored.metadata.grid
+    try:
+        for objects in all_objects(stored, with_sizes=False):
+            tables.append(objects.coordinates)
+            if len(tables) > _SPARSE_BATCHES:
+                return lambda _: True
+    except (UnsupportedError, StoreError):
+        return lambda _: True
+    found = np.concatenate(tables)
+
+    def is_occupied(selection: Selection) -> bool:
+        axes = range(found.shape[1])
+        first, last = grid.chunks_at(
+            np.array([[*map(selection.start_along, axes)], [selection.end_along(axis) - 1 for axis in axes]])
+        )
+        return bool(((found >= first) & (found <= last)).all(axis=1).any())
+
+    return is_occupied
 
 
 def stored_objects(stored: StoredArray, most_probes: int) -> Iterator[Objects]:

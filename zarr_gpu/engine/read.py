@@ -1,13 +1,17 @@
 """Carries out reads: groups the jobs by where their results lie, and by how they decode."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+
+import numpy as np
 
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
 from zarr_gpu.engine.device_gather import can_convert
 from zarr_gpu.engine.host_read import read_on_host
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.replacement import read_in_place
+from zarr_gpu.engine.stored import out_of_memory
 from zarr_gpu.engine.unreadable import check_readable
 from zarr_gpu.errors import CorruptChunkError
 
@@ -35,8 +39,13 @@ def _read(jobs: Sequence[Job]) -> None:
             gpu = gpu_of(group[0].target.values)
             with gpu.activate():
                 read_to_gpu(gpu, group)
+    except MemoryError as error:
+        largest = max((job.stored for job in jobs), key=lambda stored: math.prod(stored.layout.grid.largest_shape))
+        raise out_of_memory(largest, error) from error.__cause__
     except CorruptChunkError:
         for job in jobs:
             if job.stored.cache is not None:
                 job.stored.cache.forget(job.plan.chunks)  # or a repair would go unseen
+            if job.stored.store is not job.stored.store.uncached:
+                job.stored.store.forget(job.stored.keys(np.unique(job.placement.objects, axis=0)))
         raise

@@ -29,7 +29,7 @@ from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import DeniedError
 from zarr_gpu.tables import Shape
-from zarr_gpu.threads import parallel_map, submit
+from zarr_gpu.threads import parallel_map, submit_or_run
 
 _NO_ATTRIBUTES: Document = {"attributes": None}
 # Of the objects that a read wants, so many are looked for where an array has no document.
@@ -120,7 +120,7 @@ def read_in_place(jobs: Sequence[Job], read: Callable[[Sequence[Job]], None]) ->
     while True:
         deletions, fetches = deletion_count(), [job.stored.last_look.fetches for job in jobs]
         due = [job for job in jobs if job.stored.store.recheck_seconds and job.stored.cache is None and _is_due(job)]
-        looking = submit(partial(_look, due)) if due else None
+        looking = submit_or_run(partial(_look, due)) if due else None
         try:
             read(jobs)
         except (CorruptChunkError, NodeNotFoundError):

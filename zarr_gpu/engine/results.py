@@ -1,5 +1,6 @@
 """Makes the array that a read fills, or checks the caller's, and the job that fills it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.target import Target, check_cast
 from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
+from zarr_gpu.plan.parts import split_selection
 from zarr_gpu.plan.pieces import Plan
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
@@ -27,12 +29,15 @@ class PendingRead:
     job: Job
     values: Any  # NumPy or CuPy, of the result's shape
     out: Any = None  # as the caller gave it
+    later_jobs: Iterable[Job] = ()  # for a selection of very many chunks, whose parts are planned one by one
 
     def run(self) -> Any:
         read_jobs([self.job])
         return self.result()
 
     def result(self) -> Any:
+        for job in self.later_jobs:
+            read_jobs([job])
         if self.out is None:
             return self.values
         filled = self.job.target.values
@@ -54,8 +59,15 @@ def prepare_selection(
 ) -> PendingRead:
     # The result comes first: one that is too large for memory fails at once, and its plan would be large too.
     values = _result_array(stored, selection.shape, field, out, dtype, to_host)
+    if (parts := split_selection(selection, stored.layout.grids)) is None:
+        return PendingRead(_job(stored, selection, field, values), values, out)
+    jobs = (_job(stored, part, field, values[box]) for box, part in parts)
+    return PendingRead(next(jobs), values, out, jobs)
+
+
+def _job(stored: StoredArray, selection: Selection, field: Field, values: Any) -> Job:
     plan = plan_selection(selection, stored.layout.grid)
-    return PendingRead(Job(stored, plan, _target(values, len(selection.shape), plan), field), values, out)
+    return Job(stored, plan, _target(values, len(selection.shape), plan), field)
 
 
 def prepare_boxes(

@@ -63,12 +63,21 @@ class IndexCache:
             while self._held_bytes > CACHE_BYTES:
                 self._drop(next(iter(self._indexes)))
 
+    def clear(self) -> None:
+        with self._lock:
+            self._indexes.clear()
+            self._held_bytes = 0
+
     def _drop(self, name: Hashable) -> None:
         if (index := self._indexes.pop(name, None)) is not None:
             self._held_bytes -= index.entries.nbytes + _ENTRY_OVERHEAD_BYTES
 
 
 _cache = PerProcess(IndexCache)
+
+
+def release_indexes() -> None:
+    _cache().clear()
 
 
 class _Shard(NamedTuple):

@@ -1,5 +1,6 @@
 """What the engine knows of an array."""
 
+import math
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from zarr_gpu.codecs.layout import Layout, bind_layout
 from zarr_gpu.engine.cache.chunk_cache import ChunkCache
 from zarr_gpu.engine.deletions import LastLook
+from zarr_gpu.errors import OutOfMemoryError
 from zarr_gpu.metadata.model import ArrayMetadata
 from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.options import Options
@@ -58,3 +60,14 @@ class StoredArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredArray, tuple(getattr(self, each.name) for each in fields(self) if each.repr)
+
+
+def out_of_memory(stored: StoredArray, error: MemoryError) -> MemoryError:
+    """The host's error with the array's name. CuPy's keeps its class, which callers catch."""
+    if type(error).__module__.partition(".")[0] not in ("builtins", "numpy"):
+        return error
+    shape = stored.layout.grid.largest_shape
+    size = (
+        f"a chunk of shape {shape} takes {math.prod(shape) * stored.metadata.dtype.itemsize:,} bytes, and is held whole"
+    )
+    return OutOfMemoryError(f"{stored.name}: there is too little memory; {size}. {error}".strip())

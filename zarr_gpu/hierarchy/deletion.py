@@ -206,5 +206,8 @@ def _chunk_namings(place: Place, files: set[str]) -> Iterator[_Naming]:
             continue
         encoding, rank = stored.metadata.key_encoding, len(stored.metadata.shape)
         yield _Naming(encoding.pattern(rank), None if encoding.name == "default" else stored)
+        if encoding.separator == "/" and not place.store.uncached.holds_files:
+            # fsspec lists a link to a folder of chunks as a file.
+            yield from (_Naming(encoding.pattern(depth), stored) for depth in range(encoding.name != "default", rank))
         if may_have_nested_keys(stored.metadata):
             yield _Naming(KeyEncoding("v2", "/").pattern(rank), stored)

@@ -85,6 +85,9 @@ class _EitherSeparator(Store):
             filling.missing(index)
         return filling.answers()
 
+    def forget(self, keys: Sequence[str]) -> None:
+        self._origin.forget(self._spelled(keys, self._separator or "."))
+
     def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
         return self._origin.read(keys, limit_bytes)
 

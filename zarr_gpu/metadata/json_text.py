@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.errors import MetadataError
-from zarr_gpu.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH, KiB
+from zarr_gpu.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH, MAX_METADATA_VALUES, KiB
 from zarr_gpu.metadata.fields import Document, invalid, naming
 
 # A value that we write must stay readable inside a document inside a consolidated copy.
@@ -23,8 +23,11 @@ def too_large(file: str) -> MetadataError:
 
 
 def load_document(data: bytes, file: str) -> Document:
+    _check_count(data, file)
     try:
         document = json.loads(data)
+    except MemoryError:
+        raise MetadataError(f"{file}: there is too little memory for a document of {len(data):,} bytes") from None
     except RecursionError:
         raise MetadataError(f"{file}: {_TOO_DEEP}") from None
     except ValueError as error:
@@ -35,6 +38,15 @@ def load_document(data: bytes, file: str) -> Document:
     if _nests_too_deep(document):
         raise MetadataError(f"{file}: {_TOO_DEEP}")
     return document
+
+
+def _check_count(data: bytes, file: str) -> None:
+    """By the marks that come before values, which is quick and takes no memory."""
+    count = 0
+    for start in range(0, len(data) if len(data) > MAX_METADATA_VALUES else 0, MAX_METADATA_VALUES):
+        count += sum(data.count(mark, start, start + MAX_METADATA_VALUES) for mark in (b",", b"[", b"{"))
+        if count > MAX_METADATA_VALUES:
+            raise MetadataError(f"{file}: has more values than the limit of {MAX_METADATA_VALUES:,}")
 
 
 def _nests_too_deep(document: Document) -> bool:
@@ -54,6 +66,7 @@ def dump_on_one_line(document: Document, file: str) -> bytes:
     data = json.dumps(document).encode()
     if len(data) > MAX_METADATA_BYTES:
         raise too_large(file)
+    _check_count(data, file)
     return data
 
 

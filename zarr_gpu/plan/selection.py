@@ -43,6 +43,12 @@ class Selection:
         shape = [size if dim == found.dim else 1 for dim, size in enumerate(self.shape)]
         return (found.start + found.step * np.arange(math.prod(shape))).reshape(shape)
 
+    def start_along(self, axis: int) -> int:
+        """The least coordinate of a selection that is not empty."""
+        if not isinstance(found := self.maps[axis], Line):
+            return int(found.min())
+        return found.start + (0 if found.dim is None else min(found.step * (self.shape[found.dim] - 1), 0))
+
     def end_along(self, axis: int) -> int:
         """One past the furthest coordinate of a selection that is not empty."""
         if not isinstance(found := self.maps[axis], Line):

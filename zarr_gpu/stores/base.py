@@ -169,6 +169,9 @@ class Store(Reader):
         """For a remote store that can be written: the one a folder further up, and this one's name in it."""
         return None
 
+    def forget(self, keys: Sequence[str]) -> None:
+        """Drops whatever a cache has of these objects, since one of them does not decode."""
+
     def stamp(self, key: str) -> Hashable | None:
         """Changes whenever the object does, and costs no more than a `stat`. None where there is no such thing."""
         return None

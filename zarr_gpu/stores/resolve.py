@@ -146,6 +146,8 @@ def _open_zarr_store(store: Any, path: str, writable: bool) -> Store:
         raise ReadOnlyError(f"{adapter.name} was opened read-only")
     if type(store) is storage.LocalStore:
         return LocalStore(store.root / path)
+    if type(store).__name__ == "ObjectStore" and _is_instance(store.store, "obstore.store", "LocalStore"):
+        return LocalStore(os.path.join(store.store.prefix or "/", path))
     if type(store) is storage.ZipStore and store.read_only and store.path and store._zmode == "r":
         return ZipStore(store.path, root=path)
     if type(store) is storage.FsspecStore:

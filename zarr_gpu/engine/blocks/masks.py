@@ -50,7 +50,7 @@ class LargeMask:
         stored, shape = self.stored, (self.count,)
         with naming_target(stored):
             values = assignable(values, stored.metadata.dtype, Selection.whole(shape))
-            values = whole_on_host(broadcast(values, shape, shape))
+            values = whole_on_host(broadcast(values, shape))
         for box, chosen, positions in self._boxes(stored.metadata.grid):
             if len(positions) == chosen.size:
                 write_selection(stored, self._part(box), values[positions].reshape(chosen.shape))

@@ -22,7 +22,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.limits import GiB, MiB
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.threads import cancellable, check_cancelled, submit
+from zarr_gpu.threads import cancellable, check_cancelled, submit_or_run
 
 # For the blocks in flight, where there is no GPU to take a budget from.
 DEFAULT_ROOM_BYTES = 2 * GiB
@@ -188,7 +188,7 @@ class _Pipeline:
                 work()
 
         with cancellable(self._stop):
-            return submit(run)
+            return submit_or_run(run)
 
 
 # By device. Kept because CuPy's pool holds memory for each stream that has ever allocated; also in a forked child,

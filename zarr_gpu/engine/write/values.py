@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array
+from zarr_gpu.cuda.arrays import as_array, gpu_of, is_device_array, on_device_of
 from zarr_gpu.engine.job import field_dtype
 from zarr_gpu.engine.target import castable
 from zarr_gpu.engine.write.casts import check_none_missing
@@ -38,20 +38,15 @@ def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
     return np.broadcast_to(_distinct_on_host(values).astype(dtype), values.shape)
 
 
-def field_values(
-    values: Any, dtype: np.dtype[Any], field: str | list[str], selection: Selection, plan_shape: Shape
-) -> dict[str, Values]:
-    """Each field's values on the host, with the plan's shape and then the field's own."""
+def field_values(values: Any, dtype: np.dtype[Any], field: str | list[str], selection: Selection) -> dict[str, Values]:
+    """Each field's values on the host, with the selection's shape and then the field's own."""
     values = whole_on_host(assignable(values, field_dtype(dtype, field).base, selection))
     columns = {field: values} if isinstance(field, str) else {name: values[name] for name in field}
-    return {
-        name: broadcast(column, selection.shape + dtype[name].shape, plan_shape + dtype[name].shape)
-        for name, column in columns.items()
-    }
+    return {name: broadcast(column, selection.shape + dtype[name].shape) for name, column in columns.items()}
 
 
-def broadcast(values: Any, shape: Shape, plan_shape: Shape) -> Any:
-    """To `shape`, dropping further leading axes of length 1 as an assignment does, and then to the plan's."""
+def broadcast(values: Any, shape: Shape) -> Any:
+    """To `shape`, dropping further leading axes of length 1 as an assignment does."""
     given, surplus = values.shape, max(values.ndim - len(shape), 0)
     pairs = zip(given[::-1], (*[1] * surplus, *shape)[::-1], strict=False)
     if any(length not in (1, wanted) for length, wanted in pairs):
@@ -59,7 +54,12 @@ def broadcast(values: Any, shape: Shape, plan_shape: Shape) -> Any:
     gpu = gpu_of(values) if is_device_array(values) else None
     with nullcontext() if gpu is None else gpu.activate():
         xp = np if gpu is None else gpu.xp
-        return xp.broadcast_to(values.reshape(given[surplus:]), shape).reshape(plan_shape)
+        return xp.broadcast_to(values.reshape(given[surplus:]), shape)
+
+
+def reshaped(values: Any, shape: Shape) -> Any:
+    with on_device_of(values):
+        return values.reshape(shape)
 
 
 def distinct(values: Any) -> Any:

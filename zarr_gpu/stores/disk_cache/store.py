@@ -85,6 +85,11 @@ class DiskCache(Store):
         process = None if address or self._immutable else _process_token()
         return Entries(self._folder, (self._label or address or self._token, self._immutable, process))
 
+    def forget(self, keys: Sequence[str]) -> None:
+        entries = self._entries()
+        for key in keys:
+            entries.forget(key)
+
     def _note_unsettled(self, version: int) -> None:
         if not self._has_warned and (version == ANY_VERSION or not self.origin.settles_versions):
             self._has_warned = True

@@ -1,7 +1,7 @@
 """Writing to object stores: conditional puts, and multipart uploads."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -24,6 +24,16 @@ _MAX_RACES = 200
 _MAX_BACKOFF_STEP = 4
 # 409 also stands for what no second try mends, such as a retention policy.
 _RACE_CODES = ("", "ConditionalRequestConflict", "OperationAborted", "BlobAlreadyExists")
+
+
+def until_won(lock_name: Hashable, name: str, race: Callable[[], bool]) -> None:
+    """Repeats a conditional write. This process's threads take turns."""
+    with key_lock(lock_name):
+        for tries in range(1, _MAX_RACES):
+            if race():
+                return
+            sleep(backoff_seconds(min(tries, _MAX_BACKOFF_STEP)))
+    raise StoreError(f"{name}: another writer came first {_MAX_RACES} times")
 
 
 class BucketWriter(UploadingWriter):
@@ -74,12 +84,7 @@ class BucketWriter(UploadingWriter):
         self._until_won(key, race)
 
     def _until_won(self, key: str, race: Callable[[], bool]) -> None:
-        with key_lock(self.bucket.url(key)):
-            for tries in range(1, _MAX_RACES):
-                if race():
-                    return
-                sleep(backoff_seconds(min(tries, _MAX_BACKOFF_STEP)))
-        raise StoreError(f"{self.bucket.name_of(key)}: another writer came first {_MAX_RACES} times")
+        until_won(self.bucket.url(key), self.bucket.name_of(key), race)
 
     def _head(self, key: str) -> Reply | None:
         if reply := self.bucket.retrying(partial(self.bucket.get, key, method="HEAD"), key):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TypeVar
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores.base import DeniedError, check_size
@@ -19,6 +19,11 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MAX_REDIRECTS = 10
 _NO_BUCKET = frozenset({"NoSuchBucket", "ContainerNotFound"})
 _ENCODINGS = frozenset({"gzip", "x-gzip", "deflate"})
+
+
+def _names(url: str, key: str) -> bool:
+    """Whether a URL that a server has redirected to is still that of the key."""
+    return unquote(urlsplit(url).path).rstrip("/").endswith(f"/{key}".rstrip("/"))
 
 
 class Client(ABC):
@@ -88,6 +93,8 @@ class Client(ABC):
                 refused = reply.status in (408, 429, 503)
                 raise PassingError(cause, wait_seconds=reply.retry_after_seconds, refused=refused)
             if (moved := self._moved(url, reply)) is None:
+                if reply.status == 404 and hop and not _names(url, key):
+                    raise StoreError(f"{self.name_of(key)}: redirected to a page that is not found, as a login may be")
                 return reply
             url = moved
         raise StoreError(f"{self.name_of(key)}: more than {_MAX_REDIRECTS} redirects, the last with {cause}")

@@ -161,10 +161,10 @@ class ForeignStore(Store):
         return self.map_groups(read, keys)
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        return nullcontext(_ForeignWriter(self))
+        return nullcontext(ForeignWriter(self))
 
 
-class _ForeignWriter(LockingWriter):
+class ForeignWriter(LockingWriter):
     _store: ForeignStore
 
     def _lock_name(self, key: str) -> Hashable:

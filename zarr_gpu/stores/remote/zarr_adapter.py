@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,10 +17,11 @@ from zarr.storage import FsspecStore, MemoryStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import memory
-from zarr_gpu.stores.base import Buffer, Store, Writer
+from zarr_gpu.stores.base import Buffer, Parts, Store, Writer, check_size
 from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
+from zarr_gpu.stores.remote.bucket_writer import until_won
 from zarr_gpu.stores.remote.flight import Flight
-from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
+from zarr_gpu.stores.remote.foreign import ForeignStore, ForeignWriter, Pause, Span, Stat
 from zarr_gpu.stores.remote.listing import Listing, has_own_find, listing_under, walk
 from zarr_gpu.stores.remote.secrets import public
 from zarr_gpu.threads import PerProcess
@@ -136,6 +137,27 @@ class ZarrAdapter(ForeignStore):
         else:
             await self._store.set(self._prefix + key, cpu.Buffer.from_bytes(data))
 
+    async def _get_tagged(self, key: str) -> tuple[bytes | None, Any]:
+        """Of an `ObjectStore`: the object, and obstore's mode for a put that fails if it has changed."""
+        try:
+            result = await self._store.store.get_async(self._prefix + key)
+        except FileNotFoundError:
+            return None, "create"
+        tags = {name: result.meta[name] for name in ("e_tag", "version") if result.meta[name]}
+        return bytes(await result.bytes_async()), tags or "overwrite"
+
+    async def _put_if(self, key: str, data: bytes, mode: Any) -> bool:
+        """False if another writer was first. A store that has no conditions puts it regardless."""
+        from obstore import exceptions
+
+        try:
+            await self._store.store.put_async(self._prefix + key, data, mode=mode, use_multipart=False)
+        except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
+            return False
+        except (NotImplementedError, exceptions.NotSupportedError):
+            await self._put(key, data)
+        return True
+
     def put(self, key: str, data: bytes | None) -> None:
         if data is not None and type(self._store) is MemoryStore and hasattr(MemoryStore, "set_sync"):
             self._store.set_sync(self._prefix + key, cpu.Buffer.from_bytes(data))  # with no need of the loop
@@ -149,6 +171,8 @@ class ZarrAdapter(ForeignStore):
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
         writable = self._store.supports_writes and not self._store.read_only
+        if writable and type(self._store).__name__ == "ObjectStore":
+            return nullcontext(_ConditionalWriter(self))
         return super().writing(durable) if writable else super(ForeignStore, self).writing(durable)
 
     def _names(self, listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
@@ -207,3 +231,23 @@ class ZarrAdapter(ForeignStore):
         while batch := list(itertools.islice(keys, _LISTING_BATCH)):
             stats = self.map_groups(self.stats, batch)
             yield from ((key, stat.size) for key, stat in zip(batch, stats, strict=True) if stat)
+
+
+class _ConditionalWriter(ForeignWriter):
+    """obstore puts on condition, so that writers in several processes lose nothing."""
+
+    _store: ZarrAdapter
+
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        check_keys([key])
+        store = self._store
+
+        def race() -> bool:
+            old, mode = store.call(key, partial(store._run, partial(store._get_tagged, key)))
+            check_size(key, len(old or b""), limit_bytes)
+            if (parts := change(old)) is None:
+                self._put(key, None)
+                return True
+            return store.call(key, partial(store._run, partial(store._put_if, key, b"".join(parts), mode)))
+
+        until_won(self._lock_name(key), f"{store.name}/{key}", race)

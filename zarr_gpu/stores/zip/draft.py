@@ -42,7 +42,9 @@ class Draft:
             return cls()
         entries, end, comment = format.read_directory(name, size, lambda at, count: os.pread(descriptor, count, at))
         draft = cls(end, max(0, end - sum(_extent(*item) for item in entries.items())), comment)
-        for key, entry in entries.items():
+        if (renamed := format.with_slashes(entries)) is not entries:
+            draft.dead_bytes = end  # so that every entry is written again, under its new name
+        for key, entry in renamed.items():
             draft._enter(key, entry)
         return draft
 

@@ -156,6 +156,13 @@ def read_directory(name: str, size: int, read: Callable[[int, int], bytes]) -> t
     return entries, archive.start_dir, archive.comment
 
 
+def with_slashes(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Some tools of Windows part folders by backslashes. Without any, the result is `entries` itself."""
+    if "\\" not in "".join(entries):
+        return entries
+    return {name.replace("\\", "/"): entry for name, entry in entries.items()}
+
+
 def _decompressor(name: str, entry: Entry, first: bytes) -> tuple[Any, bytes]:
     if entry.method == _DEFLATE:
         return zlib.decompressobj(-15), first

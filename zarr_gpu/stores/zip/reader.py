@@ -114,7 +114,9 @@ class ZipReader(Reader):
             )
 
         entries, offset, _ = format.read_directory(self._name, size, read)
-        self._cache.last = directory = Directory(entries, offset, version, bool(answers.settled[0]))
+        self._cache.last = directory = Directory(
+            format.with_slashes(entries), offset, version, bool(answers.settled[0])
+        )
         return directory
 
     def with_directory(self, use: Callable[[Directory], T]) -> T | None:
