@@ -81,6 +81,7 @@ class Change(NamedTuple):
     make: Callable
     may_be_marked: bool = False  # it writes in sight
     by_chunk: bool = False  # each is old or new
+    needs_our_reader: bool = False  # after a kill or a full disk; the tests of the xarray engine try that
 
 
 CHANGES = {
@@ -107,6 +108,7 @@ CHANGES = {
     "ome.write": Change(image, lambda s: zg.ome.write(s, NEW, levels=2, overwrite=True)),
     "append": Change(one_array, lambda s: opened(s).append(NEW)),
     "append to member": Change(consolidated, lambda s: opened(s, "b").append(NEW, axis=1)),
+    "append to dataset": Change(dataset, lambda s: zg.to_zarr(table(-OLD), s, append_dim="t"), needs_our_reader=True),
     "shrink": Change(one_array, lambda s: opened(s).resize((3, 4))),
     "assign": Change(one_array, lambda s: opened(s).__setitem__(np.s_[1:], NEW[1:]), by_chunk=True),
 }
@@ -250,6 +252,8 @@ def test_fuzzed_faults_leave_the_old_data_or_the_new(tmp_path, store, change):
         for error in KeyboardInterrupt, MemoryError:
             for number in some(search.calls):
                 search.fail_at_call(number, error())
+        if CHANGES[change].needs_our_reader:
+            return
         for number in some(search.puts):
             search.fill_disk(number)
         for number in some(len(search.kills)):
