@@ -115,6 +115,13 @@ def test_a_number_outside_the_grid_is_a_chunk_only_if_it_decodes(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["2024", "c", "zarr.json"]
 
 
+def test_a_region_from_dask_reaches_a_cached_array_and_spares_its_surroundings(store):
+    array = zg.create_array(store, data=VALUES, chunks=2, durable=False).cached(1 << 20, "host")
+    array[:]
+    zg.from_dask(dask.array.from_array(np.array([-1, 0, 0, -1])), array, region=np.s_[1:5])
+    assert array[:].tolist() == zg.load(store).tolist() == [1, -1, 0, 0, -1, 6, 7, 8]
+
+
 TAKERS = {
     "copy": lambda array: zg.copy(array.lazy[1:], None),
     "map_blocks": lambda array: zg.map_blocks(abs, array, None),

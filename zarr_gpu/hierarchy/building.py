@@ -84,7 +84,7 @@ class Build:
         if self._stage is None:
             return replace(stored, has_document=False)
         site = self.site.child(Place(stored.store, stored.path).relative_to(self.place))
-        return replace(stored, store=site.store, path=site.path, label=stored.name)
+        return StoredArray(site.store, site.path, stored.metadata, stored.options, label=stored.name)
 
     @letting_go()
     def run(self, fill: Callable[[], None] | None = None) -> None:
