@@ -237,12 +237,13 @@ class Search:
         assert subject.names() == self.names
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("store", SUBJECTS)
+PAIRS = [*itertools.product(SUBJECTS, CHANGES)]
+SAMPLE = [pair for pair in PAIRS if pair[0] == "folder" or random.Random(f"{SEED} {pair}").random() < 0.25]
+
+
+@pytest.mark.parametrize(("store", "change"), PAIRS if CASES else SAMPLE)
 def test_fuzzed_faults_leave_the_old_data_or_the_new(tmp_path, store, change):
     chance, points = random.Random(f"{SEED} {store} {change}"), max(CASES // 300, 1)
-    if not CASES and store != "folder" and chance.random() < 0.75:
-        pytest.skip("left to `make fuzz`")
 
     def some(count):
         return chance.sample(range(count), min(points, count))
