@@ -122,6 +122,16 @@ def test_a_region_from_dask_reaches_a_cached_array_and_spares_its_surroundings(s
     assert array[:].tolist() == zg.load(store).tolist() == [1, -1, 0, 0, -1, 6, 7, 8]
 
 
+@pytest.mark.filterwarnings("ignore:Object at")
+def test_a_store_that_cannot_delete_shows_no_half_of_a_new_array(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        with pytest.raises(Interruption):
+            zg.copy(VALUES, store, path="a", chunks=2, memory_bytes=1, progress=stop_at(0.5))
+        zg.copy(VALUES, store, path="b")
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="r") as store:
+        assert dict(zarr.open_group(store, mode="r").arrays()).keys() == {"b"}
+
+
 TAKERS = {
     "copy": lambda array: zg.copy(array.lazy[1:], None),
     "map_blocks": lambda array: zg.map_blocks(abs, array, None),

@@ -125,7 +125,7 @@ class Build:
             writer.replace(place.prefix + key, [self._texts[key]])
 
         steps = [[key for key in self._texts if (key in NODE_FILES) == is_own] for is_own in (False, True)]
-        for keys in filter(None, steps if place.store.uncached.takes_hidden_keys else reversed(steps)):
+        for keys in filter(None, reversed(steps) if place.store.hides_outside_shape else steps):
             with place.store.writing(durable) as writer:
                 parallel_map(partial(put, writer), keys, place.store.concurrency or None)
 
@@ -136,7 +136,7 @@ class Build:
     def _build_in_place(self, fill: Callable[[], None] | None) -> bool:
         """False if there is now a node to replace."""
         place, durable = self.place, self._durable
-        hides = place.store.uncached.takes_hidden_keys
+        hides = not place.store.hides_outside_shape  # Icechunk takes no chunk before its array
         with leased(place.store, place.prefix) as lease:
             staging.recover(place, lease, durable)
             if (old := self._room()).documents:
@@ -368,7 +368,7 @@ def _clear_path(old: Contents, lease: Lease, note: Document, durable: bool) -> N
     with staging.replacing(old.place, durable):
         lease.note = note
         lease.write(durable)
-        if old.place.store.uncached.takes_hidden_keys:
+        if not old.place.store.hides_outside_shape:
             old.delete_root(durable)
     with staging.replacing(old.place, durable):
         old.delete(durable)

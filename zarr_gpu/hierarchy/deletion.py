@@ -67,7 +67,7 @@ class Contents:
             delete = partial(self._delete_on_disk, _folders_above(self.foreign) | {""})
         # Icechunk deletes no chunk of an array that is gone.
         parts = self.documents, self.chunks + self.hidden
-        for keys in parts if self.place.store.uncached.takes_hidden_keys else reversed(parts):
+        for keys in reversed(parts) if self.place.store.hides_outside_shape else parts:
             delete(keys, durable)
 
     def _delete(self, keys: Collection[str], durable: bool) -> None:

@@ -164,6 +164,6 @@ def copy_objects(source: Place, objects: Sequence[tuple[str, int | None]], targe
 def copy_node(source: Place, target: Place, durable: bool) -> None:
     steps = copy_steps(source)
     # Icechunk takes no chunk of an array that is not there.
-    for objects in steps if target.store.uncached.takes_hidden_keys else reversed(steps):
+    for objects in reversed(steps) if target.store.hides_outside_shape else steps:
         with target.store.writing(durable) as writer:
             copy_objects(source, objects, target, writer)
