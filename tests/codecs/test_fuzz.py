@@ -50,7 +50,7 @@ CHAINS = [
     ),
     (
         "int16",
-        [codec("numcodecs.astype", encode_dtype="|i1"), codec("packbits", last_bit=6, padding_encoding="last_byte")],
+        [codec("numcodecs.astype", encode_dtype="|i1"), codec("packbits", last_bit=7, padding_encoding="last_byte")],
     ),
     ("string", [codec("vlen-utf8")]),
     ("string", [codec("vlen-utf8"), codec("zstd")]),

@@ -30,6 +30,7 @@ def create(store=None, **keywords):
         (AsType("?", "i4"), np.array([0, 1, 2], "i4")),
         (AsType("M8[ns]", "M8[s]"), np.array(["2000-01-01", "2500-01-01", "2001-01-01"], "M8[s]")),
         (Quantize(2, "f8", "f2"), np.array([1.0, 1e6, 3])),
+        (numcodecs.PackBits(), np.array([0, 1, 2], "u1")),
         (Categorize(["a", "b"], "U1"), np.array(["a", "c", "b"])),
     ],
     ids=str,
@@ -67,6 +68,14 @@ def test_a_fill_value_that_a_filter_cannot_hold_may_only_pad(tmp_path, order):
     array[:] = values = 1000 + np.arange(15.0).reshape(5, 3)
     array[4, 2] = values[4, 2] = 1020
     np.testing.assert_array_equal(zarr.open_array(tmp_path)[:], values)
+
+
+def test_packbits_may_drop_low_bits_but_not_high_ones():
+    serializer = {"name": "packbits", "configuration": {"first_bit": 1, "last_bit": 3}}
+    array = zg.create_array(data=np.array([-8, 7], "i2"), serializer=serializer)
+    with pytest.raises(ValueError, match="cannot store 8"):
+        array[0] = 8
+    assert array[:].tolist() == [-8, 6]
 
 
 class Narrowing(Codec):

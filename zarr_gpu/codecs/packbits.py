@@ -3,10 +3,10 @@
 import numpy as np
 
 from zarr_gpu.codecs import items
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, join, require
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, first_lost, join, require
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Flags, Values
 
 # Unpacked, a bit takes a byte, so numbers go in slabs. A multiple of 8, so that each slab starts on a byte.
 SLAB_NUMBERS = 1 << 15
@@ -31,6 +31,22 @@ class PackBits(Codec):
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size:
         return (decoded_bytes // self._word.itemsize * self._bits + 7) // 8 + (self._padding != "none")
+
+    @property
+    def is_checked(self) -> bool:
+        """To drop low bits is to round. To drop high ones may make another number."""
+        return self._stop < self._width
+
+    @property
+    def may_refuse_values(self) -> bool:
+        return self.is_checked
+
+    def check_round_trip(self, values: Values, decoded: Values, is_padding: Flags | None) -> None:
+        kept = (1 << self._width) - (1 << self._first)
+        given, got = (as_bytes(each).view(self._word) & self._word.type(kept) for each in (values, decoded))
+        parts = len(given) // values.size  # of a complex number
+        if (at := first_lost(given, got, 0, None if is_padding is None else is_padding.repeat(parts))) is not None:
+            raise ValueError(f"packbits cannot store {values.flat[at // parts]} in bits up to {self._stop - 1}")
 
     def encode(self, values: Values) -> Values:
         numbers = as_bytes(values).reshape(-1, self._word.itemsize)
@@ -78,7 +94,13 @@ class PackBools(Codec):
     def encoded_fill(self, fill: Values) -> Values:
         return fill.astype(BYTE)
 
+    @property
+    def may_refuse_values(self) -> bool:
+        return self.dtype.kind != "b"
+
     def encode(self, values: Values) -> Values:
+        if self.may_refuse_values and (largest := as_bytes(values).max()) > 1:
+            raise ValueError(f"packbits cannot store the byte {largest}: it holds only 0 and 1")
         return self._codec.encode(as_bytes(values))
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
