@@ -21,7 +21,7 @@ ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain i
 DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
 REPORT = -m benchmarks.gpu_report --pytest-args='$(PYTEST_ARGS)' $(REPORT_ARGS)
-# The library is installed here for the sake of its entry points.
+# Where $(PYTHON) lacks the library, it is installed here for the sake of its entry points.
 REPORT_SITE = build/report-site
 OLDEST = .venv-oldest
 KVIKIO = '26.10.*'
@@ -52,13 +52,16 @@ test-gpu: ## Run the tests on a real GPU, as the first half of gpu-report
 # Where $(PYTHON) has CuPy and nvCOMP, this needs no network and changes none of its packages.
 gpu-report: ## Run the tests and the goal rows on a real GPU, and write gpu-report.md and gpu-report.json
 	@if $(PYTHON) -c 'from importlib.util import find_spec as f; exit(not (f("cupy") and f("nvidia.libnvcomp")))' 2>/dev/null; \
-	then $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $(REPORT_SITE) . && \
+	then { $(PYTHON) -m pip show -q zarr_gpu 2>/dev/null || \
+		$(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $(REPORT_SITE) .; } && \
 		PYTHONPATH="$(abspath $(REPORT_SITE))$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) $(REPORT); \
 	elif [ -n "$(CUDA_EXTRA)" ]; then $(MAKE) $(call with,test bench) && $(BIN)/python $(REPORT); \
 	else echo "This needs an NVIDIA GPU, and nvidia-smi finds none. make test needs no GPU." >&2; exit 1; fi
 
-test-simulator: $(call for_tests,test) ## Run the full-size demo on a simulated GPU, and put races into our kernels
+test-simulator: $(call for_tests,test) ## Run the full-size demo and a tiny gpu-report on a simulated GPU, and put races into our kernels
 	$(PYTEST) -n 2 --dist worksteal tests/simulator/long
+	$(MAKE) gpu-report PYTHON=$(BIN)/python PYTEST_ARGS='-k test_budget' \
+		REPORT_ARGS='--simulate-gpu --size tiny --output build/gpu-report'
 
 test-remote: $(call for_tests,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)

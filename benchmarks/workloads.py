@@ -175,6 +175,7 @@ TINY = replace(
     points=20,
     rows=5,
     batches=2,
+    dataloaders=False,
     arrays=12,
     decoder_batches=(16384, 4096),
     decoder_chunks=(2048,),

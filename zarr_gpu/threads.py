@@ -54,6 +54,10 @@ def sharing_cores(count: int) -> Iterator[None]:
         _sharers.reset(token)
 
 
+def sharer_count() -> int:
+    return _sharers.get()
+
+
 def core_share() -> int:
     return -(-core_count() // _sharers.get())
 
@@ -143,6 +147,54 @@ def carry_through(step: Callable[[], object]) -> None:
         raise
 
 
+class _Serializer(threading.local):
+    held: "threading.Lock | None" = None  # by this thread
+    lock = threading.Lock()  # the process's
+
+    def acquire(self, timeout_seconds: float) -> None:
+        if not (lock := _Serializer.lock).acquire(timeout=timeout_seconds):
+            # Its holder is slow, was interrupted, or stayed behind in a fork. Later threads need not wait for it too.
+            (lock := threading.Lock()).acquire()
+            _Serializer.lock = lock
+        self.held = lock
+
+    def release(self) -> None:
+        lock, self.held = self.held, None
+        if lock is not None:
+            lock.release()
+
+
+_serializer = _Serializer()
+# Several times the Python of one wave.
+_SERIALIZED_SECONDS = 0.02
+
+
+@contextmanager
+def serialized(timeout_seconds: float = _SERIALIZED_SECONDS) -> Iterator[None]:
+    """Runs Python that makes many short system or CUDA calls, in one thread at a time. This is only for speed.
+
+    Threads that do so side by side hand each other the GIL at every call, which takes up to 0.1 ms on a server.
+    """
+    if _serializer.held is not None:
+        yield
+        return
+    try:
+        _serializer.acquire(timeout_seconds)
+        yield
+    finally:
+        _serializer.release()
+
+
+@contextmanager
+def blocking() -> Iterator[None]:
+    """Around a wait within `serialized`, so that another thread may run meanwhile."""
+    was_held = _serializer.held is not None
+    _serializer.release()
+    yield
+    if was_held:
+        _serializer.acquire(_SERIALIZED_SECONDS)
+
+
 def parallel_map(
     function: Callable[[T], R], items: Sequence[T], threads: int | None = None, queued: bool = False
 ) -> list[R]:
@@ -170,7 +222,8 @@ def parallel_map(
     if threads <= 1:
         work()
     else:
-        _run_together(work, threads, _queued_helpers() if queued else _helpers())
+        with blocking():
+            _run_together(work, threads, _queued_helpers() if queued else _helpers())
     return cast(list[R], results)
 
 

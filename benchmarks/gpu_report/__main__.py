@@ -24,15 +24,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     goals = [goal for goal in GOALS if any(pattern.search(goal.name) for pattern in arguments.rows)]
     with tempfile.TemporaryDirectory(prefix="zarr-gpu-report-", dir=arguments.folder) as folder:
-        settings = RowSettings(arguments.size, arguments.device, tuple(arguments.peers), Path(folder).resolve())
+        peers, simulate = tuple(arguments.peers), arguments.simulate_gpu
+        settings = RowSettings(arguments.size, arguments.device, peers, Path(folder).resolve(), simulate)
         with closing(RowProcess(settings, arguments.timeout)) as process:
             try:
+                arguments.output.parent.mkdir(parents=True, exist_ok=True)
                 report = Report(arguments.output, process.describe())
                 report.save()
             except OSError as error:
                 parser.error(str(error))
             if arguments.only != "goals":
-                run_tests(report, shlex.split(arguments.pytest_args), arguments.timeout)
+                run_tests(report, shlex.split(arguments.pytest_args), arguments.timeout, simulate)
             if arguments.only != "tests":
                 time_rows(report, process, goals)
     report.finished = True
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", choices=LIBRARIES, default=LIBRARIES, help="only these peers")
     add("--size", choices=SIZES, default="full", help="the goals are stated for full, where an array is 2 GiB")
     add("--device", default="cuda", help="cuda (the default) or cuda:N, for the goal rows")
+    add("--simulate-gpu", action="store_true", help="use the simulated GPU, whose rates mean nothing")
     add("--folder", help="where to make the stores; by default the temporary folder")
     add("--pytest-args", default="", metavar="TEXT", help="passed on, as in --pytest-args='-k shard'")
     add("--timeout", type=float, default=180, metavar="SECONDS", help="after which one test or row counts as hung")

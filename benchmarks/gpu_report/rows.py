@@ -18,6 +18,7 @@ from benchmarks.peers import installed_peers, strongest
 from benchmarks.results import Result
 from benchmarks.suites import measure
 from benchmarks.workloads import SIZES
+from zarr_gpu.testing import simulate_gpu
 
 # These bring the rows within a few minutes, though the slowest peer takes 20 s for one read.
 _BRIEF = {"trial_seconds": 2, "peer_batches": 9, "dataloaders": False}
@@ -29,6 +30,7 @@ class RowSettings:
     device: str
     libraries: tuple[str, ...]
     folder: Path
+    simulate: bool = False
 
 
 class RowProcess:
@@ -80,6 +82,8 @@ class RowProcess:
 def _serve(connection: Connection, settings: RowSettings) -> None:
     """Answers each goal with its result, and None with the conditions. Its last answer is the cause of a failure."""
     try:
+        if settings.simulate:
+            simulate_gpu()
         size, memory = replace(SIZES[settings.size], **_BRIEF), Memory(settings.device)
         bench = Bench(size, memory, strongest(installed_peers(settings.libraries)), settings.folder)
         with memory.activate():

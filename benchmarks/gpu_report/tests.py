@@ -31,10 +31,11 @@ _ORDINARY_ENDS = (0, 1, 5)
 _SAVE_SECONDS = 2
 
 
-def run_tests(report: Report, pytest_arguments: Sequence[str], timeout_seconds: float) -> None:
+def run_tests(report: Report, pytest_arguments: Sequence[str], timeout_seconds: float, simulate: bool = False) -> None:
     """PyTorch and JAX have a pytest of their own beside the rest, some of which fork."""
     report.outcomes += [Outcome(path, SKIPPED, reason) for path, reason in _LEFT_OUT.items()]
-    common = ["--gpu", "-q", "--tb=short", "--no-summary", "--continue-on-collection-errors"]
+    common = ["--simulate-gpu" if simulate else "--gpu", "-q", "--tb=short", "--no-summary"]
+    common += ["--continue-on-collection-errors"]
     common += ["-o", f"faulthandler_timeout={timeout_seconds}", "-o", "faulthandler_exit_on_timeout=true"]
     ordinary = ["tests", *(f"--ignore={path}" for path in (*_LEFT_OUT, _FRAMEWORKS))]
     start = time.monotonic()
@@ -43,17 +44,18 @@ def run_tests(report: Report, pytest_arguments: Sequence[str], timeout_seconds: 
             _start_pytest(stack, [*common, *paths, *_in_parallel(workers), *pytest_arguments])
             for paths, workers in ((ordinary, min(core_count(), _MAX_WORKERS)), ([_FRAMEWORKS], 1))
         ]
-        for process, log in runs:
-            while True:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_SAVE_SECONDS)
+        while runs:
+            with suppress(subprocess.TimeoutExpired):
+                runs[0][0].wait(_SAVE_SECONDS)
+            for process, log in runs.copy():
+                status = process.poll()
                 report.outcomes += _new_outcomes(log)
-                report.test_seconds = time.monotonic() - start
-                if process.returncode not in (None, *_ORDINARY_ENDS):
-                    report.outcomes.append(Outcome("pytest", FAILED, f"ended with status {process.returncode}"))
-                report.save()
-                if process.returncode is not None:
-                    break
+                if status not in (None, *_ORDINARY_ENDS):
+                    report.outcomes.append(Outcome("pytest", FAILED, f"ended with status {status}"))
+                if status is not None:
+                    runs.remove((process, log))
+            report.test_seconds = time.monotonic() - start
+            report.save()
 
 
 def _in_parallel(workers: int) -> list[str]:

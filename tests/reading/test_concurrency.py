@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import pickle
 import signal
 import threading
@@ -15,6 +16,7 @@ import zarr
 import zarr_gpu as zg
 from tests.reading.arrays import BZ2, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
+from zarr_gpu import threads
 from zarr_gpu.engine import host_batches
 from zarr_gpu.threads import parallel_map, submit
 
@@ -221,3 +223,28 @@ def test_a_queued_map_ends_though_another_holds_every_helper():
     assert parallel_map(lambda number: -number, range(50), 8, queued=True) == [-number for number in range(50)]
     release.set()
     assert all(holding.result())
+
+
+def test_serialized_sections_overlap_only_where_one_blocks():
+    inside, seen, meeting = [], [], threading.Barrier(3, timeout=60)
+
+    def work(number):
+        with threads.serialized(60), threads.serialized():
+            inside.append(number)
+            os.sched_yield()
+            seen.append(inside.copy())
+            inside.clear()
+            with threads.blocking():
+                meeting.wait()
+
+    threads.parallel_map(work, range(3), 3)
+    assert sorted(seen) == [[0], [1], [2]]
+
+
+def test_a_thread_that_stays_in_a_serialized_section_holds_up_only_the_next():
+    def enter(timeout_seconds):
+        with threads.serialized(timeout_seconds):
+            return True
+
+    with threads.serialized():
+        assert threads.submit(lambda: enter(0) and enter(600)).result(60)

@@ -74,7 +74,7 @@ def test_a_chunk_past_the_budget_takes_the_host_route(device, tmp_path, chunk, r
 @pytest.mark.parametrize("free_bytes", [600_000, 130_000, 0])
 def test_waves_shrink_when_memory_runs_out_mid_read(device, machine, tmp_path, monkeypatch, free_bytes):
     monkeypatch.setattr(waves, "WAVE_BYTES", 1 << 30)
-    monkeypatch.setattr(budget, "limits", lambda gpu: (1 << 30, 1 << 30))  # as if it were taken after the plan
+    monkeypatch.setattr(budget, "limits", lambda *_: (1 << 30, 1 << 30))  # as if it were taken after the plan
     values = by_zarr(tmp_path, runs((16, 8192)), chunks=(1, 8192))
     array = zg.open_array(tmp_path, device=device)
     out = array.xp.empty(values.shape, values.dtype)

@@ -157,7 +157,7 @@ def test_whole_shards_have_their_index_parsed_on_the_device_if_they_fit(store, d
     assert parsed
     parsed.clear()
     assert array[:20].tolist() == VALUES[:20].tolist()
-    monkeypatch.setattr(budget, "limits", lambda gpu: (150_000, 150_000))
+    monkeypatch.setattr(budget, "limits", lambda *_: (150_000, 150_000))
     assert array[:].tolist() == VALUES.tolist()
     assert not parsed
 

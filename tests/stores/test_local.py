@@ -419,3 +419,33 @@ def test_reads_that_must_wait_for_the_disk_are_announced_together(tmp_path, monk
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, advice: announced.append((start, size)))
     assert fetch(store, [*rows, whole("absent")])[0] == [*expected(objects, rows), MISSING]
     assert announced == [(5, 10), (96, 4), (90, 10), (0, 50)] * is_cold
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("has_batches", [True, False])
+def test_many_files_are_created_at_once_but_none_is_replaced(store, tmp_path, monkeypatch, durable, has_batches):
+    if not linux._can_name_files():
+        pytest.skip("needs O_TMPFILE")
+    if not has_batches:
+        monkeypatch.setattr(linux, "_take_queue", lambda: None)
+    monkeypatch.setattr(files, "batch_file_count", lambda: 7)
+    sizes = np.random.default_rng(0).integers(1, 900_000, 20)
+    data, offsets = np.frombuffer(noise(int(sizes.sum())), np.uint8), sizes.cumsum() - sizes
+    keys = [f"c/{row // 6}/{row}" for row in range(20)]
+    put(store, {keys[3]: b"old"})
+    with store.writing(durable) as writer:
+        created = writer.create_many(keys, data, offsets, sizes)
+    assert created.tolist() == [row != 3 for row in range(20)]
+    for row, key in enumerate(keys):
+        assert (tmp_path / key).read_bytes() == (b"old" if row == 3 else data[offsets[row] :][: sizes[row]].tobytes())
+
+
+def test_a_full_disk_leaves_none_of_many_new_files(store, tmp_path, monkeypatch):
+    if not linux._can_name_files():
+        pytest.skip("needs O_TMPFILE")
+    monkeypatch.setattr(linux, "submit_batch", lambda opcode, descriptors, *_: np.zeros_like(descriptors))
+    monkeypatch.setattr(os, "pwritev", failing(errno.ENOSPC))
+    descriptors = len(os.listdir("/proc/self/fd"))
+    with pytest.raises(StoreError, match="/a: No space"), store.writing() as writer:
+        writer.create_many(["a", "b"], np.ones(8, np.uint8), np.array([0, 4]), np.array([4, 4]))
+    assert (os.listdir(tmp_path), len(os.listdir("/proc/self/fd"))) == ([], descriptors)

@@ -162,7 +162,7 @@ def test_a_shard_larger_than_the_budget_is_written_within_it(gpu, machine, tmp_p
 
 @pytest.mark.parametrize("free_bytes", [0, 150 * KiB])
 def test_a_write_gets_by_when_memory_is_shorter_than_it_seemed(gpu, machine, tmp_path, monkeypatch, free_bytes):
-    monkeypatch.setattr(budget, "limits", lambda gpu: (1024 * MiB, 512 * MiB))
+    monkeypatch.setattr(budget, "limits", lambda *_: (1024 * MiB, 512 * MiB))
     array = on_gpu(tmp_path, (32, 2048), regular(32, 2048), [sharding((1, 2048))])
     values = gpu.upload(smooth(32, 2048))
     budget.release_memory()

@@ -10,16 +10,24 @@ from zarr_gpu.cuda.arenas import roomy
 from zarr_gpu.cuda.startup import forked_after_start
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.limits import GiB, MiB, byte_count
+from zarr_gpu.threads import blocking
 
 if TYPE_CHECKING:
     from zarr_gpu.cuda.devices import Gpu
 
 Sizes: TypeAlias = tuple[int, int]  # device and pinned bytes
 
-# Three waves of 128 MiB with zstd's scratch, which leaves most of the GPU to the model.
-_limit: Sizes = (2 * GiB, 512 * MiB)
+# As the user has set them.
+_limit: tuple[int | None, int | None] = (None, None)
+# Three waves of 128 MiB with zstd's scratch. A large GPU spares a share of its memory for larger waves.
+_DEFAULT_BYTES, _SHARES_OF_DEVICE, _DEVICE_BYTES_PER_PINNED = 2 * GiB, 16, 4
 # Below this, not even the tables of a wave would fit.
 _SMALLEST_BUDGET = 1 * MiB
+
+
+def _budget(gpu: "Gpu | None") -> Sizes:
+    default = max(_DEFAULT_BYTES, 0 if gpu is None else min(gpu.total_bytes // _SHARES_OF_DEVICE, 3 * _DEFAULT_BYTES))
+    return _limit[0] or default, _limit[1] or default // _DEVICE_BYTES_PER_PINNED
 
 
 def _total(workspaces: Iterable[Workspace]) -> Sizes:
@@ -73,7 +81,7 @@ class _Lender:
             need = self._lent.pop(work)
             if reusable:
                 if self._contended:  # one that is much too large for its waves must not keep the others out
-                    work.resize(*map(_shrunk, need, work.held, _limit))
+                    work.resize(*map(_shrunk, need, work.held, _budget(self._gpu)))
                 self._idle.append(work)
             self._contended = self._contended and bool(self._lent)
             self.trim()
@@ -83,13 +91,13 @@ class _Lender:
         """Empties idle workspaces, the longest idle first, until the rest are within the budget."""
         with self._changed:
             for work in self._idle:
-                if not everything and _fits(self.held(), _limit):
+                if not everything and _fits(self.held(), _budget(self._gpu)):
                     return
                 work.resize(0, 0)
 
     def _room(self) -> Sizes:
-        device, pinned = _total(self._lent)
-        return _limit[0] - device, _limit[1] - pinned
+        (device, pinned), (most_device, most_pinned) = _total(self._lent), _budget(self._gpu)
+        return most_device - device, most_pinned - pinned
 
     def _choose(self, need: Sizes) -> Workspace:
         """The smallest idle workspace that is large enough, or else the largest, or a new one."""
@@ -156,7 +164,9 @@ def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool = Tru
     a lease must not wait for another.
     """
     need = int(device_bytes), int(pinned_bytes)
-    taken = _lender(gpu).lend(need, block)
+    if (taken := _lender(gpu).lend(need, block=False)) is None and block:
+        with blocking():
+            taken = _lender(gpu).lend(need, block=True)
     if taken is None:
         return None
     try:
@@ -181,22 +191,20 @@ def _claim(work: Workspace, need: Sizes) -> None:
         work.claim()
 
 
-def limits(gpu: "Gpu | None") -> Sizes:
+def limits(gpu: "Gpu | None", wanted_bytes: int | None = None) -> Sizes:
     """The device and pinned bytes that all leases together should plan for: the budget, or less if less is free.
 
-    None stands for a GPU with room to spare.
+    None stands for a GPU with room to spare. If the workspaces hold `wanted_bytes` already, the driver is not asked.
     """
-    device_bytes = _limit[0] if gpu is None else min(_limit[0], _lender(gpu).held()[0] + gpu.free_bytes() * 3 // 4)
-    return _without_headroom(device_bytes), pinned_limit()
-
-
-def holds(gpu: "Gpu", device_bytes: int) -> bool:
-    """Whether the workspaces have this much already, so that `limits` need not ask the driver what is free."""
-    return _lender(gpu).held()[0] >= device_bytes
+    device_bytes, pinned_bytes = _budget(gpu)
+    if gpu is not None and ((held := _lender(gpu).held()[0]) < (wanted_bytes or device_bytes)):
+        device_bytes = min(device_bytes, held + gpu.free_bytes() * 3 // 4)
+    return _without_headroom(device_bytes), _without_headroom(pinned_bytes)
 
 
 def pinned_limit() -> int:
-    return _without_headroom(_limit[1])
+    """On any GPU."""
+    return limits(None)[1]
 
 
 def _without_headroom(nbytes: int) -> int:
@@ -210,7 +218,8 @@ def free_idle(gpu: "Gpu") -> None:
 def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | None = None) -> None:
     """Sets the most scratch memory that this process uses for each GPU. Results and caches do not count.
 
-    The defaults are 2 GiB on the device and 512 MiB of pinned host memory. What is left out stays as it is.
+    The default on the device is a sixteenth of its memory, from 2 to 6 GiB, and that of pinned host memory is a quarter
+    of that. What is left out stays as it is.
     """
     global _limit
     _limit = (

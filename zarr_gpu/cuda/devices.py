@@ -51,7 +51,8 @@ class Gpu:
         self._idle_events: list[Any] = []
         self._device, self._current_number = cupy.cuda.Device(number), cupy.cuda.runtime.getDevice
         with self.activate():
-            cupy.cuda.runtime.memGetInfo()  # needs a context, so a device that cannot be used fails here
+            # This needs a context, so a device that cannot be used fails here.
+            self.total_bytes: int = cupy.cuda.runtime.memGetInfo()[1]
             self.processors: int = self._device.attributes["MultiProcessorCount"]
 
     def __repr__(self) -> str:

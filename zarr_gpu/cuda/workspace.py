@@ -12,6 +12,7 @@ from zarr_gpu.cuda.handles import OwnsHandles
 from zarr_gpu.cuda.program import Kernel
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.threads import blocking
 
 if TYPE_CHECKING:
     from zarr_gpu.cuda.devices import Gpu, Mark
@@ -100,7 +101,7 @@ class Workspace(OwnsHandles):
 
     def wait(self) -> None:
         try:
-            with self.gpu.activate():
+            with self.gpu.activate(), blocking():
                 self.stream.record(self._finished).synchronize()
         except self._runtime.CUDARuntimeError as error:
             raise DeviceError(f"{self.gpu} failed: {error}") from error

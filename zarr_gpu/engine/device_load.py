@@ -20,7 +20,7 @@ from zarr_gpu.engine.host_sinks import Sink
 from zarr_gpu.engine.locate import Entries, Located, Part, Ranges
 from zarr_gpu.stores.base import FOUND, MISSING
 from zarr_gpu.tables import Bytes, Shape, Table, Values, offsets_of
-from zarr_gpu.threads import core_count, parallel_map
+from zarr_gpu.threads import blocking, core_count, parallel_map
 
 # The gather kernel moves 16 bytes at a time where it can.
 _ALIGNMENT = 16
@@ -89,7 +89,8 @@ def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
     """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
     in_flight = max(part.located.job.stored.store.concurrency for part in parts)
-    answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
+    with blocking():
+        answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
     return [Fetched(status, offset, size * (status == FOUND)) for status, offset, size in answers]
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from zarr_gpu.engine.target import Target
 from zarr_gpu.engine.waves import Costs, run_waves
 from zarr_gpu.plan.pieces import Picks, Plan
 from zarr_gpu.tables import Flags, Table, Values, offsets_of
+from zarr_gpu.threads import serialized
 
 # A chunk's rows in the tables of the stages, and its alignment.
 _ROW_BYTES = 256
@@ -95,7 +97,10 @@ class DeviceRead:
         ]
 
     def _run_wave(self, work: Workspace, begin: int, end: int) -> None:
-        parts = self._parts(begin, end)
+        with nullcontext() if self._decoder is None else serialized():
+            self._read_parts(work, self._parts(begin, end))
+
+    def _read_parts(self, work: Workspace, parts: Sequence[Part]) -> None:
         rows = load_decoded(work, parts, self._decoding_on_host) if self._decoder is None else load_stored(work, parts)
         with clocked("decode"):
             first_rows = offsets_of(np.array([part.end - part.begin for part in parts])).tolist()

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from zarr_gpu.engine.consistency import OnDevice, read_consistently
 from zarr_gpu.engine.device_read import DeviceRead, pad_on_device
 from zarr_gpu.engine.host_read import read_on_host
 from zarr_gpu.engine.job import Job
+from zarr_gpu.threads import serialized
 
 
 def read_to_gpu(gpu: Gpu, jobs: Sequence[Job]) -> None:
@@ -23,7 +24,8 @@ def read_to_gpu(gpu: Gpu, jobs: Sequence[Job]) -> None:
     reading = [job for job in jobs if len(job.plan.chunks)]
     route = routes.choose_route(gpu, reading) if reading else routes.Route("there is only padding")
     if route.decoder is not None:
-        with suppress(MemoryError):
+        is_local = not any(job.stored.store.concurrency for job in reading)
+        with suppress(MemoryError), serialized() if is_local else nullcontext():
             on_device = OnDevice(gpu, partial(routes.wants_whole_shards, gpu))
             refused = read_consistently(reading, lambda found: DeviceRead(gpu, route.decoder, found).run(), on_device)
             if refused:
@@ -64,5 +66,4 @@ def decode_refused(gpu: Gpu, jobs: Sequence[Job]) -> None:
 
 
 def _decode_on_host(gpu: Gpu, jobs: Sequence[Job]) -> None:
-
     read_consistently(jobs, lambda found: DeviceRead(gpu, None, found).run())

@@ -12,10 +12,12 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.workspace import Workspace
 from zarr_gpu.limits import KiB, MiB
 from zarr_gpu.tables import Table, Values, cut_by_weight
-from zarr_gpu.threads import parallel_map
+from zarr_gpu.threads import parallel_map, sharer_count
 
-# Decoded bytes. On an H100, waves of 64 MiB lose up to 30%, and those of 256 MiB gain little.
+# Decoded bytes. On an H100, waves of 64 MiB lose up to 30%.
 WAVE_BYTES = 128 * MiB
+# Each wave costs the host some 3 ms. So waves grow up to this many times, while each lane still gets this many.
+MOST_GROWTH, WAVES_PER_LANE = 3, 2
 # One wave is fetched while one crosses the bus and one is decoded.
 LANES = 3
 # What a wave's small tables take beyond their rows, each being padded and aligned.
@@ -41,14 +43,17 @@ class Costs(NamedTuple):
         """Each unit's share of a full wave."""
         limits = _limits(gpu, int(self.device_bytes.sum()))
         device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in limits)
-        shares = self.decoded_bytes / WAVE_BYTES
+        # Where other reads run beside this one, their waves fill the gaps.
+        enough_waves = LANES * WAVES_PER_LANE if sharer_count() == 1 else 1
+        wave_bytes = min(max(WAVE_BYTES, int(self.decoded_bytes.sum()) / enough_waves), WAVE_BYTES * MOST_GROWTH)
+        shares = self.decoded_bytes / wave_bytes
         np.maximum(shares, self.device_bytes / device_bytes, out=shares)
         return np.maximum(shares, self.pinned_bytes / pinned_bytes, out=shares)
 
 
 def _limits(gpu: Gpu | None, device_bytes: int) -> budget.Sizes:
     """For work that takes this much in all."""
-    return budget.limits(None if gpu is None or budget.holds(gpu, device_bytes + _FIXED_BYTES) else gpu)
+    return budget.limits(gpu, device_bytes + _FIXED_BYTES)
 
 
 def fits(gpu: Gpu | None, device_bytes: int, pinned_bytes: int) -> bool:
@@ -65,7 +70,7 @@ def run_waves(gpu: Gpu, costs: Costs, run: Callable[[Workspace, int, int], None]
     weights = costs.weights(gpu)
     total = float(weights.sum())
     # Equal waves, rather than full ones and a small one that costs nearly as much time.
-    limit, lanes = min(1.0, total / max(math.ceil(total), 1) + float(weights.max())), LANES
+    limit, lanes = min(1.0, total / max(math.ceil(total - 1e-9), 1) + float(weights.max())), LANES
     left, short_of_memory = [(0, len(weights))], threading.Event()
 
     def attempt(wave: tuple[int, int]) -> bool:

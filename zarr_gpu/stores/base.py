@@ -98,6 +98,13 @@ class Writer(ABC):
         last call and this one. If it raises, nothing changes.
         """
 
+    def create_many(self, keys: Sequence[str], data: Bytes, offsets: Table, sizes: Table) -> Flags:
+        """Stores ranges of `data` under keys that nothing has, if the store has a quicker way than `replace` for each.
+
+        Returns which it stored.
+        """
+        return np.zeros(len(keys), bool)
+
     @abstractmethod
     def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
         """Replaces the object by `change(old)`, with no other writer's change lost in between.

@@ -22,7 +22,7 @@ from zarr_gpu.engine.write.sink import Sink, Task
 from zarr_gpu.engine.write.values import whole_on_host
 from zarr_gpu.engine.write.wave import WaveMaker, WaveResult
 from zarr_gpu.limits import KiB
-from zarr_gpu.threads import check_cancelled
+from zarr_gpu.threads import check_cancelled, serialized
 
 # A wave's two dozen small tables are each padded and aligned.
 _FIXED_BYTES = 32 * KiB
@@ -75,7 +75,8 @@ class WaveWriter:
 
     def _write(self, work: Workspace, begin: int, end: int) -> None:
         try:
-            result = self._maker.make(work, begin, end)
+            with serialized():
+                result = self._maker.make(work, begin, end)
         except MemoryError:
             result = None
         if result is not None and self._maker.encoder is None:
@@ -91,7 +92,8 @@ class WaveWriter:
             self._write_without_device(begin, end)
 
     def _puts(self, work: Workspace, result: WaveResult, begin: int, end: int) -> Iterator[Task]:
-        units = self._job.units(0, begin, end)
+        done = self._sink.put_new_chunks(begin, result.chunks)
+        units = (unit for unit in self._job.units(0, begin, end) if not done[unit[1] - begin])
         objects: Iterable[tuple[int, int, Encoded]]
         objects = ((number, low, result.chunks.rows(low - begin, high - begin)) for number, low, high in units)
         if self._maker.is_direct:

@@ -14,7 +14,7 @@ from zarr_gpu.engine.write.merging import Change, Draft, Merged, merged, update_
 from zarr_gpu.engine.write.painters import Painter
 from zarr_gpu.engine.write.streaming import ShardStream
 from zarr_gpu.stores.base import Writer
-from zarr_gpu.tables import Bytes
+from zarr_gpu.tables import Bytes, Flags
 from zarr_gpu.threads import check_cancelled, parallel_map
 
 Task = Callable[[], None]
@@ -68,6 +68,17 @@ class Sink:
             self._put_in_shard(number, begin, chunks, painter)
         else:
             self.put_chunk(begin, chunks.parts or None, painter)
+
+    def put_new_chunks(self, begin: int, chunks: Encoded) -> Flags:
+        """Stores at once those of the rows from `begin` on that need no lock, if the store can. Returns which."""
+        job, rows = self._job, slice(begin, begin + len(chunks.sizes))
+        done = np.zeros(len(chunks.sizes), bool)
+        if not job.stored.layout.levels:
+            new = np.flatnonzero(job.covered[0][rows] & ~self._is_guarded[rows] & (chunks.sizes > 0))
+            if len(new) > 1:
+                keys = [job.keys[row] for row in (begin + new).tolist()]
+                done[new] = self._writer.create_many(keys, chunks.data, chunks.offsets[new], chunks.sizes[new])
+        return done
 
     def put_chunk(self, row: int, parts: list[Bytes] | None, painter: Painter, ahead: Merged | None = None) -> None:
         """One that is in no shard."""

@@ -2,8 +2,11 @@
 
 import errno
 import os
+import resource
 import stat
+import sys
 import time
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,10 +21,14 @@ from zarr_gpu.threads import parallel_map
 
 # Long reads are cut to this, so that all cores copy from the page cache.
 PIECE_BYTES = 2 * MiB
+# Each call ends with a wait for the GIL, so a large table gives each thread few, of up to this much.
+_LONGEST_CALL_BYTES = 16 * MiB
 # Threads that make reads shorter than this one by one spend their time waiting for the GIL.
 SHORT_READ_BYTES = 128 * KiB
-# Reads this long repay a call each. Shorter ones are made in batches of at least this much.
-_LONG_READ_BYTES = 512 * KiB
+# Less than this does not repay a thread.
+_SHORTEST_CALL_BYTES = 512 * KiB
+# Any thread may have this many files open at once.
+FEW_FILES = 32
 # Fewer reads than this are quicker one by one than through a table.
 FEW_READS = 16
 # macOS refuses a read or write of 2 GiB.
@@ -39,6 +46,16 @@ def failure(path: str, error: OSError) -> StoreError:
     failed = kind(f"{path}: {error.strerror or error}")
     failed.errno = error.errno
     return failed
+
+
+def descriptor_limit() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def batch_file_count() -> int:
+    """How many files to have open at once, for a table that several threads read or write."""
+    return min(max(FEW_FILES, descriptor_limit() // 16), 512)
 
 
 class OpenFile(NamedTuple):
@@ -152,37 +169,54 @@ class TableReadError(Exception):
 
 
 def read_table(descriptors: Table, starts: Table, sizes: Table, offsets: Table, buffer: Bytes, threads: int) -> None:
-    """Makes every read, each to its offset in `buffer`. Concurrent tables are read in turn, on one set of threads."""
-    if not (buffer.flags.c_contiguous and buffer.flags.writeable):  # the kernel is given bare addresses
+    """Makes every read, each to its offset in `buffer`."""
+    if not buffer.flags.writeable:
         raise ValueError("the buffer must be contiguous and writable")
-    row, piece = expand(-(-sizes // PIECE_BYTES))
-    if not len(row):
-        return
-    skipped = piece * PIECE_BYTES
-    descriptors, starts, offsets = descriptors[row], starts[row] + skipped, offsets[row] + skipped
-    sizes = np.minimum(sizes[row] - skipped, PIECE_BYTES)
-    total_bytes, room = int(sizes.sum()), buffer.data
 
-    def read_piece(piece: list[int]) -> None:
-        descriptor, start, offset, size = piece
+    def read(descriptor: int, start: int, target: memoryview) -> None:
         try:
-            read_into(descriptor, start, room[offset : offset + size])
+            read_into(descriptor, start, target)
         except OSError as error:
             raise TableReadError(descriptor, error) from None
 
-    if total_bytes >= _LONG_READ_BYTES * len(row):
-        parallel_map(read_piece, np.stack([descriptors, starts, offsets, sizes], 1).tolist(), threads, queued=True)
+    transfer_table(linux.PREAD, read, descriptors, starts, sizes, offsets, buffer, threads)
+
+
+def transfer_table(
+    opcode: int,
+    transfer_one: Callable[[int, int, memoryview], object],
+    descriptors: Table,
+    starts: Table,
+    sizes: Table,
+    offsets: Table,
+    buffer: Bytes,
+    threads: int,
+) -> None:
+    """Reads or writes each range of a file. Concurrent tables are served in order, by one set of threads.
+
+    `transfer_one(descriptor, start, memory)` does what the kernel's batches leave undone, and reports any error.
+    """
+    if not buffer.flags.c_contiguous:  # the kernel is given bare addresses
+        raise ValueError("the buffer must be contiguous and writable")
+    if not (total_bytes := int(sizes.sum())):
         return
-    addresses = offsets + buffer.ctypes.data
-    batch_bytes = min(PIECE_BYTES, max(_LONG_READ_BYTES, total_bytes // threads))
-    firsts = run_starts(offsets_of(sizes) // batch_bytes, np.arange(len(row)) // linux.BATCH_READS)
+    call_bytes = min(_LONGEST_CALL_BYTES, max(_SHORTEST_CALL_BYTES, -(-total_bytes // threads)))
+    row, piece = expand(-(-sizes // call_bytes))
+    skipped = piece * call_bytes
+    descriptors, starts, offsets = descriptors[row], starts[row] + skipped, offsets[row] + skipped
+    sizes, addresses, memory = np.minimum(sizes[row] - skipped, call_bytes), offsets + buffer.ctypes.data, buffer.data
+    firsts = run_starts((offsets_of(sizes) + sizes // 2) // call_bytes, np.arange(len(row)) // linux.BATCH_ROWS)
 
-    def read_batch(rows: slice) -> None:
-        done = linux.read_batch(descriptors[rows], starts[rows], sizes[rows], addresses[rows])
-        if len(short := rows_where(done < sizes[rows])):
-            rest = np.stack([descriptors[rows], starts[rows] + done, offsets[rows] + done, sizes[rows] - done], 1)
-            for piece in rest[short].tolist():
-                read_piece(piece)
+    def transfer(rows: range) -> None:
+        own = slice(rows.start, rows.stop)
+        undone: Iterable[tuple[int, int]] = [(rows.start, 0)]
+        if len(rows) > 1:
+            done = linux.submit_batch(opcode, descriptors[own], starts[own], sizes[own], addresses[own])
+            undone = [(rows[at], done.item(at)) for at in rows_where(done < sizes[own]).tolist()]
+        for at, done_bytes in undone:
+            offset = offsets.item(at)
+            rest = memory[offset + done_bytes : offset + sizes.item(at)]
+            transfer_one(descriptors.item(at), starts.item(at) + done_bytes, rest)
 
-    batches = [slice(*pair) for pair in pairwise([*rows_where(firsts).tolist(), len(row)])]
-    parallel_map(read_batch, batches, min(threads, 1 + total_bytes // batch_bytes), queued=True)
+    batches = [range(*pair) for pair in pairwise([*rows_where(firsts).tolist(), len(row)])]
+    parallel_map(transfer, batches, min(threads, 1 + total_bytes // call_bytes), queued=True)

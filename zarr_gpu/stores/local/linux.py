@@ -15,7 +15,7 @@ from zarr_gpu.tables import Table
 from zarr_gpu.threads import PerProcess
 
 # All processes share 65,536 slots by default (fs.aio-max-nr), and each busy thread takes this many.
-BATCH_READS = 256
+BATCH_ROWS = 256
 
 _SYSCALLS = {
     "x86_64": {"io_setup": 206, "io_destroy": 207, "io_getevents": 208, "io_submit": 209},
@@ -23,21 +23,23 @@ _SYSCALLS = {
 }
 _numbers = _SYSCALLS.get(os.uname().machine) if sys.platform == "linux" and sys.maxsize > 1 << 32 else None
 
-# The 64-bit words of linux/aio_abi.h. Opcode 0 is a read; the descriptor is the upper half of its word.
+# The 64-bit words of linux/aio_abi.h. The opcode is the low end of its word, and the descriptor the upper half.
 _IOCB_WORDS, _DATA, _DESCRIPTOR, _BUFFER, _SIZE, _START = 8, 0, 2, 3, 4, 5
 _EVENT_WORDS, _RESULT = 4, 2
+PREAD, PWRITE = 0, 1
 
 
 @functools.cache
-def _syscall() -> Callable[..., int]:
-    function = ctypes.CDLL(None, use_errno=True).syscall
+def _syscall(may_block: bool) -> Callable[..., int]:
+    """A call that cannot block keeps the GIL, which takes long to get back."""
+    function = (ctypes.CDLL if may_block else ctypes.PyDLL)(None, use_errno=True).syscall
     function.argtypes = [ctypes.c_long] * 6
     function.restype = ctypes.c_long
     return function
 
 
-def _call(name: str, a: int, b: int = 0, c: int = 0, d: int = 0) -> int:
-    return _syscall()(_numbers[name], a, b, c, d, 0) if _numbers else -1
+def _call(name: str, a: int, b: int = 0, c: int = 0, d: int = 0, may_block: bool = True) -> int:
+    return _syscall(may_block)(_numbers[name], a, b, c, d, 0) if _numbers else -1
 
 
 class _Queue:
@@ -45,19 +47,22 @@ class _Queue:
 
     def __init__(self, context: int) -> None:
         self.context = context
-        self._blocks = np.zeros((BATCH_READS, _IOCB_WORDS), np.int64)
-        self._blocks[:, _DATA] = np.arange(BATCH_READS)
-        self._pointers = self._blocks.ctypes.data + self._blocks.strides[0] * np.arange(BATCH_READS)
-        self._events = np.zeros((BATCH_READS, _EVENT_WORDS), np.int64)
+        self._blocks = np.zeros((BATCH_ROWS, _IOCB_WORDS), np.int64)
+        self._blocks[:, _DATA] = np.arange(BATCH_ROWS)
+        self._pointers = self._blocks.ctypes.data + self._blocks.strides[0] * np.arange(BATCH_ROWS)
+        self._events = np.zeros((BATCH_ROWS, _EVENT_WORDS), np.int64)
 
-    def read(self, descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
+    def submit(self, opcode: int, descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
         blocks = self._blocks[: len(sizes)]
-        blocks[:, _DESCRIPTOR], blocks[:, _BUFFER] = descriptors << 32, addresses
+        blocks[:, _DESCRIPTOR], blocks[:, _BUFFER] = descriptors << 32 | opcode, addresses
         blocks[:, _SIZE], blocks[:, _START] = sizes, starts
         waiting = _call("io_submit", self.context, len(sizes), self._pointers.ctypes.data)
-        done = np.zeros(len(sizes), np.int64)
+        done, may_block = np.zeros(len(sizes), np.int64), False  # what goes through the page cache is done already
         while waiting > 0:
-            count = _call("io_getevents", self.context, waiting, waiting, self._events.ctypes.data)
+            count = _call(
+                "io_getevents", self.context, waiting * may_block, waiting, self._events.ctypes.data, may_block
+            )
+            may_block = True
             if count >= 0:
                 done[self._events[:count, _DATA]] = self._events[:count, _RESULT]
                 waiting -= count
@@ -75,19 +80,19 @@ def _take_queue() -> _Queue | None:
         return _idle().pop()
     except IndexError:
         context = ctypes.c_long(0)
-        return _Queue(context.value) if _call("io_setup", BATCH_READS, ctypes.addressof(context)) == 0 else None
+        return _Queue(context.value) if _call("io_setup", BATCH_ROWS, ctypes.addressof(context)) == 0 else None
 
 
-def read_batch(descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
-    """Tries up to `BATCH_READS` reads in one call, free of the GIL. Returns the bytes that each got.
+def submit_batch(opcode: int, descriptors: Table, starts: Table, sizes: Table, addresses: Table) -> Table:
+    """Tries up to `BATCH_ROWS` reads or writes in one call, free of the GIL. Returns the bytes that each moved.
 
-    A read that fails gets 0, as do all where the kernel or a sandbox refuses.
+    One that fails gets 0, as do all where the kernel or a sandbox refuses.
     """
     queue = _take_queue()
     if queue is None:
         return np.zeros(len(sizes), np.int64)
     try:
-        done = queue.read(descriptors, starts, sizes, addresses)
+        done = queue.submit(opcode, descriptors, starts, sizes, addresses)
     except BaseException:
         _call("io_destroy", queue.context)  # waits, so nothing writes to the buffer later
         raise

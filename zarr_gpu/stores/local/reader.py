@@ -1,7 +1,6 @@
 """Fetching from files, each as it was when a read first saw it."""
 
 import os
-import resource
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -16,12 +15,12 @@ from zarr_gpu.stores.keys import check_keys
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.ahead import Sample, look_ahead
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
-from zarr_gpu.stores.local.wholes import fetch_wholes, taking_turns
+from zarr_gpu.stores.local.wholes import fetch_wholes
 from zarr_gpu.tables import Bytes, offsets_of
-from zarr_gpu.threads import PerProcess, parallel_map
+from zarr_gpu.threads import PerProcess, parallel_map, serialized
 
-# Files that one fetch has open at once, beyond those that its snapshot holds.
-_PASSING_FILES = 32
+# Several times what a small file in memory takes, and little beside one on a network.
+_SMALL_FILE_SECONDS = 25e-6
 # A look ahead costs as much as one more row.
 _FEW_ROWS = 4
 # However high the limit on descriptors, no more are held.
@@ -32,8 +31,7 @@ _held_in_process = PerProcess(set[int])
 
 def _may_hold(changing: bool) -> bool:
     """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    share = _MAX_HELD_FILES if limit == resource.RLIM_INFINITY else min(_MAX_HELD_FILES, limit // 4)
+    share = min(_MAX_HELD_FILES, files.descriptor_limit() // 4)
     return len(_held_in_process()) < (share if changing else share // 2)
 
 
@@ -68,10 +66,12 @@ class LocalReader(Reader):
             threads = 1
         # Threads that each open files fight for the GIL, so they do that only where opening may wait.
         if has_many_ranges or (threads > 1 and (is_in_memory or len(keys) <= _FEW_ROWS)):
-            return self._fetch_table(requests, buffer, threads)
+            with serialized() if threads > 1 and is_in_memory else nullcontext():
+                return self._fetch_table(requests, buffer, threads)
         is_plain = threads <= 1 and requests.version is None and not self._held and rows == len(keys)
         if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
-            with taking_turns(rows) if rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES else nullcontext():
+            are_small = rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES
+            with serialized(rows * _SMALL_FILE_SECONDS) if are_small else nullcontext():
                 return fetch_wholes(self._root, requests, buffer, self._sound_folders)
         filling = Filling(requests, buffer)
         if threads <= 1 or len(keys) <= 1:
@@ -149,13 +149,14 @@ class LocalReader(Reader):
         opened: list[OpenFile | None] = []
         passing: list[OpenFile] = []
         ranged, expected = bool((requests.size != WHOLE).any()), table.expected.tolist()
+        most_passing = files.batch_file_count() if threads > 1 else files.FEW_FILES
         try:
             for index, key in enumerate(requests.keys):
                 file, must_close = self._open(key, ranged, expected[index])
                 opened.append(file)
                 if file and must_close:
                     passing.append(file)
-                if len(passing) == _PASSING_FILES or index == len(requests.keys) - 1:
+                if len(passing) == most_passing or index == len(requests.keys) - 1:
                     table.read(index + 1 - len(opened), opened, threads)
                     closing, opened, passing = passing, [], []
                     self._close(closing, ranged)

@@ -78,6 +78,10 @@ class StagedFile:
             make_folders(self.folder, changed)
             self.descriptor = self._create()
 
+    @property
+    def is_unnamed(self) -> bool:
+        return self._temporary is None
+
     def _hidden_path(self, unique: bool) -> str:
         return f"{self.folder}/.{os.urandom(8).hex() if unique else self._name}{HIDDEN_SUFFIX}"
 

@@ -1,34 +1,14 @@
 """Many whole files on one thread. Python's time for a small file rivals the system's, so the loop is kept bare."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, NO_ROOM, Answers, Requests
 from zarr_gpu.stores.local import files
 from zarr_gpu.tables import Bytes
-from zarr_gpu.threads import PerProcess
 
 _ABSENT = MISSING, 0, 0, ANY_VERSION, False
-# Several times what a file in memory takes, and little beside one on a network.
-_PATIENCE_SECONDS = 25e-6
-
-_turn = PerProcess(threading.Lock)
-
-
-@contextmanager
-def taking_turns(file_count: int) -> Iterator[None]:
-    """Threads that read small files side by side hand each other the GIL at every call, and are slower than one."""
-    turn = _turn()
-    is_ours = turn.acquire(timeout=file_count * _PATIENCE_SECONDS)
-    try:
-        yield
-    finally:
-        if is_ours:
-            turn.release()
 
 
 def fetch_wholes(root: str, requests: Requests, buffer: Bytes, sound_folders: set[str]) -> Answers:

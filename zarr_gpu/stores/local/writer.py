@@ -2,16 +2,19 @@
 
 import errno
 import os
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+
+import numpy as np
 
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload
 from zarr_gpu.stores.keys import HIDDEN_SUFFIX, check_keys
-from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.locks import Held, locked
 from zarr_gpu.stores.local.staging import StagedFile, make_folders, sync_folder, write_at
 from zarr_gpu.stores.writers import UploadingWriter
-from zarr_gpu.threads import parallel_map
+from zarr_gpu.tables import Bytes, Flags, Table
+from zarr_gpu.threads import check_cancelled, core_count, parallel_map, serialized
 
 # Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
 _SYNC_THREADS = 16
@@ -105,6 +108,45 @@ class LocalWriter(UploadingWriter):
         """Stores the parts, unless something has the key."""
         with self._staged(self._path(key), parts) as staged:
             return staged.publish_new()
+
+    def create_many(self, keys: Sequence[str], data: Bytes, offsets: Table, sizes: Table) -> Flags:
+        """One thread makes and names the files, and others fill them, so that they do not fight for the GIL."""
+        check_keys(keys)
+        paths, created = [f"{self._root}/{key}" for key in keys], np.zeros(len(keys), bool)
+        if not isinstance(data, np.ndarray) or os.path.lexists(paths[len(paths) // 2]):
+            return created
+        step = files.batch_file_count()
+        for rows in (slice(begin, begin + step) for begin in range(0, len(paths), step)):
+            check_cancelled()
+            with serialized(), ExitStack() as stack:
+                staged: list[StagedFile] = []
+                for path in paths[rows]:
+                    with reporting(path):
+                        staged.append(file := StagedFile(path, self.changed_folders))
+                    stack.callback(file.close)
+                    if not file.is_unnamed:  # as on a network, where each call waits and threads gain
+                        return created
+                self._fill(staged, data, offsets[rows], sizes[rows])
+                for row, file in enumerate(staged, rows.start):
+                    self.changed_folders.add(file.folder)
+                    with reporting(file.path):
+                        created[row] = file.publish_new()
+        return created
+
+    def _fill(self, staged: Sequence[StagedFile], data: Bytes, offsets: Table, sizes: Table) -> None:
+        paths = {file.descriptor: file.path for file in staged}
+
+        def write(descriptor: int, start: int, memory: memoryview) -> None:
+            with reporting(paths[descriptor]):
+                write_at(descriptor, [memory], start)
+
+        def flush(file: StagedFile) -> None:
+            with reporting(file.path):
+                file.flush(self.durable)
+
+        descriptors, starts = np.array(list(paths)), np.zeros_like(sizes)
+        files.transfer_table(linux.PWRITE, write, descriptors, starts, sizes, offsets, data, core_count())
+        parallel_map(flush, staged, _SYNC_THREADS if self.durable else 1)
 
     def write_at(self, descriptor: int, parts: Parts, position: int) -> int:
         return write_at(descriptor, parts, position)
