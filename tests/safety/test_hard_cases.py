@@ -1,6 +1,7 @@
 """Faults of servers, of other tools and of a process's life, and input that would take too much memory."""
 
 import json
+import threading
 import zipfile
 
 import numpy as np
@@ -13,7 +14,9 @@ import zarr_gpu as zg
 from tests.project.processes import run_python
 from tests.stores.http_server import serve
 from zarr_gpu.engine import shard_indexes
+from zarr_gpu.engine.semaphore import Semaphore
 from zarr_gpu.plan import parts
+from zarr_gpu.threads import parallel_map
 
 VALUES = np.arange(1, 9)
 
@@ -116,10 +119,26 @@ def test_parts_are_small_and_share_no_shard(monkeypatch):
     assert sum(each.chunks for each in explained) == view.size
 
 
-def test_a_hundred_million_chunks_are_cleared_without_a_plan_of_them_all():
+def test_a_hundred_million_chunks_are_cleared_and_copied_without_a_plan_of_them_all():
     array = zg.create_array(objects := {}, shape=(10**4, 10**4), chunks=(1, 1), shards=None, dtype="int8")
     array[:] = 0
-    assert list(objects) == ["zarr.json"]
+    zg.copy(array, copied := {})
+    assert list(objects) == list(copied) == ["zarr.json"]
+
+
+def test_a_permit_that_ctrl_c_has_lost_leaves_no_thread_waiting():
+    semaphore, both = Semaphore(1), threading.Barrier(2)
+    semaphore.__enter__()
+
+    def work(index):
+        both.wait(60)
+        if index:
+            raise KeyboardInterrupt
+        with semaphore:
+            pytest.fail("there is no permit")
+
+    with pytest.raises(KeyboardInterrupt):
+        parallel_map(work, [0, 1], threads=2)
 
 
 def test_a_document_of_too_many_values_is_refused_before_it_is_parsed(monkeypatch):

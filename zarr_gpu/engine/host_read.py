@@ -1,7 +1,6 @@
 """The host route: each thread fetches a few chunks, decodes them and hands them on."""
 
 import math
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from zarr_gpu.engine.host_sinks import Sink, sink_for
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.locate import Entries, Located, Part
 from zarr_gpu.engine.scratch import host_scratch
+from zarr_gpu.engine.semaphore import Semaphore
 from zarr_gpu.engine.whole_shards import find_chunks
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB, MiB
@@ -45,7 +45,7 @@ def decode_on_host(parts: Sequence[tuple[Part, Sink]]) -> None:
     pace, cuts = cut_batches([part for part, _ in parts])
     batches = [(batch, sink) for own, (_, sink) in zip(cuts, parts, strict=True) for batch in own]
     # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
-    turn = threading.Semaphore(pace.cores) if pace.threads > pace.cores else nullcontext()
+    turn = Semaphore(pace.cores) if pace.threads > pace.cores else nullcontext()
     cores = max(1, pace.cores // pace.threads)
     parallel_map(lambda batch: _read_batch(*batch, turn, cores), batches, pace.threads)
 

@@ -12,6 +12,7 @@ from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.chunks import has_null_fill
+from zarr_gpu.plan.parts import PART_CHUNKS
 
 
 class CopyJob(BlockJob):
@@ -29,9 +30,11 @@ class CopyJob(BlockJob):
 
     @cached_property
     def _occupied(self) -> list[tuple[int, Box]] | None:
-        """Known where what is absent from the source may be left absent, and there are blocks enough to matter."""
+        """Known where what is absent from the source may be left absent, and there is enough of it to matter."""
         source, target = self._source, self.targets[0]
-        if not (self._is_new and self.tiling.count > 1 and isinstance(source, StoredSource) and source.is_whole):
+        if not (self._is_new and isinstance(source, StoredSource) and source.is_whole):
+            return None
+        if self.tiling.count <= 1 and math.prod(source.stored.layout.grid.counts(source.shape)) <= PART_CHUNKS:
             return None
         old, new = source.stored.metadata.fill, target.metadata.fill
         if source.field is not None or source.stored.options.missing == "raise" or target.options.write_empty_chunks:

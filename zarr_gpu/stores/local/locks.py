@@ -37,9 +37,10 @@ class _Descriptors:
     def open(self, owner: object, path: str, flags: int) -> int:
         while True:
             ended = self._forks_ended
-            descriptor = self._open[owner] = os.open(path, flags | os.O_NONBLOCK)
+            # In one call, since Ctrl-C strikes as a call returns, and the descriptor would be lost.
+            self._open.update(zip([owner], map(os.open, [path], [flags | os.O_NONBLOCK]), strict=True))
             if self._forks_begun == ended:
-                return descriptor
+                return self._open[owner]
             self.close(owner)  # a child may have got it before it was listed
 
     def close(self, owner: object) -> None:

@@ -68,6 +68,12 @@ def write_at(descriptor: int, parts: Parts, position: int) -> int:
 class StagedFile:
     """Has no name where the system allows that, so that a killed writer leaves nothing."""
 
+    descriptor = -1
+
+    def __del__(self) -> None:
+        if self.descriptor >= 0:  # Ctrl-C came before its owner could close it
+            os.close(self.descriptor)
+
     def __init__(self, path: str, changed: set[str]) -> None:
         self.path = path
         self.folder, _, self._name = path.rpartition("/")
