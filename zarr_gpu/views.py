@@ -164,7 +164,7 @@ class Indexable:
 
     def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
         check_writable(stored := self._stored)
-        if place_of(values):
+        if place_of(values) or hasattr(values, "dask"):
             check_finished([values])
         if fields is None and not may_refuse_values(stored) and (mask := self._large_mask(indexer, key)):
             return mask.write(values)

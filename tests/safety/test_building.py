@@ -16,6 +16,7 @@ from tests.hierarchy.helpers import together
 from tests.imaging.support import Interruption, stop_at
 from tests.stores.bucket_server import serve_bucket
 from zarr_gpu.cli.main import main
+from zarr_gpu.hierarchy.overlap import inputs_of
 from zarr_gpu.stores import lease
 from zarr_gpu.stores.resolve import open_store
 
@@ -132,6 +133,17 @@ def test_a_store_that_cannot_delete_shows_no_half_of_a_new_array(tmp_path):
         assert dict(zarr.open_group(store, mode="r").arrays()).keys() == {"b"}
 
 
+class OwnSampler:
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return len(self.array)
+
+    def select(self, samples, seed):
+        return {"x": self.array.lazy[samples]}
+
+
 TAKERS = {
     "copy": lambda array: zg.copy(array.lazy[1:], None),
     "map_blocks": lambda array: zg.map_blocks(abs, array, None),
@@ -142,6 +154,10 @@ TAKERS = {
     "ome.write": lambda array: zg.ome.write(None, array),
     "load": lambda array: zg.load(array.store),
     "to_dask": zg.to_dask,
+    "from_dask": lambda array: zg.from_dask(dask.array.from_array(array) + 1, None),
+    "dask's own reader": lambda array: zg.copy(dask.array.from_zarr(str(array.store.root), array.path).T, None),
+    "dask assignment": lambda array: zg.zeros(array.shape).__setitem__(..., dask.array.from_array(array)),
+    "own sampler": lambda array: list(zg.Loader(OwnSampler(array), 2)),
     "sampler": lambda array: zg.Rows({"x": array}),
     "xarray": lambda array: xr.open_dataset(array.store, engine="zarr_gpu"),
     "to_zarr": lambda array: zg.to_zarr(xr.open_zarr(array.store.root, consolidated=False), None),
@@ -167,3 +183,77 @@ def test_verify_reports_a_member_of_an_unfinished_copy_and_a_write_that_was_neve
     assert [main(["verify", str(tmp_path / path)]) != 0 for path in ("half/a", "later")] == [True, True]
     writing.compute()
     assert main(["verify", str(tmp_path / "later")]) == 0
+
+
+def test_an_unfinished_part_of_a_sparse_matrix_is_refused():
+    matrix = zg.create_group(attributes={"encoding-type": "csr_matrix", "shape": [1, 8]})
+    matrix["data"], matrix["indices"], matrix["indptr"] = VALUES, VALUES - 1, np.array([0, 8])
+    with pytest.raises(Interruption):
+        zg.copy(-VALUES, matrix["data"], memory_bytes=1, progress=stop_at(0.5))
+    for take in zg.read_sparse, lambda group: zg.Rows({"x": group}):
+        with pytest.raises(zg.UnfinishedError):
+            take(matrix)
+
+
+def in_hdf5(folder, values):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(folder / "source.h5", "w") as file:
+        file["a"] = values
+    os.utime(folder / "source.h5", (int(values.sum()),) * 2)  # as if a tick of the file system's clock had passed
+    return h5py.File(folder / "source.h5")["a"]
+
+
+LAZY_SOURCES = {
+    "HDF5": in_hdf5,
+    "dask": lambda folder, values: dask.array.from_array(values, 2) * 1,
+    "dask of HDF5": lambda folder, values: dask.array.from_array(in_hdf5(folder, values), 2, name=False),
+    "to_dask": lambda folder, values: zg.to_dask(zg.create_array(folder / "source", data=values, overwrite=True)) * 1,
+}
+
+
+@pytest.mark.parametrize("resume", [True, "named"])
+@pytest.mark.parametrize("kind", LAZY_SOURCES)
+def test_a_job_continues_only_while_its_lazy_source_is_unchanged(tmp_path, kind, resume):
+    def run(source, **more):
+        return zg.copy(source, tmp_path / "target", chunks=2, resume=resume, memory_bytes=1, **more)
+
+    source = LAZY_SOURCES[kind](tmp_path, VALUES)
+    for share in 0.5, 0.75:
+        with pytest.raises(Interruption):
+            run(source, progress=stop_at(share))
+    for each in inputs_of(source):
+        if hasattr(each, "file"):
+            each.file.close()
+    source = LAZY_SOURCES[kind](tmp_path, changed := np.r_[99, VALUES[1:]])
+    with pytest.raises(zg.NodeExistsError, match="sources differ"):
+        run(source)
+    assert run(source, overwrite=True)[:].tolist() == changed.tolist()
+
+
+def test_a_failed_save_to_an_older_group_can_be_repeated(store):
+    zg.save_group(store, a=VALUES)
+    with pytest.raises(ZeroDivisionError):
+        zg.save_group(store, b=VALUES, c=dask.array.from_delayed(dask.delayed(divmod)(1, 0), (1,), int))
+    zg.save_group(store, b=VALUES, c=VALUES)
+    assert sorted(zg.load(store)) == ["a", "b", "c"]
+
+
+def test_appenders_to_a_dataset_take_turns(store):
+    def table(number):
+        return xr.Dataset(dict.fromkeys("uv", ("t", [number] * 3)))
+
+    zg.to_zarr(table(9), store, durable=False)
+    together(lambda index: zg.to_zarr(table(index), store, append_dim="t", durable=False), 4)
+    u, v = (zg.load(store, name).tolist() for name in "uv")
+    assert (u, sorted(u[::3])) == (v, [0, 1, 2, 3, 9])
+
+
+def test_a_dataset_on_a_rectilinear_grid_grows_only_after_its_values_are_written():
+    def look(values):
+        seen.append(zg.open_array(objects, "u").shape)
+        return values
+
+    zg.create_array(objects := {}, "u", data=VALUES, chunks=[[3, 5]], dimension_names=["t"])
+    seen, more = [], dask.array.from_array(-VALUES).map_blocks(look, meta=VALUES[:0])
+    zg.to_zarr(xr.Dataset({"u": ("t", more)}), objects, append_dim="t")
+    assert (seen, zg.load(objects, "u").tolist()) == ([(8,)], [*VALUES, *-VALUES])

@@ -48,6 +48,8 @@ class LastLook:
     fetches: int = 0
     stamp: Hashable | None = None
     document: tuple[int | None, Shape] = (None, ())  # the hash of its text, and its shape
+    #: It has been found without the mark of an unfinished job.
+    was_finished: bool = False
 
     @classmethod
     def now(cls) -> "LastLook":

@@ -1,6 +1,8 @@
 """Where a source is stored, and whether its name or its kind lets it be the target."""
 
 import os
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from zarr_gpu.stores.resolve import open_store
 
 # Their arrays lie in files of other formats.
 _OTHER_FORMATS = ("h5py", "netCDF4")
+#: By the name of a layer of dask's, the object through which it reads an array of ours, which is its `source`.
+layer_readers = weakref.WeakValueDictionary[str, Any]()
 
 
 def place_of(data: Any) -> Place | None:
@@ -19,6 +23,16 @@ def place_of(data: Any) -> Place | None:
     if hasattr(data, "_stored"):
         return Place(data._stored.store, data._stored.path)
     return Place(open_store(data.store), data.path) if hasattr(data, "store_path") else None
+
+
+def inputs_of(data: Any) -> Iterator[Any]:
+    """A source, and for a dask array the arrays that its graph was made from. What a task opens itself is not seen."""
+    yield data
+    for name, layer in getattr(getattr(data, "dask", None), "layers", {}).items():
+        if (reader := layer_readers.get(name)) is not None:
+            yield reader.source
+        elif layer.is_materialized():
+            yield from (value for value in layer.values() if hasattr(value, "shape") and hasattr(value, "dtype"))
 
 
 def is_in_memory(data: Any) -> bool:

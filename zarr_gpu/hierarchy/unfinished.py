@@ -13,7 +13,7 @@ from typing import Any
 from zarr_gpu.errors import UnfinishedError
 from zarr_gpu.hierarchy.attributes import change_attributes, edit_attributes
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, from_top
-from zarr_gpu.hierarchy.overlap import place_of
+from zarr_gpu.hierarchy.overlap import inputs_of, place_of
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document
@@ -68,11 +68,22 @@ def unfinished(name: str, marked: Place) -> UnfinishedError:
 
 
 def check_finished(sources: Iterable[Any]) -> None:
-    """Raises if a stored array, view or group among them is marked, or lies in a group that is. It asks the stores."""
-    places = [(getattr(source, "_place", None) or place_of(source), source) for source in sources]
+    """Raises if a stored array, view or group that they read is marked, or lies in a group that is.
+
+    It asks the stores.
+    """
+    inputs = (each for source in sources for each in inputs_of(source))
+    places = [(getattr(each, "_place", None) or place_of(each), each) for each in inputs]
     check_places_finished(
         (place, getattr(each, "_stored", each).metadata.zarr_format) for place, each in places if place
     )
+
+
+def check_finished_once(view: Any) -> None:
+    """For a view that may be one of many. Its array is checked only until it has passed."""
+    if not (look := view._stored.last_look).was_finished:
+        check_finished([view])
+        look.was_finished = True
 
 
 def check_places_finished(nodes: Iterable[tuple[Place, Format]]) -> None:

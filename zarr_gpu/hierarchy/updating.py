@@ -1,6 +1,7 @@
 """New values for a box of an open array, from a source that may read the array itself.
 
-They are gathered in a staged twin. Only when all are there do its objects take the place of the array's own.
+They are gathered in a staged twin. Only when all are there does it replace the array, or for a region do its objects
+take the place of the array's own.
 """
 
 import itertools
@@ -17,11 +18,23 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.turns import turn
 from zarr_gpu.hierarchy import staging
 from zarr_gpu.hierarchy.assignment import copy_box
+from zarr_gpu.hierarchy.attributes import edit_attributes
 from zarr_gpu.hierarchy.building import Build
+from zarr_gpu.hierarchy.deletion import survey
+from zarr_gpu.hierarchy.nodes import find_node
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, WHOLE_MARK, remove_marks, set_mark, with_attributes
+from zarr_gpu.hierarchy.unfinished import (
+    MARK_PREFIX,
+    WHOLE_MARK,
+    remove_marks,
+    set_mark,
+    stored_marks,
+    with_attributes,
+    without_marks,
+)
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import NodeMetadata
+from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, file_of
 from zarr_gpu.stores.lease import leased
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import carry_through, cleaning_up, letting_go
@@ -73,11 +86,30 @@ class Update:
 
     @letting_go()
     def publish(self) -> None:
-        """The array is marked as unfinished while it is part old and part new."""
-        carry_through(self._merge)
-        self.remove_stage()
+        if not self._replace():
+            carry_through(self._merge)
+            self.remove_stage()
+
+    def _replace(self) -> bool:
+        """False unless the twin can stand for all that is at the path."""
+        stored, place = self._stored, self._place
+        zarr_format, durable = stored.metadata.format, stored.options.durable
+        if self._mark != WHOLE_MARK or place.store.hides_outside_shape:
+            return False
+        with leased(place.store, place.prefix):  # no append comes between
+            if check_in_place(stored) != stored.metadata.shape:
+                return False
+            own = {file_of(zarr_format, "array"), V2_ATTRIBUTES_FILE}
+            node = find_node(place, [zarr_format])
+            if node is None or not own.issuperset(survey(place).documents):
+                return False
+            if (attributes := without_marks(node.attributes)) or stored_marks(self.site):
+                edit_attributes(self.site, zarr_format, lambda _: attributes, durable)
+            self._build.publish()
+        return True
 
     def _merge(self) -> None:
+        """The array is marked as unfinished while it is part old and part new."""
         stored, place, twin = self._stored, self._place, self.target(self._stored)
         zarr_format, durable = stored.metadata.format, stored.options.durable
         check_in_place(twin)

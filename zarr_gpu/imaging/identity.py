@@ -1,6 +1,7 @@
 """Tells one job from another: by a digest of its arguments and its sources, and by computing a finished block again."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
@@ -18,7 +19,7 @@ from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.deletion import ZARR_FILES
-from zarr_gpu.hierarchy.overlap import is_in_memory, place_of
+from zarr_gpu.hierarchy.overlap import inputs_of, is_in_memory, place_of
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.grid import ChunkGrid
@@ -68,7 +69,24 @@ def _content(values: Values) -> Any:
     return repr(values.tolist()).encode() if values.dtype.hasobject else values.ravel().view(np.uint8).data
 
 
-def stored_state(place: Place) -> int:
+def source_state(source: Any) -> int:
+    """A number that changes with the values of a source, as far as that can be told without reading stored ones."""
+    _, *inputs = inputs_of(source)
+    hashed = (int(digest(each), 16) if is_in_memory(each) else _own_state(each) for each in inputs)
+    return _own_state(source) + sum(hashed)  # in any order
+
+
+def _own_state(source: Any) -> int:
+    if place := place_of(source):
+        return _stored_state(place)
+    with suppress(AttributeError, OSError, TypeError, ValueError):
+        is_netcdf = type(source).__module__.startswith("netCDF4")
+        status = os.stat(source.group().filepath() if is_netcdf else source.file.filename)  # or else h5py's
+        return int(digest((source.name, status.st_size, status.st_mtime_ns)), 16)
+    return 0
+
+
+def _stored_state(place: Place) -> int:
     """A number that changes with any chunk of the array there, as far as a listing tells."""
     total = 0
     with suppress(UnsupportedError, DeniedError):

@@ -30,7 +30,7 @@ from zarr_gpu.hierarchy.unfinished import (
 )
 from zarr_gpu.hierarchy.updating import Update
 from zarr_gpu.imaging.cluster import stream_on_cluster
-from zarr_gpu.imaging.identity import OtherResultsError, compare_blocks, digest, stored_state
+from zarr_gpu.imaging.identity import OtherResultsError, compare_blocks, digest, source_state
 from zarr_gpu.imaging.journal import Journal, Progress, earlier_claim, is_done
 from zarr_gpu.imaging.progress import Report, reporting
 from zarr_gpu.imaging.targets import NewTarget, OpenTarget
@@ -183,7 +183,7 @@ class _RecordedRun:
         self._name = digest(
             (
                 (run.label, run.resume if self._is_named else None, self._place.name, list(self._nodes)),
-                [(block_source(each), (place := place_of(each)) and stored_state(place)) for each in sources],
+                [(block_source(each), source_state(each)) for each in sources],
                 [(job.tiling.shape, job.tiling.steps, job.targets, job.identity) for job in jobs],
             )
         )

@@ -19,6 +19,7 @@ from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.building import Build, create_node
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new.array import plan_array
+from zarr_gpu.hierarchy.overlap import layer_readers
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import WHOLE_MARK, check_finished, remove_marks, with_attributes
 from zarr_gpu.hierarchy.updating import Update
@@ -50,7 +51,7 @@ def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
         raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
     check_finished([source])
     name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
-    return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), meta_of(source), name)
+    return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), meta_of(source), name, source)
 
 
 def _read_array(source: Indexable, key: tuple[Any, ...]) -> Any:
@@ -58,15 +59,15 @@ def _read_array(source: Indexable, key: tuple[Any, ...]) -> Any:
     return source[(*key, ...)]
 
 
-def blocks_to_dask(read: Callable[[Any], Any], chunks: Chunks, meta: Any, name: str) -> Any:
+def blocks_to_dask(read: Callable[[Any], Any], chunks: Chunks, meta: Any, name: str, source: Any = None) -> Any:
     """Its graph is not spelt out until it is computed, and then a slice of a block is read in place of the block."""
-    source = _Sliced(read, tuple(map(sum, chunks)), meta.dtype, len(chunks))
-    return _dask().array.from_array(source, chunks, name, meta=meta, inline_array=True)
+    reader = layer_readers[name] = _Sliced(read, tuple(map(sum, chunks)), meta.dtype, source)
+    return _dask().array.from_array(reader, chunks, name, meta=meta, inline_array=True)
 
 
 class _Sliced:
-    def __init__(self, read: Callable[[Any], Any], shape: Shape, dtype: np.dtype[Any], ndim: int) -> None:
-        self._read, self.shape, self.dtype, self.ndim = read, shape, dtype, ndim
+    def __init__(self, read: Callable[[Any], Any], shape: Shape, dtype: np.dtype[Any], source: Any) -> None:
+        self._read, self.shape, self.dtype, self.ndim, self.source = read, shape, dtype, len(shape), source
 
     def __getitem__(self, key: Any) -> Any:
         return self._read(key)
@@ -130,6 +131,7 @@ def from_dask(
         raise TypeError(f"from_dask takes a dask array, not {type(values).__name__}")
     if np.isnan(values.shape).any():
         raise ValueError("the shape of this dask array is unknown; call its compute_chunk_sizes() first")
+    check_finished([values])
     stage: Build | Update
     if isinstance(target, Array):
         stored = opened_for_job(target, creation, durable=False)

@@ -10,6 +10,7 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.read import read_jobs
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.loader.arguments import MAX_POSITION
 from zarr_gpu.loader.cast import Conversion
 from zarr_gpu.loader.moving import SparseRows, first_outside
@@ -44,9 +45,9 @@ class Compressed:
             shape = as_shape(attributes.get("shape"), "shape")
         except MetadataError as error:
             raise MetadataError(f"{name}: {error}") from None
-        is_transposed, data = encoding == "csc_matrix", Source(group.get_array("data"))
-        indices, indptr = Source(group.get_array("indices")), Source(group.get_array("indptr"))
-        return cls(name, shape[::-1] if is_transposed else shape, is_transposed, data, indices, indptr)
+        is_transposed, arrays = encoding == "csc_matrix", [*map(group.get_array, ("data", "indices", "indptr"))]
+        check_finished(arrays)
+        return cls(name, shape[::-1] if is_transposed else shape, is_transposed, *map(Source, arrays))
 
     @classmethod
     def holding(cls, matrix: Any, device: str, conversion: Conversion) -> "Compressed":

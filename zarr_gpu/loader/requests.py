@@ -11,6 +11,7 @@ from zarr_gpu.cuda.devices import Gpu, numbered, resolve
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import Job
 from zarr_gpu.engine.read import read_jobs
+from zarr_gpu.hierarchy.unfinished import check_finished_once
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.cast import UNCHANGED, Conversion, unwrap
 from zarr_gpu.loader.moving import SparseRows, take_rows
@@ -174,6 +175,7 @@ def _stacked(items: list[tuple[Any, Conversion]], name: str) -> Request:
 
 
 def _checked_source(view: Indexable, conversion: Conversion) -> Source:
+    check_finished_once(view)
     source = Source(view, conversion)
     conversion.check(source.shape, source.name)
     return source

@@ -1,12 +1,13 @@
 """Creates an array. A call that fails changes nothing."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.hierarchy.building import Build, create_node
-from zarr_gpu.hierarchy.creation import format_for
+from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.new.codecs import is_auto
 from zarr_gpu.hierarchy.new.document import Blueprint
 from zarr_gpu.hierarchy.new.grids import as_lengths
@@ -71,3 +72,22 @@ def create_array(
     source, build = checked_for(source, stored, overwrite), Build(place, {"": node}, overwrite, options.durable)
     build.run(lambda: write_source(build.target(stored), source))
     return stored
+
+
+def create_group_of(place: Place, options: Options, zarr_format: Format | None, arrays: Mapping[str, Any]) -> None:
+    """A new group with an array for each of the values, which appears whole."""
+    zarr_format, planned = format_for(place, zarr_format), []
+    nodes = {"": group_node(zarr_format, None)}
+    for name, data in arrays.items():
+        source = as_source(data, None)
+        nodes[name], stored = plan_array(
+            place.child(name), options, shape=source.shape, dtype=dtype_of(source), zarr_format=zarr_format
+        )
+        planned.append((stored, checked_for(source, stored, False)))
+    build = Build(place, nodes, False, options.durable)
+
+    def fill() -> None:
+        for stored, source in planned:
+            write_source(build.target(stored), source)
+
+    build.run(fill)

@@ -5,15 +5,30 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from zarr_gpu.api.opening import open_group
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import export
 from zarr_gpu.group import Group
 from zarr_gpu.integrations.xarray.datasets import dataset_of
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time
 from zarr_gpu.integrations.xarray.growing import cut_back, grow
+from zarr_gpu.stores.lease import leased
+from zarr_gpu.threads import letting_go
 
 
-def append(dataset: xr.Dataset, group: Group, dim: str) -> None:
+@letting_go()
+def append(dataset: xr.Dataset, group: Group, dim: str) -> Group:
+    """Appenders take turns, or one would take the other's half-grown arrays for what a kill has left."""
+    place = group._place
+    with leased(place.store, place.prefix):
+        group = open_group(place.store, "r+", path=place.path, zarr_format=group.zarr_format)._with_options(
+            group.config
+        )
+        _append(dataset, group, dim)
+    return group
+
+
+def _append(dataset: xr.Dataset, group: Group, dim: str) -> None:
     cut_back(group)
     given = {str(name): variable for name, variable in dataset.variables.items()}
     stored, arrays = _stored_like(given, group), dict(group.arrays())

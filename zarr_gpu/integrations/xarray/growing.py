@@ -6,6 +6,7 @@ Meanwhile an attribute of the group holds the old length, which counts if they a
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
@@ -124,15 +125,16 @@ class _Growth:
         self._array, self.values, self._axis, length = array, values, axis, array.shape[axis]
         self.longer = _with_shape(array, _along(array.shape, axis, length + values.shape[axis]))
         self.region = (*[slice(None)] * axis, slice(length, None))
-        # Icechunk takes no chunk outside the shape, and a rectilinear grid has none there.
-        self.must_precede_values = array.store.hides_outside_shape or self.longer.metadata.grid != array.metadata.grid
+        self.must_precede_values = array.store.hides_outside_shape  # Icechunk takes no chunk outside the shape
+        if self.longer.metadata.grid != array.metadata.grid:  # the stored document does not have the new chunks yet
+            self.longer = Array(replace(self.longer._stored, has_document=False))
 
     def check_length(self) -> None:
         if check_in_place(self._array._stored) != self._array.shape:
             raise self._resized()
 
     def _resized(self) -> ValueError:
-        return ValueError(f"{self._array._place.name} has been resized during the append; run one at a time")
+        return ValueError(f"{self._array._place.name} was resized by another writer during this append")
 
     def show(self) -> None:
         shape = resizing.reserve(self._array._stored, self.values.shape, self._axis).metadata.shape

@@ -18,7 +18,7 @@ from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.handle import take_options
 from zarr_gpu.hierarchy.new.array import plan_array
 from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, MARK_PREFIX, marks_in
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, MARK_PREFIX, check_finished, marks_in
 from zarr_gpu.integrations.xarray.appending import append
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
 from zarr_gpu.integrations.xarray.storing import store_values
@@ -59,8 +59,7 @@ def to_zarr(
     try:
         if append_dim is not None:
             target = open_group(place.store, "r+", path=place.path, zarr_format=zarr_format, **options)
-            append(dataset, target, append_dim)
-            return target
+            return append(dataset, target, append_dim)
         zarr_format = format_for(place, zarr_format)
         _create(dataset, place, mode == "w", encoding or {}, zarr_format, consolidated and not place.path, options)
     except NodeExistsError as error:
@@ -102,6 +101,7 @@ def _create(
 
 def _check_is_finished(dataset: xr.Dataset) -> None:
     """Another engine shows the mark among the attributes."""
+    check_finished(each.data for each in dataset.variables.values() if each.chunks is not None)
     attributes = {"the dataset": dataset.attrs} | {name: each.attrs for name, each in dataset.variables.items()}
     for name, keys in attributes.items():
         if marks_in(dict.fromkeys(map(str, keys))):
