@@ -8,6 +8,8 @@ BENCH_ARGS ?=
 REPORT_ARGS ?=
 FUZZ_CASES ?= 6000
 FUZZ_SEED ?= 0
+FAULT_POINTS ?= 4
+FAULT_SEED ?= 0
 
 # CUDA 13 needs driver 580 and compute capability 7.5. Empty where there is no driver.
 CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
@@ -33,7 +35,7 @@ SIMULATOR = $(if $(CUDA_EXTRA),,$(VENV)/has-simulator)
 for_tests = compiler $(call with,$(1)) $(SIMULATOR)
 
 .PHONY: help demo test test-gpu gpu-report test-simulator test-remote test-frameworks test-toolchain \
-	test-integrations test-install test-oldest fuzz lint docs bench clean compiler
+	test-integrations test-install test-oldest test-faults fuzz lint docs bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
 
@@ -83,6 +85,10 @@ test-oldest: compiler ## Run the tests with the oldest versions that pyproject.t
 	$(OLDEST)/bin/python -m pip install -q -e '.[test]' $$($(PYTHON) .ci/oldest.py)
 	$(if $(CUDA_EXTRA),,$(call install_simulator,$(OLDEST)) || true)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_ARGS) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
+
+test-faults: $(call for_tests,test) ## Inject errors, full disks, Ctrl-C and kills into every change, on every kind of store
+	ZARR_GPU_FAULT_POINTS=$(FAULT_POINTS) ZARR_GPU_FAULT_SEED=$(FAULT_SEED) \
+		$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/safety/test_fault_search.py
 
 fuzz: $(call for_tests,test) ## Fuzz the kernels under AddressSanitizer, then the host's parsers
 	$(BIN)/python -m tests.fuzz --cases $(FUZZ_CASES) --seed $(FUZZ_SEED)

@@ -1,6 +1,7 @@
 """Faults at random points of every change. zarr-python must then see the old data or the new, and a retry must work.
 
-`ZARR_GPU_FUZZ_CASES` sets how many points are tried, and `ZARR_GPU_FUZZ_SEED` which.
+`ZARR_GPU_FAULT_POINTS` sets how many points are tried for each store, change and fault, and `ZARR_GPU_FAULT_SEED`
+which. Without the first, one point is tried on a sample of the stores.
 """
 
 import inspect
@@ -24,7 +25,7 @@ from tests.safety.subjects import SUBJECTS, full_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-CASES, SEED = int(os.environ.get("ZARR_GPU_FUZZ_CASES", 0)), os.environ.get("ZARR_GPU_FUZZ_SEED", "0")
+POINTS, SEED = int(os.environ.get("ZARR_GPU_FAULT_POINTS", 0)), os.environ.get("ZARR_GPU_FAULT_SEED", "0")
 OLD, NEW = np.arange(1, 25, dtype="int32").reshape(6, 4), -np.arange(1, 25, dtype="float32").reshape(6, 4)
 LAYOUT, BLOCKS = {"chunks": (4, 2)}, {"memory_bytes": 1}
 PACKAGE = os.path.dirname(zg.__file__)
@@ -36,6 +37,10 @@ def nothing(store):
 
 def one_array(store):
     zg.create_array(store, data=OLD, attributes={"old": 1}, **LAYOUT)
+
+
+def sharded(store):
+    zg.create_array(store, data=OLD, chunks=(2, 1), shards=LAYOUT["chunks"])
 
 
 def hierarchy(store, zarr_format=3):
@@ -94,6 +99,11 @@ CHANGES = {
     "copy group": Change(one_array, lambda s: zg.copy(SOURCE, s, overwrite=True, zarr_format=2)),
     "copy to member": Change(hierarchy, lambda s: zg.copy(NEW, s, path="g/new", **LAYOUT, **BLOCKS)),
     "copy into": Change(one_array, lambda s: zg.copy(NEW, opened(s), **BLOCKS), may_be_marked=True),
+    "map in place": Change(one_array, lambda s: zg.map_blocks(np.negative, (a := opened(s)), a, **BLOCKS)),
+    "from_dask in place": Change(
+        v2_hierarchy, lambda s: zg.from_dask(zg.to_dask(a := opened(s, "b"), chunks=3)[::-1], a)
+    ),
+    "save_group": Change(nothing, lambda s: zg.save_group(s, a=NEW, b=OLD)),
     "copy onto its source": Change(one_array, lambda s: zg.copy(reversed_lazily(s), s, overwrite=True)),
     "resumable copy": Change(nothing, lambda s: zg.copy(SOURCE, s, resume=True, **BLOCKS), may_be_marked=True),
     "resumable overwrite": Change(
@@ -111,6 +121,7 @@ CHANGES = {
     "append to dataset": Change(dataset, lambda s: zg.to_zarr(table(-OLD), s, append_dim="t"), needs_our_reader=True),
     "shrink": Change(one_array, lambda s: opened(s).resize((3, 4))),
     "assign": Change(one_array, lambda s: opened(s).__setitem__(np.s_[1:], NEW[1:]), by_chunk=True),
+    "assign to shards": Change(sharded, lambda s: opened(s).__setitem__(np.s_[1:], NEW[1:]), by_chunk=True),
 }
 
 
@@ -241,9 +252,9 @@ PAIRS = [*itertools.product(SUBJECTS, CHANGES)]
 SAMPLE = [pair for pair in PAIRS if pair[0] == "folder" or random.Random(f"{SEED} {pair}").random() < 0.25]
 
 
-@pytest.mark.parametrize(("store", "change"), PAIRS if CASES else SAMPLE)
-def test_fuzzed_faults_leave_the_old_data_or_the_new(tmp_path, store, change):
-    chance, points = random.Random(f"{SEED} {store} {change}"), max(CASES // 300, 1)
+@pytest.mark.parametrize(("store", "change"), PAIRS if POINTS else SAMPLE)
+def test_faults_leave_the_old_data_or_the_new(tmp_path, store, change):
+    chance, points = random.Random(f"{SEED} {store} {change}"), max(POINTS, 1)
 
     def some(count):
         return chance.sample(range(count), min(points, count))
