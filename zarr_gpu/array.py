@@ -85,8 +85,8 @@ class Array(ArrayDescription, Handle):
         shape = as_lengths((new_shape, *more) if more else new_shape, "new_shape")
         if len(shape) != self.ndim:
             raise ValueError(f"{self._opened.name} has {self.ndim} axes, so it cannot take the shape {shape}")
-        with resizing.reshaping(self._stored), self._changing():
-            self._opened = self._stored = resizing.resize(self._stored, shape)
+        with resizing.reshaping(self._stored) as lease, self._changing():
+            self._opened = self._stored = resizing.resize_with_note(self._stored, lease, shape)
 
     @letting_go()
     def append(self, data: Any, axis: int = 0) -> Shape:

@@ -11,6 +11,7 @@ import random
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import dask
@@ -155,7 +156,7 @@ class Search:
         self.kills, self.puts, self.calls = [], 0, itertools.count()
         subject.hook = self._note
         self.run(lambda: next(self.calls))
-        self.new, self.names = seen_by_zarr(subject, False), subject.names()
+        self.end, self.new, self.names = subject.save(), seen_by_zarr(subject, False), subject.names()
         assert self.new != self.old
         assert not [name for name in self.names if ".__lock" in name]
         self.calls = next(self.calls)
@@ -227,6 +228,8 @@ class Search:
             zg.open(subject.store, "r+", path=min(absent))
             found = seen_by_zarr(subject, False)
         if found == self.new:
+            if has_failed and self.is_repeatable:
+                self._retry()
             return
         assert has_failed
         is_marked = any(
@@ -243,9 +246,23 @@ class Search:
                 assert (now[chunk] == old[chunk]).all() or (now[chunk] == new[chunk]).all()
         else:
             assert found == self.old
+        self._retry()
+
+    def _retry(self):
         self.run()
-        assert seen_by_zarr(subject, None) == self.new
-        assert subject.names() == self.names
+        assert seen_by_zarr(self.subject, None) == self.new
+        assert self.subject.names() == self.names
+
+    @cached_property
+    def is_repeatable(self):
+        """Whether the change may be made again after it has succeeded, with the same result."""
+        state, result = self.subject.save(), False
+        self.subject.restore(self.end)
+        with suppress(zg.ZarrError):
+            self.run()
+            result = seen_by_zarr(self.subject, False) == self.new
+        self.subject.restore(state)
+        return result
 
 
 PAIRS = [*itertools.product(SUBJECTS, CHANGES)]

@@ -32,13 +32,13 @@ class _NothingToWriteError(Exception):
 
 @contextmanager
 def reshaping(stored: StoredArray) -> Iterator[Lease]:
-    """Around a change of shape, which no other then comes between. First clears what a killed append has left."""
+    """Around a change of shape, which no other then comes between. First clears what an interrupted one has left."""
     check_in_place(stored)  # or the lease would be left where there is no array
     _check_resizable(stored)
     with leased(stored.store, stored.prefix) as lease:
         if lease.note:
             with suppress(MetadataError):  # the note may be anything
-                planned = as_shape(lease.note.get("shape"), "shape")
+                planned = as_shape(lease.note.get("shape", lease.note.get("old_shape")), "shape")
                 if len(planned) == len(stored.metadata.shape):
                     current = _stored_now(stored)
                     _clear_margin(current, _reshaped(current, planned))
@@ -87,6 +87,24 @@ def append(
                 _clear_margin(_stored_now(stored), longer)
             lease.note = None
         raise
+
+
+def resize_with_note(stored: StoredArray, lease: Lease, shape: Shape) -> StoredArray:
+    """As `resize`. If it is interrupted, the next holder of the lease removes the rest of what was cut off."""
+    old = check_in_place(stored)
+    if not any(new < length for new, length in zip(shape, old, strict=True)):
+        return resize(stored, shape)
+    try:
+        lease.note = {"old_shape": list(old)}
+        lease.write(durable=False)
+        resized = resize(stored, shape)
+    except BaseException:
+        with cleaning_up():
+            if check_in_place(stored) == old:
+                lease.note = None
+        raise
+    lease.note = None
+    return resized
 
 
 def resize(stored: StoredArray, shape: Shape) -> StoredArray:
