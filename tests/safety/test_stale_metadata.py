@@ -1,5 +1,6 @@
 """Another library changes an array or a hierarchy behind the back of an open handle or a consolidated copy."""
 
+import base64
 import os
 import pickle
 import shutil
@@ -136,3 +137,10 @@ def test_a_cache_takes_in_no_chunk_of_the_array_that_has_replaced_its_own(tmp_pa
     for _ in range(2):
         with pytest.raises(zg.MetadataError, match="replaced"):
             array[4:]
+
+
+def test_a_copy_of_references_behind_zarr_pythons_store_has_their_members():
+    zg.create_array(objects := {}, "g/a", data=VALUES, zarr_format=2)
+    references = {key: f"base64:{base64.b64encode(data).decode()}" for key, data in objects.items()}
+    store = zarr.storage.FsspecStore.from_url("reference://", storage_options={"fo": references}, read_only=True)
+    assert zg.copy(store, None)["g/a"][:].tolist() == VALUES.tolist()

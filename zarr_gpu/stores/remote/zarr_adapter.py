@@ -188,7 +188,7 @@ class ZarrAdapter(ForeignStore):
         if name in DOCUMENT_NAMES:
             return True
         with suppress(Exception):  # Icechunk refuses a folder's name as a key, and VirtualiZarr every name
-            # With fsspec a folder exists too, and an object lists itself.
+            # With fsspec within another store a folder exists too, and an object lists itself.
             exists = self._run(partial(self._store.exists, path))
             return exists and set(self._names(self._store.list_dir, f"{path}/")) <= {name, path, ""}
         return False
@@ -206,6 +206,10 @@ class ZarrAdapter(ForeignStore):
 
     def list_dir(self, prefix: str) -> tuple[list[str], list[str]]:
         check_prefix(prefix)
+        if isinstance(self._store, FsspecStore):  # its own listing of a folder of references is empty
+            listing = self._fsspec_folder(prefix)
+            folders = {name for name, info in listing.items() if info["type"] == "directory"}
+            return sorted(listing.keys() - folders), sorted(folders)
         names = sorted({name.strip("/") for name in self._names(self._store.list_dir, self._prefix + prefix)} - {""})
         is_object = Flight(self.concurrency).map(lambda name: self._is_object(prefix + name), names)
         objects = list(itertools.compress(names, is_object))
