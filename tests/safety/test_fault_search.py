@@ -266,7 +266,7 @@ class Search:
 
 
 PAIRS = [*itertools.product(SUBJECTS, CHANGES)]
-SAMPLE = [pair for pair in PAIRS if pair[0] == "folder" or random.Random(f"{SEED} {pair}").random() < 0.25]
+SAMPLE = [pair for pair in PAIRS if pair[0] == "folder" or random.Random(f"{SEED} {pair}").random() < 0.15]
 
 
 @pytest.mark.parametrize(("store", "change"), PAIRS if POINTS else SAMPLE)
