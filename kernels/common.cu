@@ -39,16 +39,16 @@ DEVICE u32 warp_inclusive_sum(u32 value) {
 
 DEVICE u32 warp_sum(u32 value) { return __shfl_sync(ALL_LANES, warp_inclusive_sum(value), WARP - 1); }
 
-// Any status from REFUSED up sends the chunk to the host decoder.
-constexpr i32 SOUND = 0, ABSENT = 1, REFUSED = 2;
+// Any status from REJECTED up sends the chunk to the host decoder.
+constexpr i32 VALID = 0, MISSING = 1, REJECTED = 2;
 
-// The chunks of a wave at one stage. Only the bytes of SOUND rows may be read.
-struct Rows {
+// The chunks of a wave at one stage. Only the bytes of VALID rows may be read.
+struct DeviceBatch {
     const u8* const* addresses;
     const u64* sizes;
     i32* statuses;
     u64 count;
 
-    METHOD bool sound(u64 row) const { return statuses[row] == SOUND; }
-    METHOD void refuse(u64 row, i32 status = REFUSED) const { atomicCAS(statuses + row, SOUND, status); }
+    METHOD bool sound(u64 row) const { return statuses[row] == VALID; }
+    METHOD void refuse(u64 row, i32 status = REJECTED) const { atomicCAS(statuses + row, VALID, status); }
 };

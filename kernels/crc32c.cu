@@ -8,7 +8,7 @@ struct Checksums {
     u64 at_start;
 };
 
-// nvCOMP reads every row, so those that are not sound become empty ones at a harmless address.
+// nvCOMP reads every row, so those that are not valid become empty ones at a harmless address.
 KERNEL(ROW_THREADS) trim_checksums(const Checksums job) {
     const Step& step = job.step;
     u32 row = grid_thread();

@@ -1,8 +1,8 @@
-// Copies pieces between chunks and an array, in either direction: crop, transpose, byte swap, fill, scale and cast.
+// Copies projections between chunks and an array, in either direction: crop, transpose, byte swap, fill, scale and cast.
 //
-// A thread moves a group: up to GROUP neighbours along the piece's first dimension, which is the fastest in the
+// A thread moves a group: up to GROUP neighbours along the projection's first dimension, which is the fastest in the
 // target. Groups start at aligned target addresses, so all but the ends of a line are stored as one word.
-// A warp moves a tile: up to TILE_GROUPS groups of one piece. `engine/piece_table.py` makes the table.
+// A warp moves a tile: up to TILE_GROUPS groups of one projection. `engine/piece_table.py` makes the table.
 
 typedef Number<FROM> From;
 typedef Number<TO> To;
@@ -11,7 +11,7 @@ typedef Number<WORKING> Working;
 constexpr u32 GROUP = 16 / (sizeof(From) > sizeof(To) ? sizeof(From) : sizeof(To));
 
 // The table is a column after another: these, then the four of each dimension.
-enum Column { FIRST_TILE, GROUPS, LINE_GROUPS, ROW, CHUNK_BYTES, SOURCE, TARGET, PIECE_COLUMNS };
+enum Column { FIRST_TILE, GROUPS, LINE_GROUPS, ROW, CHUNK_BYTES, SOURCE, TARGET, PROJECTION_COLUMNS };
 enum DimColumn { COUNT, FIRST, SOURCE_STRIDE, TARGET_STRIDE, DIM_COLUMNS };
 
 struct Point { i64 source, target; };
@@ -23,13 +23,13 @@ struct Scaling {
 };
 
 struct Gather {
-    Rows rows;  // SOURCE counts from the row's address; with no rows it is the address
+    DeviceBatch rows;  // SOURCE counts from the row's address; with no rows it is the address
     const i64* table;
     const Point* points;
     const Scaling* scalings;
     u64 picked_dims;  // a bit for each dimension whose items are listed in `points`
     u64 fill[2];
-    u32 pieces, tiles, dims;
+    u32 projections, tiles, dims;
     u32 channel_dim;  // whose position in the target chooses the scaling; `dims` if none does
     u32 grouped;      // otherwise a group is one item
     u32 fills_all, swaps_source, swaps_target;
@@ -44,26 +44,26 @@ template <class T> using GroupWord = Word<sizeof(Group<T>)>;
 struct Dim { u32 count; i64 first, source_stride, target_stride; };
 struct Place { u64 source, target; i64 channel; };
 
-struct Piece {
+struct Projection {
     const i64* fields;
     u64 column_length;
 
     METHOD i64 operator[](u32 column) const { return __ldg(fields + column * column_length); }
 
     METHOD Dim dim(u32 number) const {
-        Piece own = {fields + (PIECE_COLUMNS + number * DIM_COLUMNS) * column_length, column_length};
+        Projection own = {fields + (PROJECTION_COLUMNS + number * DIM_COLUMNS) * column_length, column_length};
         return {u32(own[COUNT]), own[FIRST], own[SOURCE_STRIDE], own[TARGET_STRIDE]};
     }
 };
 
-DEVICE Piece piece_of(const Gather& gather, u32 tile) {
+DEVICE Projection projection_of(const Gather& gather, u32 tile) {
     u32 low = 0;
-    for (u32 high = gather.pieces; high - low > 1;) {
+    for (u32 high = gather.projections; high - low > 1;) {
         u32 middle = low + (high - low) / 2;
         if (__ldg(gather.table + middle) <= tile) low = middle;
         else high = middle;
     }
-    return {gather.table + low, gather.pieces};
+    return {gather.table + low, gather.projections};
 }
 
 DEVICE void advance(const Gather& gather, Place& place, const Dim& dim, u32 number, u32 index) {
@@ -162,24 +162,24 @@ DEVICE void move_group(const Gather& gather, Place place, const Dim& line, u32 n
     store_group(place.target, gather.swaps_target ? swapped_group<To>(converted) : converted, begin, end);
 }
 
-KERNEL(THREADS) gather_pieces(const Gather gather) {
+KERNEL(THREADS) gather_projections(const Gather gather) {
     u32 tile = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
     if (tile >= gather.tiles) return;
-    Piece piece = piece_of(gather, tile);
-    Place corner = {u64(piece[SOURCE]), u64(piece[TARGET]), 0};
+    Projection projection = projection_of(gather, tile);
+    Place corner = {u64(projection[SOURCE]), u64(projection[TARGET]), 0};
     bool fills = gather.fills_all;
     if (gather.rows.count) {
-        u64 row = piece[ROW];
+        u64 row = projection[ROW];
         i32 status = gather.rows.statuses[row];
-        if (status >= REFUSED) return;
-        fills = status == ABSENT;
-        if (!fills && gather.rows.sizes[row] != piece[CHUNK_BYTES]) return gather.rows.refuse(row);
+        if (status >= REJECTED) return;
+        fills = status == MISSING;
+        if (!fills && gather.rows.sizes[row] != projection[CHUNK_BYTES]) return gather.rows.refuse(row);
         if (!fills) corner.source += u64(gather.rows.addresses[row]);
     }
-    // Three dimensions stay in registers. Few pieces have more.
-    Dim line = piece.dim(0), plane = piece.dim(1), volume = piece.dim(2);
-    u32 line_groups = piece[LINE_GROUPS], first = (tile - u32(piece[FIRST_TILE])) * TILE_GROUPS;
-    u32 end = min(first + TILE_GROUPS, u32(piece[GROUPS]));
+    // Three dimensions stay in registers. Few projections have more.
+    Dim line = projection.dim(0), plane = projection.dim(1), volume = projection.dim(2);
+    u32 line_groups = projection[LINE_GROUPS], first = (tile - u32(projection[FIRST_TILE])) * TILE_GROUPS;
+    u32 end = min(first + TILE_GROUPS, u32(projection[GROUPS]));
 #pragma unroll 1
     for (u32 group = first + lane_id(); group < end; group += WARP) {
         Place place = corner;
@@ -188,7 +188,7 @@ KERNEL(THREADS) gather_pieces(const Gather gather) {
         advance(gather, place, volume, 2, gather.dims == 3 ? rest : split_off(rest, volume.count));
 #pragma unroll 1
         for (u32 number = 3; number < gather.dims; number++) {
-            Dim dim = piece.dim(number);
+            Dim dim = projection.dim(number);
             advance(gather, place, dim, number, split_off(rest, dim.count));
         }
         move_group(gather, place, line, in_line, fills);

@@ -25,7 +25,7 @@ DEVICE bool is_sound(const u8* in, u32 end, u32 capacity) {
 
 struct Lz4Check { Streams streams; };
 
-// Empties the streams that are not sound. One thread per thread block: the walk is serial, and neighbours
+// Empties the streams that are not valid. One thread per thread block: the walk is serial, and neighbours
 // in a warp would only wait for each other.
 KERNEL(1) check_lz4(const Lz4Check job) {
     const Streams& streams = job.streams;

@@ -9,7 +9,7 @@ struct Matrix {
     u64 exact;   // rows must fill their line
 };
 
-// Rows that are not sound, or do not fit, become empty lines.
+// Rows that are not valid, or do not fit, become empty lines.
 KERNEL(PART_THREADS) pack_rows(const Matrix job) {
     const Step& step = job.step;
     const u64 line = step.row(), row = job.chosen[line];

@@ -15,15 +15,15 @@ KERNEL(ROW_THREADS) find_indexes(const Indexes job) {
     if (shard >= step.rows.count) return;
     u64 size = step.rows.sizes[shard], index_bytes = step.target_sizes[shard];
     int status = job.shard_statuses[shard];
-    if (status == SOUND && size < index_bytes) status = REFUSED;
+    if (status == VALID && size < index_bytes) status = REJECTED;
     step.rows.statuses[shard] = status;
-    if (status == SOUND) step.targets[shard] = step.rows.addresses[shard] + (job.at_start ? 0 : size - index_bytes);
+    if (status == VALID) step.targets[shard] = step.rows.addresses[shard] + (job.at_start ? 0 : size - index_bytes);
 }
 
 struct Lookup {
     Step indexes;
     const u64 *shards, *entries, *bounds;  // of each wanted chunk
-    Rows chunks;  // to be filled in
+    DeviceBatch chunks;  // to be filled in
     bool at_start, big_endian;
 };
 
@@ -37,15 +37,15 @@ DEVICE u64 index_word(const u8* at, bool big_endian) {
 DEVICE int look_up(const Lookup& job, u32 chunk, const u8*& address, u64& size) {
     const Step& indexes = job.indexes;
     u64 shard = job.shards[chunk];
-    if (indexes.rows.statuses[shard] != SOUND) return indexes.rows.statuses[shard];
+    if (indexes.rows.statuses[shard] != VALID) return indexes.rows.statuses[shard];
     const u8* entry = indexes.targets[shard] + job.entries[chunk] * ENTRY_BYTES;
     u64 offset = index_word(entry, job.big_endian), length = index_word(entry + 8, job.big_endian);
-    if (offset == NO_CHUNK && length == NO_CHUNK) return ABSENT;
+    if (offset == NO_CHUNK && length == NO_CHUNK) return MISSING;
     u64 index_bytes = indexes.target_sizes[shard], first = job.at_start ? index_bytes : 0;
     u64 end = indexes.rows.sizes[shard] - index_bytes + first;
-    if (offset < first || offset > end || length > end - offset || length > job.bounds[chunk]) return REFUSED;
+    if (offset < first || offset > end || length > end - offset || length > job.bounds[chunk]) return REJECTED;
     address = indexes.rows.addresses[shard] + offset, size = length;
-    return SOUND;
+    return VALID;
 }
 
 // A thread per wanted chunk.

@@ -1,7 +1,7 @@
 // One codec's view of a wave: a row in and a row out for each chunk. steps.py mirrors it.
 
 struct Step {
-    Rows rows;
+    DeviceBatch rows;
     const u8** targets;
     u64* target_sizes;  // the room at each target, until the step replaces it by the bytes written
     u32 parts;  // thread blocks per row, in kernels that spread a row over several

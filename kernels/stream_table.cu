@@ -7,7 +7,7 @@ struct Streams {
     u64* capacities;
     u32* owners;
     u64 count;
-    Rows rows;
+    DeviceBatch rows;
 
     METHOD void refuse(u64 at) const { rows.refuse(owners[at]); }
 

@@ -11,6 +11,7 @@ from zarr_gpu.cuda import devices
 from zarr_gpu.limits import KiB
 from zarr_gpu.testing import is_simulated, simulate_gpu
 from zarr_gpu.testing.simulator import why_unavailable
+from zarr_gpu.tuning import tuning
 
 # Small enough that the tests' arrays take several waves.
 TINY_WAVE_BYTES = 64 * KiB
@@ -87,9 +88,9 @@ def device(request, monkeypatch):
         yield "cpu"
         return
     _skip_without_gpu()
-    monkeypatch.setattr("zarr_gpu.engine.routes.prefers_device", lambda *args, **kwargs: True)
-    monkeypatch.setattr("zarr_gpu.engine.write.routes.prefers_device", lambda *args, **kwargs: True)
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", TINY_WAVE_BYTES)
+    monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_decoding", lambda *args, **kwargs: True)
+    monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_encoding", lambda *args, **kwargs: True)
+    monkeypatch.setattr(tuning, "wave_bytes", TINY_WAVE_BYTES)
     rescues = _watch_host_rescues(monkeypatch)
     yield "cuda"
     if rescues and not request.node.get_closest_marker("host_fallback"):
@@ -97,14 +98,14 @@ def device(request, monkeypatch):
 
 
 def _watch_host_rescues(monkeypatch):
-    from zarr_gpu.engine import gpu_read
+    from zarr_gpu.engine.read import loop
 
-    rescues, decode_refused = [], gpu_read.decode_refused
+    rescues, decode_rejected = [], loop.decode_rejected
 
     def watched(*args, **kwargs):
-        result = decode_refused(*args, **kwargs)
+        result = decode_rejected(*args, **kwargs)
         rescues.append(True)
         return result
 
-    monkeypatch.setattr(gpu_read, "decode_refused", watched)
+    monkeypatch.setattr(loop, "decode_rejected", watched)
     return rescues

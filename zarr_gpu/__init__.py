@@ -4,11 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zarr_gpu import storage as storage
-from zarr_gpu.api.creating import create_array, create_group, from_array
-from zarr_gpu.api.opening import consolidate_metadata, group, open, open_array, open_consolidated, open_group, open_like
+from zarr_gpu.api.creating import (
+    array,
+    create,
+    create_array,
+    create_group,
+    empty,
+    empty_like,
+    from_array,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from zarr_gpu.api.opening import (
+    consolidate_metadata,
+    group,
+    load,
+    open,
+    open_array,
+    open_consolidated,
+    open_group,
+    open_like,
+    save,
+    save_array,
+    save_group,
+)
 from zarr_gpu.api.process import print_debug_info, release_memory
-from zarr_gpu.api.saving import load, save, save_array, save_group
-from zarr_gpu.api.shortcuts import array, create, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from zarr_gpu.array import Array
 from zarr_gpu.codecs import register_codec
 from zarr_gpu.cuda.budget import set_memory_budget
@@ -34,15 +58,14 @@ if TYPE_CHECKING:
     from zarr_gpu.imaging.mapping import map_blocks
     from zarr_gpu.integrations.dask import from_dask, to_dask
     from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
-    from zarr_gpu.integrations.zarr_python.pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
+    from zarr_gpu.integrations.zarr_pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
     from zarr_gpu.loader.cast import Cast
     from zarr_gpu.loader.dataset import Dataset
     from zarr_gpu.loader.loader import Loader
     from zarr_gpu.loader.patches import Patches
     from zarr_gpu.loader.requests import Sampler
-    from zarr_gpu.loader.rows import Rows
+    from zarr_gpu.loader.samplers import Rows, Windows
     from zarr_gpu.loader.sparse import read_sparse
-    from zarr_gpu.loader.windows import Windows
 
 __version__ = "0.2.0"
 
@@ -52,16 +75,16 @@ _LAZY = {
     "Dataset": "loader.dataset",
     "Loader": "loader.loader",
     "Patches": "loader.patches",
-    "Rows": "loader.rows",
+    "Rows": "loader.samplers",
     "Sampler": "loader.requests",
-    "Windows": "loader.windows",
+    "Windows": "loader.samplers",
     "read_sparse": "loader.sparse",
     "copy": "imaging.copying",
     "map_blocks": "imaging.mapping",
     "ome": "ome",
     "from_dask": "integrations.dask",
     "to_dask": "integrations.dask",
-    "ZarrGpuCodecPipeline": "integrations.zarr_python.pipeline",
+    "ZarrGpuCodecPipeline": "integrations.zarr_pipeline",
     "to_zarr": "integrations.xarray.writing",
 }
 

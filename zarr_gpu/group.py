@@ -7,21 +7,17 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.deletions import LastLook
+from zarr_gpu.engine.deletions import LastCheck
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError
 from zarr_gpu.hierarchy import reports
 from zarr_gpu.hierarchy.building import create_node, delete_node
-from zarr_gpu.hierarchy.catalog import Catalog
 from zarr_gpu.hierarchy.census import every_node
 from zarr_gpu.hierarchy.creation import group_node
-from zarr_gpu.hierarchy.handle import Handle, take_options
-from zarr_gpu.hierarchy.new.array import create_array
-from zarr_gpu.hierarchy.new.grids import as_lengths
-from zarr_gpu.hierarchy.new.items import as_dtype
-from zarr_gpu.hierarchy.new.sources import empty_like
-from zarr_gpu.hierarchy.nodes import find_member, walk
-from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
+from zarr_gpu.hierarchy.new_array import create_array, empty_like
+from zarr_gpu.hierarchy.new_layout import as_dtype, as_lengths
+from zarr_gpu.hierarchy.node import Node, take_options
+from zarr_gpu.hierarchy.nodes import Catalog, find_member, walk
+from zarr_gpu.hierarchy.place import Place, normal_path, stored_array, with_codecs_checked
 from zarr_gpu.metadata.consolidated import Nodes
 from zarr_gpu.metadata.dtypes import native
 from zarr_gpu.metadata.fields import Document
@@ -29,10 +25,10 @@ from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import check_group
 from zarr_gpu.options import Options
 
-_Member = TypeVar("_Member", bound=Handle)
+_Member = TypeVar("_Member", bound=Node)
 
 
-class Group(Handle):
+class Group(Node):
     """A Zarr group: a mapping of names to arrays and groups, which are opened with the group's options."""
 
     def __init__(self, place: Place, node: NodeMetadata, options: Options, catalog: Catalog | None = None) -> None:
@@ -78,11 +74,11 @@ class Group(Handle):
             return self._catalog.walk(self._place, max_depth)
         return walk(self._place, self.zarr_format, max_depth)
 
-    def _look(self) -> LastLook:
+    def _look(self) -> LastCheck:
         """To be taken before a member's document is read."""
-        return LastLook(self._catalog.deletions) if self._catalog and self._catalog.is_used else LastLook.now()
+        return LastCheck(self._catalog.deletions) if self._catalog and self._catalog.is_used else LastCheck.now()
 
-    def _open(self, place: Place, node: NodeMetadata, look: LastLook) -> Any:
+    def _open(self, place: Place, node: NodeMetadata, look: LastCheck) -> Any:
         if node.node_type == "array":
             return Array(stored_array(place, node, self._options, look))
         return Group(place, node, self._options, self._catalog)
@@ -95,7 +91,7 @@ class Group(Handle):
 
     def _all_below(self) -> "dict[str, Array | Group]":
         """This group at "", and every node that a path from it leads to, by the documents that are stored now."""
-        look, nodes = LastLook(), every_node(self._place, self._node, self._catalog)
+        look, nodes = LastCheck(), every_node(self._place, self._node, self._catalog)
         plain = Group(self._place, nodes[""], self._options)
         return {path: plain._open(self._place.child(path), node, look) for path, node in sorted(nodes.items())}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zarr_gpu.borrowed import class_of_zarr_python
+from zarr_gpu.zarr_compat import class_of_zarr_python
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,11 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Values: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+# The status of a chunk or byte range, in stores' answers and in kernels' tables alike. A kernel passes over any row
+# that
+# is not VALID. It answers REJECTED, or a higher number, for a chunk that it leaves to the host's decoder.
+VALID, MISSING, REJECTED, CHANGED, NO_ROOM = range(5)
+
 
 def offsets_of(sizes: Table) -> Table:
     """Where each item starts when they lie back to back."""

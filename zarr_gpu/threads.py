@@ -6,15 +6,16 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 R = TypeVar("R")
+Task: TypeAlias = Callable[[], None]
 
 
 class PerProcess(Generic[T]):
@@ -62,35 +63,23 @@ def core_share() -> int:
     return -(-core_count() // _sharers.get())
 
 
-# Idle workers, of which the last to finish goes first. A shared pool takes its threads in rotation and drifts up to its
-# ceiling, and each thread keeps codec contexts and a heap of its own. Threads start at first use.
-_workers = PerProcess(lambda: [ThreadPoolExecutor(1, "zarr_gpu") for _ in range(8 + 4 * core_count())])
-# For when those are all busy, as they are with slow stores.
-_more_workers = PerProcess(lambda: ThreadPoolExecutor(128, "zarr_gpu"))
-
-
 def submit(function: Callable[[], R]) -> Future[R]:
-    """Runs `function` in the background, to be cancelled with the caller."""
-    idle, run = _workers(), copy_context().run
-    try:
-        worker = idle.pop()
-    except IndexError:
-        return _more_workers().submit(run, function)
-    future = worker.submit(run, function)
-    future.add_done_callback(lambda _: idle.append(worker))
-    return future
+    """Run `function` in the background, to be cancelled with the caller. If no thread can start, the caller runs it."""
+    future = Future[R]()
 
+    def run(on_finishing: Callable[[], None]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return on_finishing()
+        try:
+            settle = partial(future.set_result, function())
+        except BaseException as error:
+            settle = partial(future.set_exception, error)
+        on_finishing()
+        settle()
+        del settle  # or an error's traceback would form a cycle with this frame
 
-def submit_or_run(function: Callable[[], R]) -> Future[R]:
-    """As `submit`. Once the interpreter is exiting no thread starts, and the caller does the work."""
-    try:
-        return submit(function)
-    except RuntimeError:
-        future = Future[R]()
-    try:
-        future.set_result(function())
-    except Exception as error:
-        future.set_exception(error)
+    if not _io_pool().start(run):
+        run(lambda: None)
     return future
 
 
@@ -118,7 +107,7 @@ def check_cancelled() -> None:
 
 
 @contextmanager
-def letting_go() -> Iterator[None]:
+def release_locks_on_interrupt() -> Iterator[None]:
     """Around whatever takes locks. Ctrl-C may strike as a `with` statement is entered or left.
 
     Its generator then keeps the lock for as long as the traceback refers to it, and a notebook keeps that.
@@ -133,7 +122,7 @@ def letting_go() -> Iterator[None]:
 def cleaning_up() -> suppress:
     """Within a handler, around work that takes locks again. Its errors are dropped, since the first says more."""
     if isinstance(error := sys.exception(), KeyboardInterrupt):
-        traceback.clear_frames(error.__traceback__)  # as in `letting_go`
+        traceback.clear_frames(error.__traceback__)  # as in `release_locks_on_interrupt`
     return suppress(Exception)
 
 
@@ -223,8 +212,57 @@ def parallel_map(
         work()
     else:
         with blocking():
-            _run_together(work, threads, _queued_helpers() if queued else _helpers())
+            _run_together(work, threads, _cpu_pool() if queued else _io_pool())
     return cast(list[R], results)
+
+
+def run_in_order(tasks: Iterator[Task], threads: int, on_error: Task = lambda: None) -> None:
+    """Start the tasks in order, this many at a time.
+
+    After an error `on_error` is called, and no further task starts.
+    """
+    taking, errors = threading.Lock(), list[bool]()
+
+    def work(_: int) -> None:
+        try:
+            while True:
+                check_cancelled()
+                with taking:
+                    task = None if errors else next(tasks, None)
+                if task is None:
+                    return
+                task()
+        except BaseException:
+            errors.append(True)
+            on_error()
+            raise
+
+    parallel_map(work, range(threads), threads)
+
+
+# How long a waiter takes to notice that it has been cancelled.
+_POLL_SECONDS = 0.05
+
+
+class Semaphore:
+    """Ctrl-C can leave the lock within `threading.Semaphore` held, and the other threads waiting for ever.
+
+    Here it can only lose a permit, and the waiters end when they are cancelled.
+    """
+
+    def __init__(self, permits: int) -> None:
+        self._unused, self._returned = iter(range(permits)), SimpleQueue[None]()
+
+    def __enter__(self) -> None:
+        if next(self._unused, None) is not None:
+            return
+        while True:
+            with suppress(Empty):
+                return self._returned.get(timeout=_POLL_SECONDS)
+            check_cancelled()
+
+    def __exit__(self, *_: object) -> None:
+        self._returned.put(None)
 
 
 class _Team:
@@ -258,18 +296,20 @@ class _Team:
                 pass
 
 
+# What a pool's thread runs. It calls its argument as it finishes, before it wakes whoever waits for it.
+_Work: TypeAlias = Callable[[Callable[[], None]], None]
 # An executor's futures would take several times as long to hand work over.
-_Calls: TypeAlias = SimpleQueue[tuple[Context, _Team]]
+_Queue: TypeAlias = SimpleQueue[tuple[Context, _Work]]
 
 
-def _start_helper(calls: _Calls, on_finishing: Callable[[], None]) -> bool:
-    """False once the interpreter is exiting. A team's caller waits for its helpers, so none has work left by then."""
+def _start_thread(queue: _Queue, on_finishing: Callable[[], None]) -> bool:
+    """False once the interpreter is exiting. Callers wait for their work, so no thread has any left by then."""
 
     def serve() -> None:
         while True:
-            context, team = calls.get()
-            context.run(team.help, on_finishing)
-            del context, team
+            context, work = queue.get()
+            context.run(work, on_finishing)
+            del context, work
 
     with suppress(RuntimeError):
         threading.Thread(target=serve, name="zarr_gpu_helper", daemon=True).start()
@@ -277,45 +317,51 @@ def _start_helper(calls: _Calls, on_finishing: Callable[[], None]) -> bool:
     return False
 
 
-class _Helpers:
-    """The last to finish goes first, since each thread keeps codec contexts and a heap of its own."""
+class _IoPool:
+    """Starts work at once, so the work may wait for a store or for other work.
+
+    The thread that finished last goes first, since each keeps codec contexts and a heap of its own.
+    """
 
     def __init__(self) -> None:
-        self._idle: list[_Calls] = []
+        self._idle: list[_Queue] = []
         # Beyond those that the cores can use, enough for the requests of slow stores.
-        self._unstarted = iter(range(136 + 4 * core_count()))
+        self._unstarted = iter(range(264 + 8 * core_count()))
 
-    def call(self, team: _Team) -> None:
+    def start(self, work: _Work) -> bool:
+        """False if no thread is to be had."""
         try:
-            calls = self._idle.pop()
+            queue = self._idle.pop()
         except IndexError:
-            calls = SimpleQueue()
-            if next(self._unstarted, None) is None or not _start_helper(calls, partial(self._idle.append, calls)):
-                return
-        calls.put((copy_context(), team))
+            queue = SimpleQueue()
+            if next(self._unstarted, None) is None or not _start_thread(queue, partial(self._idle.append, queue)):
+                return False
+        queue.put((copy_context(), work))
+        return True
 
 
-class _QueuedHelpers:
-    """They leave a quarter of the cores to the callers, who work too."""
+class _CpuPool:
+    """Runs work in the order in which it came. It leaves a quarter of the cores to the callers, who work too."""
 
     def __init__(self) -> None:
-        self._calls: _Calls = SimpleQueue()
-        self._count = sum(_start_helper(self._calls, lambda: None) for _ in range(max(1, core_count() * 3 // 4)))
+        self._queue: _Queue = SimpleQueue()
+        self._count = sum(_start_thread(self._queue, lambda: None) for _ in range(max(1, core_count() * 3 // 4)))
 
-    def call(self, team: _Team) -> None:
+    def start(self, work: _Work) -> bool:
         if self._count:
-            self._calls.put((copy_context(), team))
+            self._queue.put((copy_context(), work))
+        return bool(self._count)
 
 
-_helpers, _queued_helpers = PerProcess(_Helpers), PerProcess(_QueuedHelpers)
+_io_pool, _cpu_pool = PerProcess(_IoPool), PerProcess(_CpuPool)
 
 
-def _run_together(work: Callable[[], None], threads: int, helpers: _Helpers | _QueuedHelpers) -> None:
+def _run_together(work: Callable[[], None], threads: int, pool: _IoPool | _CpuPool) -> None:
     team = _Team(work)
     try:
         with cancellable(team.stop):
             for _ in range(threads - 1):
-                helpers.call(team)
+                pool.start(team.help)
             team.run()
         team.join()
     except BaseException:

@@ -10,16 +10,15 @@ from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda.arrays import as_array, consumer_stream, export, is_device_array
 from zarr_gpu.cuda.devices import resolve
-from zarr_gpu.engine.background import read_in_background
 from zarr_gpu.engine.blocks import masks
-from zarr_gpu.engine.blocks.boxes import is_strided
-from zarr_gpu.engine.explain import Explanation, explain
+from zarr_gpu.engine.blocks.sources import is_strided
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.job import Field, field_dtype
-from zarr_gpu.engine.read import read_jobs
-from zarr_gpu.engine.results import PendingRead, check_destination, gpu_for, prepare_boxes, prepare_selection
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.assign import check_writable, write_selection
-from zarr_gpu.engine.write.rehearsal import may_refuse_values
+from zarr_gpu.engine.read.background import read_in_background
+from zarr_gpu.engine.read.explain import Explanation, explain
+from zarr_gpu.engine.read.loop import read_jobs
+from zarr_gpu.engine.read.results import PendingRead, check_destination, gpu_for, prepare_boxes, prepare_selection
+from zarr_gpu.engine.write.assign import check_writable, may_refuse_values, write_selection
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.hierarchy.overlap import place_of
@@ -30,6 +29,7 @@ from zarr_gpu.plan.boxes import Boxes
 from zarr_gpu.plan.indexing import Indexer, numpy_index, outer_index, points_index
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
+from zarr_gpu.tuning import tuning
 
 # Iteration reads whole rows of chunks, up to this much at a time.
 _ITERATION_BYTES = 256 * MiB
@@ -39,21 +39,21 @@ _TAKING_MASKS = (numpy_index, outer_index, points_index)
 class Indexable:
     """What an array and a view have in common. An array has no selection and no field of its own."""
 
-    _stored: StoredArray
+    _context: ArrayContext
     _selection: Selection | None = None
     _field: Field = None
 
     @property
     def config(self) -> Options:
-        return self._stored.options
+        return self._context.options
 
     @property
     def shape(self) -> Shape:
-        return (self._selection or self._stored.metadata).shape
+        return (self._selection or self._context.metadata).shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return field_dtype(self._stored.metadata.dtype, self._field).base
+        return field_dtype(self._context.metadata.dtype, self._field).base
 
     @property
     def ndim(self) -> int:
@@ -71,13 +71,13 @@ class Indexable:
     @property
     def device(self) -> str:
         """Where results go, here and now: "cpu" or "cuda:N"."""
-        gpu = gpu_for(self._stored, self.dtype)
+        gpu = gpu_for(self._context, self.dtype)
         return "cpu" if gpu is None else repr(gpu)
 
     @property
     def xp(self) -> Any:
         """The module of the results: numpy or cupy."""
-        gpu = gpu_for(self._stored, self.dtype)
+        gpu = gpu_for(self._context, self.dtype)
         return np if gpu is None else gpu.xp
 
     def __getitem__(self, key: Any) -> Any:
@@ -115,14 +115,14 @@ class Indexable:
             boxes = Boxes.within(selection, _on_host(origins), shape, may_overhang=pad is not None)
         except (IndexError, ValueError) as error:
             raise (IndexError if isinstance(error, IndexError) else ValueError)(
-                f"{self._stored.name}: {error}"
+                f"{self._context.name}: {error}"
             ) from None
-        return prepare_boxes(self._stored, boxes, self._field, out, dtype, _on_host(pad)).run()
+        return prepare_boxes(self._context, boxes, self._field, out, dtype, _on_host(pad)).run()
 
     def explain(self, selection: Any = ...) -> Explanation:
         """The chunks, requests and bytes that `self[selection]` would take, its route, and why."""
         view = self._view(numpy_index, selection)
-        return explain(self._stored, view._selection, view._field)
+        return explain(self._context, view._selection, view._field)
 
     @property
     def oindex(self) -> "Accessor":
@@ -142,7 +142,7 @@ class Indexable:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("stored values cannot be had without a copy")
-        on_host = prepare_selection(self._stored, self._view(numpy_index, ...)._selection, self._field, to_host=True)
+        on_host = prepare_selection(self._context, self._view(numpy_index, ...)._selection, self._field, to_host=True)
         return np.asarray(on_host.run(), dtype)
 
     def __len__(self) -> int:
@@ -152,7 +152,7 @@ class Indexable:
 
     def __iter__(self) -> Iterator[Any]:
         length = len(self)
-        chunk_rows = max(self._stored.layout.grid.largest_shape[:1], default=1)
+        chunk_rows = max(self._context.layout.grid.largest_shape[:1], default=1)
         affordable = max(1, _ITERATION_BYTES * length // max(self.nbytes, 1))
         rows = min(affordable, chunk_rows * max(1, affordable // 16 // chunk_rows))
         return (row for start in range(0, length, rows) for row in self[start : start + rows])
@@ -163,7 +163,7 @@ class Indexable:
         return self._view(indexer, key, fields)._read(out)
 
     def _set(self, indexer: Indexer, key: Any, values: Any, fields: Field = None) -> None:
-        check_writable(stored := self._stored)
+        check_writable(stored := self._context)
         if place_of(values) or hasattr(values, "dask"):
             check_finished([values])
         if fields is None and not may_refuse_values(stored) and (mask := self._large_mask(indexer, key)):
@@ -176,11 +176,11 @@ class Indexable:
     def _large_mask(self, indexer: Indexer, key: Any) -> masks.LargeMask | None:
         if not hasattr(key, "dtype") or key.dtype != np.bool_ or key.shape != self.shape or self._field is not None:
             return None
-        stored, selection, _ = parts_of(self)
-        if self.size < masks.LEAST_POINTS or indexer not in _TAKING_MASKS or not is_strided(selection):
+        context, selection, _ = parts_of(self)
+        if self.size < tuning.large_mask_points or indexer not in _TAKING_MASKS or not is_strided(selection):
             return None
         count = int(np.count_nonzero(mask := np.asarray(_on_host(key))))
-        return masks.LargeMask(stored, selection, mask, count) if count >= masks.LEAST_POINTS else None
+        return masks.LargeMask(context, selection, mask, count) if count >= tuning.large_mask_points else None
 
     def _view(self, indexer: Indexer, key: Any, fields: Field = None) -> "View":
         items = key if isinstance(key, tuple) else (key,)
@@ -190,14 +190,14 @@ class Indexable:
             items = items or (...,)
         if fields is not None and self._field is not None:
             if isinstance(self._field, str):
-                raise UnsupportedError(f"{self._stored.name}: select fields of {self._field!r} after reading it")
+                raise UnsupportedError(f"{self._context.name}: select fields of {self._field!r} after reading it")
             field_dtype(self.dtype, fields)
         try:
             selection = indexer(tuple(map(_on_host, items)), self.shape)
         except IndexError as error:
-            raise IndexError(f"{self._stored.name}: {error}") from None
+            raise IndexError(f"{self._context.name}: {error}") from None
         selection = selection if self._selection is None else self._selection.then(selection)
-        return View(self._stored, selection, self._field if fields is None else fields)
+        return View(self._context, selection, self._field if fields is None else fields)
 
 
 class View(Indexable):
@@ -205,27 +205,27 @@ class View(Indexable):
 
     _selection: Selection
 
-    def __init__(self, stored: StoredArray, selection: Selection, field: Field) -> None:
-        field_dtype(stored.metadata.dtype, field)
-        self._stored, self._selection, self._field = stored, selection, field
+    def __init__(self, context: ArrayContext, selection: Selection, field: Field) -> None:
+        field_dtype(context.metadata.dtype, field)
+        self._context, self._selection, self._field = context, selection, field
 
     def __repr__(self) -> str:
-        return f"<View of {self._stored.name} shape={self.shape} dtype={self.dtype}>"
+        return f"<View of {self._context.name} shape={self.shape} dtype={self.dtype}>"
 
     def with_device(self, device: str) -> "View":
         """The same view, read into the memory of `device`."""
-        stored = replace(self._stored, options=replace(self._stored.options, device=device))
+        stored = replace(self._context, options=replace(self._context.options, device=device))
         return View(stored, self._selection, self._field)
 
     def _read(self, out: Any = None, dtype: DTypeLike | None = None, framework: str | None = None) -> Any:
         check_destination(out, framework)
         if framework is None:
-            pending = prepare_selection(self._stored, self._selection, self._field, out, dtype)
+            pending = prepare_selection(self._context, self._selection, self._field, out, dtype)
             pending.run()
             return self._item_or_array(pending)
         to_host = framework == "numpy"
-        with consumer_stream(None if to_host else resolve(self._stored.options.device), framework):
-            pending = prepare_selection(self._stored, self._selection, self._field, None, dtype, to_host)
+        with consumer_stream(None if to_host else resolve(self._context.options.device), framework):
+            pending = prepare_selection(self._context, self._selection, self._field, None, dtype, to_host)
             return export(pending.run(), framework)
 
     def _item_or_array(self, pending: PendingRead) -> Any:
@@ -252,8 +252,8 @@ class Accessor:
 class LazyAccessor(Accessor):
     def __getitem__(self, key: Any) -> View:
         view = self._source._view(self._indexer, key)
-        if field_dtype(view._stored.metadata.dtype, view._field).shape:
-            raise UnsupportedError(f"{view._stored.name}: the field {view._field!r} has axes, so it has no lazy view")
+        if field_dtype(view._context.metadata.dtype, view._field).shape:
+            raise UnsupportedError(f"{view._context.name}: the field {view._field!r} has axes, so it has no lazy view")
         return view
 
     @property
@@ -269,16 +269,16 @@ def read_many(reads: Iterable[tuple[Indexable, Any] | Indexable]) -> list[Any]:
     """The result of each `(array, selection)` or view. They share threads, requests in flight and waves."""
     pairs = [(item, ...) if isinstance(item, Indexable) else item for item in reads]
     views = [source._view(numpy_index, key) for source, key in pairs]
-    pending = [prepare_selection(view._stored, view._selection, view._field) for view in views]
+    pending = [prepare_selection(view._context, view._selection, view._field) for view in views]
     read_jobs([each.job for each in pending])
     for each in pending:
         each.result()
     return [view._item_or_array(each) for view, each in zip(views, pending, strict=True)]
 
 
-def parts_of(source: Indexable) -> tuple[StoredArray, Selection, Field]:
+def parts_of(source: Indexable) -> tuple[ArrayContext, Selection, Field]:
     """What the engine needs to read from an array or a view."""
-    return source._stored, source._selection or Selection.whole(source.shape), source._field
+    return source._context, source._selection or Selection.whole(source.shape), source._field
 
 
 def _field_names(item: Any) -> Sequence[str]:

@@ -18,8 +18,7 @@ from zarr_gpu.codecs.device.zstd import Zstd
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.budget import release_memory
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import offsets_of
 from zarr_gpu.threads import parallel_map
 
@@ -61,7 +60,7 @@ def _row(gpu: Gpu, work: Workspace, chunks: np.ndarray) -> Row:
     stored = gpu.upload(np.frombuffer(b"".join(blobs) + bytes(64), np.uint8))
     tables = [gpu.upload(table) for table in (address_of(stored) + offsets_of(sizes), sizes, np.zeros_like(sizes))]
     gpu.synchronize()
-    rows = Rows(len(blobs), *map(address_of, tables), sizes)
+    rows = DeviceBatch(len(blobs), *map(address_of, tables), sizes)
 
     def trial(library: str, decoder: StreamDecoder) -> Trial:
         def prepare(_kept_alive: object = (stored, tables)) -> None:  # `rows` has only their addresses
@@ -69,7 +68,7 @@ def _row(gpu: Gpu, work: Workspace, chunks: np.ndarray) -> Row:
             work.zeros(int(decoder.scratch_bytes(capacities).sum()))  # no earlier output can pass for this one's
             work.reset()
 
-        def run() -> Rows:
+        def run() -> DeviceBatch:
             decoded = decoder.decode(work, rows, capacities)
             work.wait()
             return decoded
@@ -80,7 +79,7 @@ def _row(gpu: Gpu, work: Workspace, chunks: np.ndarray) -> Row:
     return Row(trials, partial(_is_right, work, chunks), "GB/s", chunks.nbytes / 1e9)
 
 
-def _is_right(work: Workspace, chunks: np.ndarray, rows: Rows) -> bool:
+def _is_right(work: Workspace, chunks: np.ndarray, rows: DeviceBatch) -> bool:
     addresses, sizes = (work.download(table, rows.count, np.int64) for table in (rows.addresses, rows.sizes))
     statuses = work.download(rows.statuses, rows.count, np.int32)
     work.wait()

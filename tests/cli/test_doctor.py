@@ -2,11 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from zarr_gpu.cli import diagnosis
 from zarr_gpu.cli.commands import doctor
-from zarr_gpu.cuda import driver
-from zarr_gpu.cuda.driver import Card, Driver
-from zarr_gpu.engine.device_read import DeviceRead
+from zarr_gpu.cuda import startup
+from zarr_gpu.cuda.startup import Card, Driver
+from zarr_gpu.engine.read.device import DeviceRead
 from zarr_gpu.errors import DeviceError
 
 H100, V100 = Card("H100", (9, 0)), Card("V100", (7, 0))
@@ -85,7 +84,7 @@ def test_the_fix_suits_the_driver_and_the_gpu(examine, version, card, installed,
 
 @pytest.mark.parametrize(("installed", "missing"), [(CONDA_12, []), (CONDA_13, ["nvidia-libnvcomp-cu13"])])
 def test_condas_packages_count_and_are_not_overwritten_by_pips(installed, missing):
-    fixes = [check.fix for check in diagnosis.package_checks(Driver((13, 0), [H100], None), installed) if check.fix]
+    fixes = [check.fix for check in doctor.package_checks(Driver((13, 0), [H100], None), installed) if check.fix]
     assert [fix.partition(" install ")[2].strip("'")[:21] for fix in fixes] == missing
 
 
@@ -97,7 +96,7 @@ def test_the_versions_are_those_that_would_be_loaded(tmp_path, monkeypatch):
     (tmp_path / "conda-meta").mkdir()
     (tmp_path / "conda-meta/cuda-nvrtc-13.2.78-hecca717_0.json").touch()
     monkeypatch.setattr("sys.prefix", str(tmp_path))
-    installed = diagnosis.installed_versions()
+    installed = doctor.installed_versions()
     assert (installed["cupy"], installed["cuda-nvrtc"]) == ("14.1", "13.2.78")
 
 
@@ -121,8 +120,8 @@ def test_the_drivers_answers_are_understood(status, monkeypatch):
         cuDeviceGetName=lambda name, size, device: setattr(name, "value", b"H100"),
         cuDeviceGetAttribute=answer(lambda attribute, device: {75: 9, 76: 0}[attribute]),
     )
-    monkeypatch.setattr(driver, "_load", lambda: library)
-    assert driver.ask_driver() == (Driver((12, 4), [], "no device") if status else Driver((12, 4), [H100], None))
+    monkeypatch.setattr(startup, "_load", lambda: library)
+    assert startup.ask_driver() == (Driver((12, 4), [], "no device") if status else Driver((12, 4), [H100], None))
 
 
 def test_this_machine(cli):

@@ -10,9 +10,9 @@ import zarr
 import zarr_gpu as zg
 from tests.cli.helpers import contents, edit_document, flip, sample, write
 from tests.stores.http_server import serve
-from zarr_gpu.cli import facts
+from zarr_gpu.cli.commands import info
 from zarr_gpu.cli.layouts import best_chunks, crop_cost
-from zarr_gpu.engine import inventory
+from zarr_gpu.tuning import tuning
 
 
 def root_of(cli, *words):
@@ -52,8 +52,8 @@ def test_the_ratio_leaves_out_what_was_never_written_and_padding(cli, shards):
 
 
 def test_a_quick_look_says_that_it_stopped(cli, monkeypatch):
-    monkeypatch.setattr(facts, "QUICK_OBJECTS", 4)
-    monkeypatch.setattr(inventory, "BATCH_KEYS", 4)
+    monkeypatch.setattr(info, "QUICK_OBJECTS", 4)
+    monkeypatch.setattr(tuning, "listed_keys", 4)
     write("a", sample(20), chunks=1)
     assert "more than" in cli("info", "a").out
     stored = root_of(cli, "a", "--exact")["stored"]

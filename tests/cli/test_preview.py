@@ -12,8 +12,8 @@ import pytest
 import zarr_gpu as zg
 from tests.cli.helpers import sample, write
 from zarr_gpu import View
-from zarr_gpu.cli import planes
 from zarr_gpu.cli.arguments import selection
+from zarr_gpu.cli.commands import preview
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def picture(cli):
     ],
 )
 def test_the_plane_is_the_one_that_numpy_selects(picture, text, key, monkeypatch):
-    monkeypatch.setattr(planes, "_BAND_CHUNKS", 2)
+    monkeypatch.setattr(preview, "_BAND_CHUNKS", 2)
     values, words = sample((5, 6, 7, 8)), [f"--slice={text}"] if text else []
     np.testing.assert_array_equal(picture(values, "--range", 0, 255, *words, chunks=(2, 2, 3, 3)), values[key])
 
@@ -132,7 +132,7 @@ def test_a_plane_of_petabytes_takes_little_memory(cli):
 @pytest.mark.parametrize("shards", [None, (2, 4, 4)])
 @pytest.mark.parametrize("written", [0, 5])
 def test_a_mostly_unwritten_plane_is_read_only_where_it_is_stored(cli, shards, written, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.cli.planes._BAND_CHUNKS", 8)
+    monkeypatch.setattr("zarr_gpu.cli.commands.preview._BAND_CHUNKS", 8)
     values = np.full((3, 64, 64), 200, "uint8")
     for y, x in np.random.default_rng(0).integers(0, 64, (written, 2)):
         values[:, y, x] = 1, 2, 3
@@ -145,7 +145,7 @@ def test_a_mostly_unwritten_plane_is_read_only_where_it_is_stored(cli, shards, w
 
 
 def test_a_listing_that_shows_nothing_is_not_believed(picture, monkeypatch):
-    monkeypatch.setattr(planes, "_BAND_CHUNKS", 8)
+    monkeypatch.setattr(preview, "_BAND_CHUNKS", 8)
     for method in ("list_keys", "list_sizes"):
         monkeypatch.setattr(zg.LocalStore, method, lambda store, prefix: iter(()))
     values = sample((16, 16), "uint8")

@@ -13,6 +13,7 @@ import zarr_gpu as zg
 from tests.cli.helpers import contents, edit_document, flip, sample, write
 from tests.stores.http_server import serve
 from zarr_gpu.engine import inventory, verify
+from zarr_gpu.tuning import tuning
 
 
 def found(result):
@@ -38,8 +39,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_regions_listed_are_exactly_those_that_cannot_be_read(cli, layout, monkeypatch):
-    monkeypatch.setattr(inventory, "BATCH_CHUNKS", 5)
-    monkeypatch.setattr(inventory, "BATCH_KEYS", 3)
+    monkeypatch.setattr(tuning, "listed_chunks", 5)
+    monkeypatch.setattr(tuning, "listed_keys", 3)
     write("a", sample((14, 20)), **LAYOUTS[layout])
     sound = cli("verify", "a", "--json")
     assert (sound.status, sound.json["chunks"], sound.json["problems"]) == (0, 4 * 7, [])
@@ -115,7 +116,7 @@ def test_a_vast_grid_costs_what_is_stored(cli, shards):
 
 
 def test_memory_does_not_follow_the_decoded_size(cli, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.host_batches.BATCH_BYTES", 4 << 20)
+    monkeypatch.setattr(tuning, "host_batch_bytes", 4 << 20)
     array = zg.create_array("a", shape=(256 << 20,), dtype="uint8", chunks=1 << 20, durable=False)
     array[: 1 << 20] = 1
     for number in range(1, 256):

@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 from tests.codecs.support import BIG, LITTLE, codec, decode, sample, shard, v3_chain
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.errors import CorruptChunkError
 
 SHAPE = (16, 24)
@@ -66,7 +66,7 @@ def decode_many(chain, stored, shape=SHAPE, gaps=0, order=slice(None)):
 @pytest.mark.parametrize("are_alike", [True, False])
 def test_chunks_may_lie_anywhere_in_the_buffer(name, count, are_alike, monkeypatch):
     if name not in ("shard", "twice"):
-        monkeypatch.delattr(Chain, "decode_into")  # sound chunks need no second try
+        monkeypatch.delattr(CodecChain, "decode_into")  # sound chunks need no second try
     chain, rng = v3_chain(CHAINS[name], "uint16", SHAPE), np.random.default_rng(0)
     chunks = sample((count, *SHAPE), "u2")
     if not are_alike:
@@ -136,7 +136,7 @@ def test_a_blosc_stream_cannot_run_on_into_the_next_chunk():
 @pytest.mark.parametrize("size", [1, 255, 256, 65791, 65792, 131072, 131073])
 @pytest.mark.parametrize("declares_size", [True, False])
 def test_zstd_chunks_of_any_framing_need_no_second_try(size, declares_size, monkeypatch):
-    monkeypatch.delattr(Chain, "decode_into")
+    monkeypatch.delattr(CodecChain, "decode_into")
     compress = zstandard.ZstdCompressor(write_content_size=declares_size).compress
     chunks = sample((COUNT, size), "u1")
     stored = [compress(chunk) for chunk in chunks]

@@ -132,7 +132,7 @@ def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(gpu, em
     monkeypatch.setattr(gpu, "free_bytes", lambda: pytest.fail("the driver was asked what is free"))
     assert_same(array.read(out=out), values, "cuda")
     assert (empty_machine.allocations, launches_of_cupy(empty_machine)) == (0, set())
-    assert empty_machine.launches["gather_pieces"] == 1
+    assert empty_machine.launches["gather_projections"] == 1
 
 
 def test_a_budget_too_small_for_a_wave_is_refused(set_budget):

@@ -128,7 +128,7 @@ def test_work_on_another_device_leaves_the_current_one_alone(gpu, second):
     def use():
         array = second.upload(np.arange(6, dtype="u4"))
         with budget.lease(second, 1000, 1000) as lease:
-            lease.work.wait_for(second.mark())
+            lease.work.wait_for(second.record_event())
             add(lease.work, array.data.ptr, 6, 10)
         return gpu_of(array), second.download(array[::-2]).tolist(), resolve("cuda")
 

@@ -8,12 +8,12 @@ import pytest
 
 from tests.values import assert_same
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
-from zarr_gpu.cuda.rows import ABSENT, REFUSED, SOUND, Rows
-from zarr_gpu.engine import piece_table
-from zarr_gpu.engine.device_gather import can_convert, fill_pieces, prepare_gather, scatter
-from zarr_gpu.engine.target import Target
-from zarr_gpu.plan.pieces import Picks, Plan, Run
-from zarr_gpu.tables import offsets_of
+from zarr_gpu.cuda.workspace import DeviceBatch
+from zarr_gpu.engine.device_gather import can_convert, fill_projections, prepare_gather, scatter
+from zarr_gpu.engine.job import Target
+from zarr_gpu.plan.planner import ChunkPlan, Indexed, Strided
+from zarr_gpu.tables import MISSING, REJECTED, VALID, offsets_of
+from zarr_gpu.tuning import tuning
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -34,11 +34,11 @@ def run_gather(work, plan, chunks, chain, target, fill=0, statuses=None, gaps=No
     stored = np.frombuffer(b"".join(bytes(gap) + blob for gap, blob in zip(gaps, blobs, strict=True)), np.uint8)
     addresses = work.upload(stored) + offsets_of(lengths + gaps) + gaps
     statuses = np.zeros(len(blobs), np.int32) if statuses is None else np.array(statuses, np.int32)
-    addresses[statuses != SOUND] = 8  # reading such a row would crash
+    addresses[statuses != VALID] = 8  # reading such a row would crash
     tables = addresses, lengths if sizes is None else np.array(sizes), statuses
-    rows = Rows(len(blobs) + 1, *(work.upload(np.r_[table[:1], table]) for table in tables), lengths)
+    rows = DeviceBatch(len(blobs) + 1, *(work.upload(np.r_[table[:1], table]) for table in tables), lengths)
     shapes = np.array([chunk.shape for chunk in chunks], np.int64).reshape(len(chunks), -1)
-    work.wait_for(work.gpu.mark())
+    work.wait_for(work.gpu.record_event())
     prepare_gather(work, plan, shapes, chain, np.array(fill, native(chain.stored_dtype)), target, first_row=1)(rows)
     found = work.download(rows.statuses, rows.count, np.int32)
     work.wait()
@@ -49,8 +49,8 @@ def whole_chunks_plan(count, shape):
     """Stacks `count` whole chunks."""
     counts, target = np.tile([1, *shape], (count, 1)), np.zeros((count, len(shape) + 1), np.int64)
     target[:, 0] = np.arange(count)
-    dims = (Run(None), *map(Run, range(len(shape))))
-    return Plan(
+    dims = (Strided(None), *map(Strided, range(len(shape))))
+    return ChunkPlan(
         (count, *shape), dims, np.zeros((count, len(shape)), np.int64), target[:, 0], 0 * target, counts, target
     )
 
@@ -88,7 +88,7 @@ class RandomCase:
         cells = [{axis: cell for stretch in piece for axis, cell in stretch[0].items()} for piece in pieces]
         chunks = np.array([[cell[axis] for axis in range(rank)] for cell in cells], np.int64).reshape(len(cells), rank)
         tables = np.array([[stretch[1:] for stretch in piece] for piece in pieces], np.int64).transpose(2, 0, 1)
-        self.plan = Plan(result_shape, dims, chunks, np.arange(len(pieces)), *tables)
+        self.plan = ChunkPlan(result_shape, dims, chunks, np.arange(len(pieces)), *tables)
         self.boxes = [
             (*(slice(edges[at], edges[at + 1]) for edges, at in zip(self.edges, chunk, strict=True)), ...)
             for chunk in chunks
@@ -106,7 +106,7 @@ class RandomCase:
     def _dimension(self, rng, axes):
         """The dimension, its coordinates along each axis, and its stretches: (cells, start, count, target)."""
         if not axes:
-            return Run(None), [], [({}, 0, int(rng.integers(1, 4)), 0)]
+            return Strided(None), [], [({}, 0, int(rng.integers(1, 4)), 0)]
         if len(axes) == 1 and rng.random() < 0.8:
             (axis,), step = axes, int(rng.choice([1, 1, 1, 1, 2, 5, -1, -3]))
             low, high = (
@@ -115,7 +115,11 @@ class RandomCase:
             line = np.arange(low, high + 1)[::step]
             cell = self.edges[axis].searchsorted(line, "right") - 1
             found = zip(*np.unique(cell, return_index=True, return_counts=True), strict=True)
-            return Run(axis, step), [line], [({axis: c}, line[at] - self.edges[axis][c], n, at) for c, at, n in found]
+            return (
+                Strided(axis, step),
+                [line],
+                [({axis: c}, line[at] - self.edges[axis][c], n, at) for c, at, n in found],
+            )
         count = rng.integers(1, 12)
         points = [rng.integers(self.shape[axis], size=count) for axis in axes]
         cells = np.array([self.edges[a].searchsorted(p, "right") - 1 for a, p in zip(axes, points, strict=True)])
@@ -123,7 +127,7 @@ class RandomCase:
         local = tuple((p - self.edges[a][c])[order] for a, p, c in zip(axes, points, cells, strict=True))
         found = zip(*np.unique(cells.T[order], axis=0, return_index=True, return_counts=True), strict=True)
         stretches = [(dict(zip(axes, cell, strict=True)), at, n, 0) for cell, at, n in found]
-        return Picks(tuple(axes), local, order), points, stretches
+        return Indexed(tuple(axes), local, order), points, stretches
 
 
 def random_view(rng, shape):
@@ -149,10 +153,10 @@ TYPE_PAIRS = [("u1", "u1"), (">u2", "u2"), ("u2", "f4"), (">f8", "f8"), (">c8", 
 def test_gather_equals_numpy_indexing(work, stored, wanted, monkeypatch):
     for seed in range(40):
         rng = np.random.default_rng([seed, *map(ord, stored)])
-        monkeypatch.setattr(piece_table, "MAX_PIECE_ITEMS", int(rng.choice([1 << 30, 50])))
+        monkeypatch.setattr(tuning, "most_projection_items", int(rng.choice([1 << 30, 50])))
         case = RandomCase(rng)
         array = random_values(rng, case.shape, stored)
-        statuses = [ABSENT if rng.random() < 0.2 else SOUND for _ in case.boxes]
+        statuses = [MISSING if rng.random() < 0.2 else VALID for _ in case.boxes]
         outer, view = random_view(rng, case.plan.shape)
         expected = random_values(rng, outer, wanted)
         out = work.gpu.upload(expected)
@@ -171,7 +175,7 @@ def test_gather_equals_numpy_indexing(work, stored, wanted, monkeypatch):
 def test_scatter_equals_numpy_assignment(work, stored, given, monkeypatch):
     for seed in range(40):
         rng = np.random.default_rng([seed, 1, *map(ord, stored)])
-        monkeypatch.setattr(piece_table, "MAX_PIECE_ITEMS", int(rng.choice([1 << 30, 50])))
+        monkeypatch.setattr(tuning, "most_projection_items", int(rng.choice([1 << 30, 50])))
         case = RandomCase(rng)
         array = random_values(rng, case.shape, stored).astype(stored)
         chain = chain_of(rng.permutation(array.ndim).tolist() if seed % 3 == 0 else range(array.ndim), stored)
@@ -186,7 +190,7 @@ def test_scatter_equals_numpy_assignment(work, stored, given, monkeypatch):
         source = random_values(rng, outer, given)
         values = work.gpu.xp.broadcast_to(view(work.gpu.upload(source)), case.plan.shape)
         shapes = np.array([array[box].shape for box in case.boxes], np.int64).reshape(len(sizes), -1)
-        work.wait_for(work.gpu.mark())
+        work.wait_for(work.gpu.record_event())
         scatter(work, case.plan, values, address + offsets_of(sizes) + len(gap), shapes, chain)
         found = work.download(address, sizes.sum(), np.uint8)
         work.wait()
@@ -206,7 +210,7 @@ def test_scaling_per_channel_rounds_twice_like_numpy(work, stored, wanted, worki
         scale, offset = rng.normal(size=(2, case.plan.shape[channel_dim] if seed % 4 else 1))
         out = work.gpu.empty(case.plan.shape, wanted)
         chunks, chain = [array[box] for box in case.boxes], chain_of(range(array.ndim), stored)
-        statuses = [ABSENT] + [SOUND] * (len(chunks) - 1)
+        statuses = [MISSING] + [VALID] * (len(chunks) - 1)
         run_gather(
             work, case.plan, chunks, chain, Target(out, scale, offset, channel_dim, np.dtype(working)), 7, statuses
         )
@@ -227,8 +231,8 @@ def test_refused_rows_and_rows_of_the_wrong_size_are_not_read(work):
     chunks = list(np.arange(40, dtype="u2").reshape(4, 10))
     out = work.gpu.upload(np.full((4, 10), 99, "u2"))
     plan, chain = whole_chunks_plan(4, (10,)), chain_of([0], "u2")
-    statuses = run_gather(work, plan, chunks, chain, Target(out), 0, [0, REFUSED + 3, 0, 0], sizes=[20, 20, 19, 22])
-    assert statuses == [SOUND, REFUSED + 3, REFUSED, REFUSED]
+    statuses = run_gather(work, plan, chunks, chain, Target(out), 0, [0, REJECTED + 3, 0, 0], sizes=[20, 20, 19, 22])
+    assert statuses == [VALID, REJECTED + 3, REJECTED, REJECTED]
     assert out.tolist() == [list(range(10))] + [[99] * 10] * 3
 
 
@@ -244,7 +248,7 @@ def test_offsets_past_4_gib(work):
     far, memory = 5 << 29, work.gpu.upload(np.zeros(64, "u2"))
     out = SimpleNamespace(data=SimpleNamespace(ptr=memory.data.ptr - 2 * far), strides=(2,), dtype=memory.dtype)
     zero = np.zeros((1, 1), np.int64)
-    plan = Plan((far + 64,), (Run(0),), zero, zero[0], zero, zero + 64, zero + far)
+    plan = ChunkPlan((far + 64,), (Strided(0),), zero, zero[0], zero, zero + 64, zero + far)
     run_gather(work, plan, [np.arange(64, dtype="u2")], chain_of([0], "u2"), Target(out))
     assert memory.tolist() == list(range(64))
 
@@ -253,9 +257,11 @@ def test_padding_is_written_unscaled_and_only_to_its_pieces(work):
     expected = np.zeros((3, 50), "f4")
     out = work.gpu.upload(expected)
     target, count = np.array([[0, 3], [1, 45]]), np.array([[1, 30], [2, 5]])
-    plan = Plan((3, 50), (Run(None),) * 2, np.empty((1, 0), np.int64), np.zeros(2, np.int64), 0 * count, count, target)
-    work.wait_for(work.gpu.mark())
-    fill_pieces(work, plan, np.array(-0.5, "f4"), Target(out, np.array([3.0]), np.array([1.0])))
+    plan = ChunkPlan(
+        (3, 50), (Strided(None),) * 2, np.empty((1, 0), np.int64), np.zeros(2, np.int64), 0 * count, count, target
+    )
+    work.wait_for(work.gpu.record_event())
+    fill_projections(work, plan, np.array(-0.5, "f4"), Target(out, np.array([3.0]), np.array([1.0])))
     work.wait()
     expected[0, 3:33] = expected[1:, 45:] = -0.5
     assert_same(out, expected, "cuda")

@@ -58,7 +58,7 @@ def test_a_gpu_pickles_by_its_number(gpu, tmp_path):
 
 def test_what_owns_handles_refuses_to_be_copied(gpu):
     with budget.lease(gpu, 0, 0) as lease:
-        for owner in (gpu.mark(), lease.work, Producer(gpu, None), Loan()):
+        for owner in (gpu.record_event(), lease.work, Producer(gpu, None), Loan()):
             for duplicate in (pickle.dumps, copy.copy):
                 with pytest.raises(TypeError, match="owns CUDA handles"):
                     duplicate(owner)

@@ -9,15 +9,16 @@ import pytest
 
 from tests.cuda.probes import busy_stream
 from tests.values import assert_same
-from zarr_gpu.cuda import budget, transfers
+from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.arrays import as_array, consumer_stream, export, is_device_array
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture(params=["direct", "staged"])
 def either_way(request, monkeypatch):
     if request.param == "staged":
-        monkeypatch.setattr(transfers, "_THREAD_BYTES", 48)
-        monkeypatch.setattr(transfers, "_SLICE_BYTES", 160)
+        monkeypatch.setattr(tuning, "staging_thread_bytes", 48)
+        monkeypatch.setattr(tuning, "staging_bytes", 160)
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", ">i2", ml_dtypes.bfloat16, "f8", ">c16"])
@@ -135,7 +136,7 @@ def test_jax_gets_values_that_outlast_our_array(gpu, monkeypatch):
     class Array:
         def __init__(self, array):
             self.address = array.data.ptr
-            stream.wait_event(gpu.mark().event)
+            stream.wait_event(gpu.record_event().event)
 
         def copy(self):
             runtime.memcpyAsync(own.data.ptr, self.address, own.nbytes, runtime.memcpyDeviceToDevice, stream.ptr)

@@ -54,7 +54,7 @@ def test_work_waits_for_a_mark_on_the_callers_stream(gpu, work):
     with busy_stream(gpu):
         array = gpu.empty(4, "u4")
         array.fill(5)
-        work.wait_for(gpu.mark())
+        work.wait_for(gpu.record_event())
     add(work, array.data.ptr, 4, 1)
     assert fetch(work, array.data.ptr, 4) == [6] * 4
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from zarr_gpu import tables as statuses
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import bind_chain
 from zarr_gpu.codecs.device.decoding import device_decoder
-from zarr_gpu.cuda import rows as statuses
-from zarr_gpu.cuda.rows import Rows
+from zarr_gpu.cuda.workspace import DeviceBatch
 from zarr_gpu.metadata.model import CodecSpec
 
-ABSENT, REFUSED = "absent", "refused"
+MISSING, REJECTED = "absent", "refused"
 
 
 def chain_of(*codecs, dtype="u1"):
@@ -29,24 +29,26 @@ def source_of(dtype, version, fill=0):
 
 
 def place(work, blobs):
-    """Each blob at the end of its own allocation, at a varying alignment. ABSENT and REFUSED rows point nowhere."""
+    """Each blob at the end of its own allocation, at a varying alignment. MISSING and REJECTED rows point nowhere."""
     table = np.zeros((3, len(blobs)), np.int64)
     for row, blob in enumerate(blobs):
         if isinstance(blob, str):
-            table[:, row] = 8, 1000, statuses.ABSENT if blob == ABSENT else statuses.REFUSED
+            table[:, row] = 8, 1000, statuses.MISSING if blob == MISSING else statuses.REJECTED
         else:
             skew = row % 17
             table[:2, row] = work.upload(np.frombuffer(bytes(skew) + bytes(blob), np.uint8)) + skew, len(blob)
-    return Rows(len(blobs), work.upload(table[0]), work.upload(table[1]), work.upload(table[2].astype("i4")), table[1])
+    return DeviceBatch(
+        len(blobs), work.upload(table[0]), work.upload(table[1]), work.upload(table[2].astype("i4")), table[1]
+    )
 
 
 def fetch(work, rows):
-    """The bytes of each row, or ABSENT or REFUSED."""
+    """The bytes of each row, or MISSING or REJECTED."""
     columns = [work.download(at, rows.count, "i8") for at in (rows.addresses, rows.sizes)]
     found = work.download(rows.statuses, rows.count, "i4")
     work.wait()
     results = [
-        work.download(address, size, "u1") if status == statuses.SOUND else (ABSENT, REFUSED)[int(status > 1)]
+        work.download(address, size, "u1") if status == statuses.VALID else (MISSING, REJECTED)[int(status > 1)]
         for address, size, status in zip(*columns, found, strict=True)
     ]
     work.wait()
@@ -62,11 +64,11 @@ def decode(work, chain, blobs, sizes, trusted=False, bounded=True):
     decoded = decoder.decode(work, rows, sizes)
     assert not bounded or work.used[0] - before <= decoder.scratch_bytes(sizes).sum()
     found = zip(fetch(work, decoded), sizes, strict=True)
-    return [got if isinstance(got, str) or len(got) == size else REFUSED for got, size in found]  # as in the gather
+    return [got if isinstance(got, str) or len(got) == size else REJECTED for got, size in found]  # as in the gather
 
 
 def wrong_cases(work, chain, cases, trusted=False):
     """The names of the (name, stored, decoded) cases that the device gets wrong or refuses, all in one wave."""
     names, blobs, expected = zip(*cases, strict=True)
     found = decode(work, chain, blobs, [len(data) for data in expected], trusted)
-    return [(name, got == REFUSED) for name, got, data in zip(names, found, expected, strict=True) if got != data]
+    return [(name, got == REJECTED) for name, got, data in zip(names, found, expected, strict=True) if got != data]

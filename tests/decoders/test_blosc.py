@@ -7,7 +7,7 @@ import pytest
 import tensorstore
 
 from tests.decoders.blosc_frames import BIT, BYTE, NONE, assemble, compress, patched, shuffled
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, fetch, place, wrong_cases
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, fetch, place, wrong_cases
 from tests.decoders.samples import samples
 from zarr_gpu.codecs.device.shuffle import LAYOUT, rearrange
 from zarr_gpu.codecs.device.steps import open_step
@@ -121,9 +121,9 @@ def test_damaged_frames_are_refused_beside_sound_ones(work, cname):
         **{f"stream size {value}": patched(good, first, value) for value in (0, -1, size - 1, len(good))},
         "stream": good[: first + 4] + b"\xff" * size + good[first + 4 + size :],
     }
-    found = decode(work, blosc(cname), [good, *bad.values(), ABSENT, good], [len(data)] * (len(bad) + 3))
-    assert dict(zip(bad, found[1:-2], strict=True)) == dict.fromkeys(bad, REFUSED)
-    assert [found[0], *found[-2:]] == [data, ABSENT, data]
+    found = decode(work, blosc(cname), [good, *bad.values(), MISSING, good], [len(data)] * (len(bad) + 3))
+    assert dict(zip(bad, found[1:-2], strict=True)) == dict.fromkeys(bad, REJECTED)
+    assert [found[0], *found[-2:]] == [data, MISSING, data]
 
 
 @pytest.mark.parametrize("shuffle", [BYTE, BIT])

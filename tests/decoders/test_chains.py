@@ -4,7 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, source_of
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, source_of
 from tests.decoders.samples import samples
 from zarr_gpu.codecs import Codec, registry
 from zarr_gpu.codecs.chain import bind_chain
@@ -34,9 +34,9 @@ def test_stages_decode_in_any_order_and_skip_what_is_not_sound(work, first):
     originals = [DATA["counts"], DATA["random"][:1001], b"x"]
     for codecs in ([first], *([first, second] for second in STAGES)):
         blobs = [encode(codecs, data) for data in originals]
-        blobs += [ABSENT, REFUSED, encode(codecs, bytes(99)), encode(codecs, bytes(101)), b""]
+        blobs += [MISSING, REJECTED, encode(codecs, bytes(99)), encode(codecs, bytes(101)), b""]
         found = decode(work, chain_of(*codecs), blobs, [len(data) for data in originals] + [100] * 5)
-        assert found == [*originals, ABSENT, *[REFUSED] * 4], codecs
+        assert found == [*originals, MISSING, *[REJECTED] * 4], codecs
 
 
 def test_a_long_chain_of_filters_and_compressors(work):
@@ -55,8 +55,8 @@ def test_a_long_chain_of_filters_and_compressors(work):
 
 
 def test_uncompressed_chunks_only_have_their_size_checked(work):
-    blobs = [b"abcd", b"abc", b"abcde", b"", ABSENT]
-    assert decode(work, chain_of(), blobs, [4] * 5) == [b"abcd", REFUSED, REFUSED, REFUSED, ABSENT]
+    blobs = [b"abcd", b"abc", b"abcde", b"", MISSING]
+    assert decode(work, chain_of(), blobs, [4] * 5) == [b"abcd", REJECTED, REJECTED, REJECTED, MISSING]
 
 
 @pytest.mark.parametrize("location", ["start", "end"])
@@ -64,13 +64,13 @@ def test_any_flipped_bit_fails_the_crc32c(work, location):
     codec = {"id": "crc32c", "location": location}
     good = np.frombuffer(encode([codec], b"some values"), "u1")
     blobs = [good ^ flip for flip in np.eye(len(good), dtype="u1")] + [good[:length] for length in range(5)]
-    assert decode(work, chain_of(codec), [good, *blobs], [11] * (1 + len(blobs))) == [b"some values"] + [REFUSED] * 20
+    assert decode(work, chain_of(codec), [good, *blobs], [11] * (1 + len(blobs))) == [b"some values"] + [REJECTED] * 20
 
 
 @pytest.mark.parametrize(("stage", "trusted"), list(itertools.product(STAGES[:5], (False, True))), ids=str)
 def test_waves_with_nothing_to_decode(work, stage, trusted):
     assert decode(work, chain_of(stage), [], [], trusted) == []
-    assert decode(work, chain_of(stage), [ABSENT, REFUSED], [9, 9], trusted) == [ABSENT, REFUSED]
+    assert decode(work, chain_of(stage), [MISSING, REJECTED], [9, 9], trusted) == [MISSING, REJECTED]
 
 
 @pytest.mark.parametrize("stage", STAGES, ids=str)
@@ -120,13 +120,13 @@ def test_a_plugin_decodes_chunks_of_several_sizes_with_plain_cupy(work, plugin_c
     chain = plugin_chain(Xor, "zstd")
     originals = [DATA["text"][at : at + size] for at, size in enumerate((100, 7, 100, 2000, 7))]
     blobs = [chain.encode(np.frombuffer(data, "u1")) for data in originals]
-    found = decode(work, chain, [*blobs, ABSENT, blobs[1]], [len(data) for data in originals] + [100, 100])
-    assert found == [*originals, ABSENT, REFUSED]
+    found = decode(work, chain, [*blobs, MISSING, blobs[1]], [len(data) for data in originals] + [100, 100])
+    assert found == [*originals, MISSING, REJECTED]
 
 
 def test_a_plugin_reports_the_bytes_that_it_wrote(work, plugin_chain):
-    blobs = [b"abcd.", b"abc.", b"abcde.", b"", bytes(5000), ABSENT]
-    assert decode(work, plugin_chain(Padded), blobs, [4] * 6) == [b"abcd", *[REFUSED] * 4, ABSENT]
+    blobs = [b"abcd.", b"abc.", b"abcde.", b"", bytes(5000), MISSING]
+    assert decode(work, plugin_chain(Padded), blobs, [4] * 6) == [b"abcd", *[REJECTED] * 4, MISSING]
 
 
 @pytest.mark.parametrize("name", ["example.plugin", "lz4", "shuffle"])

@@ -4,7 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, scale_offset_chain
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, scale_offset_chain
 from zarr_gpu.codecs.device.decoding import device_decoder
 
 INTEGERS = ["i1", "<i2", ">i4", "<i8", "u1", ">u2", "<u4", ">u8"]
@@ -98,9 +98,9 @@ def test_nan_and_infinity_pass_through(work, dtype):
 def test_results_that_depend_on_the_processor_are_left_to_the_host(work):
     chain = chain_of({"id": "astype", "encode_dtype": "f4", "decode_dtype": "i1"})
     blobs = [np.float32(value).tobytes() for value in (127.9, -128.9, 128, -129, np.nan, np.inf)]
-    assert decode(work, chain, blobs, [1] * 6) == [b"\x7f", b"\x80", *[REFUSED] * 4]
+    assert decode(work, chain, blobs, [1] * 6) == [b"\x7f", b"\x80", *[REJECTED] * 4]
     blobs = [np.array(pair, "f4").tobytes() for pair in ((np.inf, -np.inf), (np.nan, -np.nan))]
-    assert decode(work, chain_of({"id": "delta", "dtype": "f4"}), blobs, [8, 8]) == [REFUSED] * 2
+    assert decode(work, chain_of({"id": "delta", "dtype": "f4"}), blobs, [8, 8]) == [REJECTED] * 2
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -109,7 +109,7 @@ def test_scale_offset_works_in_the_arrays_float_type(work, dtype):
     expected = values / values.dtype.type(0.3) + values.dtype.type(5.1)
     blobs = [values.tobytes(), np.finfo(dtype).max.tobytes()]
     found = decode(work, scale_offset_chain(dtype, 0.3, 5.1), blobs, [len(blob) for blob in blobs])
-    assert found == [expected.tobytes(), REFUSED]
+    assert found == [expected.tobytes(), REJECTED]
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "u1", "u2", "u8"])
@@ -120,7 +120,9 @@ def test_scale_offset_of_integers_must_be_exact_and_in_range(work, dtype):
     for scale, offset in itertools.product((1, 3, -1, -2, least, most), (0, 6, -1, least, most)):
         if scale and min(scale, offset) >= least:
             exact = [None if value % scale else value // scale + offset for value in values]
-            expected = [REFUSED if x is None or not least <= x <= most else np.array(x, dtype).tobytes() for x in exact]
+            expected = [
+                REJECTED if x is None or not least <= x <= most else np.array(x, dtype).tobytes() for x in exact
+            ]
             blobs = [np.array(value, dtype).tobytes() for value in values]
             assert (
                 decode(work, scale_offset_chain(dtype, scale, offset), blobs, [len(blobs[0])] * len(blobs)) == expected
@@ -149,8 +151,8 @@ def test_shuffle_equals_numcodecs(work, size):
     ids=str,
 )
 def test_input_of_the_wrong_length_is_refused(work, configuration):
-    blobs = [bytes(8), b"", bytes(6), bytes(9), bytes(10), ABSENT]
-    assert decode(work, chain_of(configuration), blobs, [16] * 6) == [bytes(16), *[REFUSED] * 4, ABSENT]
+    blobs = [bytes(8), b"", bytes(6), bytes(9), bytes(10), MISSING]
+    assert decode(work, chain_of(configuration), blobs, [16] * 6) == [bytes(16), *[REJECTED] * 4, MISSING]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.decoders import deflate_streams
 from tests.decoders.deflate_streams import GZIP_BITS, with_zlib
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, wrong_cases
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, wrong_cases
 
 GZIP = chain_of({"id": "gzip"})
 
@@ -56,6 +56,6 @@ def test_damage_and_too_many_blocks_are_refused(work):
         "a block for each byte": with_zlib(data, flush_bytes=1),
         "empty": b"",
     }
-    *found, absent, valid = decode(work, GZIP, [*damaged.values(), ABSENT, member], [len(data)] * (len(damaged) + 2))
-    assert dict(zip(damaged, found, strict=True)) == dict.fromkeys(damaged, REFUSED)
-    assert (absent, valid) == (ABSENT, data)
+    *found, absent, valid = decode(work, GZIP, [*damaged.values(), MISSING, member], [len(data)] * (len(damaged) + 2))
+    assert dict(zip(damaged, found, strict=True)) == dict.fromkeys(damaged, REJECTED)
+    assert (absent, valid) == (MISSING, data)

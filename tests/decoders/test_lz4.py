@@ -1,6 +1,6 @@
 import numcodecs
 
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, wrong_cases
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, wrong_cases
 from tests.decoders.samples import samples
 
 CHAIN = chain_of({"id": "lz4"})
@@ -35,6 +35,6 @@ def test_damaged_blocks_never_reach_nvcomp(work):
         "too few last literals": size + b"\x4fabcd\x04\x00\x05" + b"\x401234",
         "last match too late": size + b"\xf0\x08" + bytes(23) + b"\x04\x00" + b"\x5012345",
     }
-    found = decode(work, CHAIN, [good, *bad.values(), ABSENT, REFUSED], [32] * (len(bad) + 3))
-    assert dict(zip(bad, found[1:-2], strict=True)) == dict.fromkeys(bad, REFUSED)
-    assert [found[0], *found[-2:]] == [numcodecs.LZ4().decode(good), ABSENT, REFUSED]
+    found = decode(work, CHAIN, [good, *bad.values(), MISSING, REJECTED], [32] * (len(bad) + 3))
+    assert dict(zip(bad, found[1:-2], strict=True)) == dict.fromkeys(bad, REJECTED)
+    assert [found[0], *found[-2:]] == [numcodecs.LZ4().decode(good), MISSING, REJECTED]

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.decoders.harness import ABSENT, REFUSED
+from tests.decoders.harness import MISSING, REJECTED
 from tests.decoders.shards import NO_CHUNK, level_of, look_up, shard_of
 
 CHUNKS = [b"first", None, b"x", b"the last chunk"]
@@ -17,13 +17,13 @@ def test_chunks_are_found_in_shards_of_any_size_and_alignment(work, level):
     contents = [(CHUNKS * 9)[number : 2 * number + 1] for number in range(17)]
     wanted = [(shard, entry) for shard, chunks in enumerate(contents) for entry in range(len(chunks))][::-1]
     found = look_up(work, level, [shard_of(level, c) for c in contents], [len(c) for c in contents], wanted, 14)
-    assert found == [contents[shard][entry] or ABSENT for shard, entry in wanted]
+    assert found == [contents[shard][entry] or MISSING for shard, entry in wanted]
 
 
 def test_chunks_take_the_status_of_their_shard(work, level):
-    shards = [ABSENT, REFUSED, b"", shard_of(level, CHUNKS)[: level.index_bytes(4) - 1], shard_of(level, CHUNKS)]
+    shards = [MISSING, REJECTED, b"", shard_of(level, CHUNKS)[: level.index_bytes(4) - 1], shard_of(level, CHUNKS)]
     found = look_up(work, level, shards, [4] * 5, [(shard, 0) for shard in range(5)], 99)
-    assert found == [ABSENT, REFUSED, REFUSED, REFUSED, b"first"]
+    assert found == [MISSING, REJECTED, REJECTED, REJECTED, b"first"]
     assert look_up(work, level, shards, [4] * 5, [], 99) == []
 
 
@@ -33,7 +33,7 @@ def test_entries_outside_the_shards_data_or_past_their_bound_are_refused(work, l
     entries += [(start - 1, 2)] * level.index_at_start
     shards = [shard_of(level, CHUNKS, {0: entry}) for entry in entries]
     wanted = list(itertools.product(range(len(shards)), (0, 3)))
-    assert look_up(work, level, shards, [4] * len(shards), wanted, 14) == [REFUSED, CHUNKS[3]] * len(shards)
+    assert look_up(work, level, shards, [4] * len(shards), wanted, 14) == [REJECTED, CHUNKS[3]] * len(shards)
 
 
 @pytest.mark.parametrize("at_start", [False, True])
@@ -43,4 +43,4 @@ def test_a_wrong_checksum_refuses_every_chunk_of_the_shard(work, at_start):
     bad = bytearray(good)
     bad[40 if at_start else -28] ^= 1
     found = look_up(work, level, [bad, good], [4, 4], [(0, 0), (0, 1), (1, 0)], 99)
-    assert found == [REFUSED, REFUSED, b"first"]
+    assert found == [REJECTED, REJECTED, b"first"]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.decoders.harness import ABSENT, REFUSED, chain_of, decode, wrong_cases
+from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, wrong_cases
 from tests.decoders.samples import samples
 from tests.decoders.zstd_frames import assembled, compress, flushed, large_cases, small_cases
 from zarr_gpu.codecs.device import zstd
@@ -71,7 +71,7 @@ def test_damaged_and_unsupported_frames_are_refused_beside_sound_ones(work):
         "too many blocks": flushed(TEXT, 10),
     }
     found = decode(work, CHAIN, [good, *bad.values(), good], [len(TEXT)] * (len(bad) + 2))
-    assert dict(zip(bad, found[1:-1], strict=True)) == dict.fromkeys(bad, REFUSED)
+    assert dict(zip(bad, found[1:-1], strict=True)) == dict.fromkeys(bad, REJECTED)
     assert found[0] == found[-1] == TEXT
 
 
@@ -79,13 +79,13 @@ def test_a_chunk_past_the_decoders_reach_is_refused(work, monkeypatch):
     monkeypatch.setattr(zstd, "MAX_CHUNK", 8000)
     originals = [np.random.default_rng(3).bytes(9000), b"ab" * 4500, TEXT]
     blobs = [flushed(data, 9000) for data in originals]
-    assert decode(work, CHAIN, blobs, [len(data) for data in originals]) == [REFUSED, REFUSED, TEXT]
+    assert decode(work, CHAIN, blobs, [len(data) for data in originals]) == [REJECTED, REJECTED, TEXT]
 
 
 def test_nvcomp_decodes_trusted_frames_and_their_sizes_are_compared(work):
     two_frames = compress(TEXT[:100]) + compress(TEXT[100:])
-    blobs = [compress(TEXT), ABSENT, two_frames, REFUSED, compress(TEXT[:-1]), b"", flushed(TEXT, 1000)]
-    expected = [TEXT, ABSENT, REFUSED, REFUSED, REFUSED, REFUSED, TEXT]
+    blobs = [compress(TEXT), MISSING, two_frames, REJECTED, compress(TEXT[:-1]), b"", flushed(TEXT, 1000)]
+    expected = [TEXT, MISSING, REJECTED, REJECTED, REJECTED, REJECTED, TEXT]
     assert decode(work, CHAIN, blobs, [len(TEXT)] * len(blobs), trusted=True) == expected
 
 

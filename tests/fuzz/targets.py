@@ -8,7 +8,7 @@ import numcodecs
 import numpy as np
 
 from tests.decoders import blosc_frames, deflate_streams, harness, shards, zstd_frames
-from tests.decoders.harness import ABSENT, REFUSED, chain_of
+from tests.decoders.harness import MISSING, REJECTED, chain_of
 from tests.decoders.samples import samples
 from zarr_gpu.codecs.device import zstd
 from zarr_gpu.codecs.shard_index import check_entries
@@ -48,10 +48,10 @@ def mutate(blob, rng):
 
 
 def verdict(found, expected, blob):
-    if found == REFUSED:
-        return "refused by both" if expected == REFUSED else "left to the host"
+    if found == REJECTED:
+        return "refused by both" if expected == REJECTED else "left to the host"
     assert found == expected, (
-        f"the device accepts {blob.hex()}, and the host {'refuses' if expected == REFUSED else 'differs'}"
+        f"the device accepts {blob.hex()}, and the host {'refuses' if expected == REJECTED else 'differs'}"
     )
     return "decoded alike"
 
@@ -60,15 +60,15 @@ def on_host(chain, blob, size):
     try:
         return chain.decode(np.frombuffer(blob, np.uint8), (size // chain.stored_dtype.itemsize,)).tobytes()
     except CorruptChunkError:
-        return REFUSED
+        return REJECTED
 
 
 def compare(work, rng, chain, cases):
     """`cases` are (stored, decoded size)."""
     chosen = [pick(rng, cases) for _ in range(WAVE_CASES)]
     blobs, sizes = [mutate(blob, rng) for blob, _ in chosen], [size for _, size in chosen]
-    *found, absent = harness.decode(work, chain, [*blobs, ABSENT], [*sizes, sizes[0]], bounded=False)
-    assert absent == ABSENT
+    *found, absent = harness.decode(work, chain, [*blobs, MISSING], [*sizes, sizes[0]], bounded=False)
+    assert absent == MISSING
     return [verdict(got, on_host(chain, blob, size), blob) for got, blob, size in zip(found, blobs, sizes, strict=True)]
 
 
@@ -147,17 +147,17 @@ def filter_chains():
 def on_host_index(level, shard, entry, bound):
     index_bytes = level.index_bytes(4)
     if len(shard) < index_bytes:
-        return REFUSED
+        return REJECTED
     index = np.frombuffer(shard[:index_bytes] if level.index_at_start else shard[-index_bytes:], np.uint8)
     try:
         table = level.index_chain.decode(index, (4, 2))[entry : entry + 1].astype(np.int64)
         offset, size = table[0].tolist()
         if (offset, size) == (-1, -1):
-            return ABSENT
+            return MISSING
         check_entries(table, len(shard), index_bytes, level.index_at_start)
     except CorruptChunkError:
-        return REFUSED
-    return shard[offset : offset + size] if offset >= 0 and 0 <= size <= bound else REFUSED
+        return REJECTED
+    return shard[offset : offset + size] if offset >= 0 and 0 <= size <= bound else REJECTED
 
 
 def fuzz_shard_index(work, rng):

@@ -12,6 +12,7 @@ from tests.hierarchy.helpers import contents
 from tests.metadata.documents import in_tensorstore, named
 from tests.values import assert_same
 from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.tuning import tuning
 
 VALUES = np.arange(8 * 12, dtype="i4").reshape(8, 12)
 COMPRESSORS = [
@@ -206,7 +207,7 @@ def test_config_decides_whether_empty_chunks_are_written(config, stored):
 
 @pytest.mark.parametrize("library", [zarr, zarr_gpu])
 def test_from_array_keeps_the_layout_and_copies_in_blocks(tmp_path, library, zarr_format, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.blocks.pipeline._BLOCK_BYTES", 200)
+    monkeypatch.setattr(tuning, "block_bytes", 200)
     layout = {"shards": (4, 6), "compressors": codecs.GzipCodec()} if zarr_format == 3 else {"order": "F"}
     layout |= {"chunks": (2, 3), "fill_value": 7, "attributes": {"a": 1}, "zarr_format": zarr_format}
     source = library.create_array(tmp_path / "a", data=VALUES, **layout)

@@ -11,7 +11,7 @@ import zarr
 
 import zarr_gpu as zg
 from tests.project.processes import CHECKOUT
-from zarr_gpu.engine import turns
+from zarr_gpu.engine import coherence
 
 OLD = {"shape": (8,), "chunks": (4,), "dtype": "int32", "durable": False, "device": "cpu"}
 NEW = OLD | {"dtype": "float32", "overwrite": True}
@@ -89,9 +89,9 @@ def test_a_write_reports_a_replacement_that_did_not_wait_for_it():
 
 def test_a_write_that_waits_does_not_hold_up_the_deletion(monkeypatch):
     array = zg.create_array(None, **OLD)
-    shown, show = [], turns._Turn.show
-    with ThreadPoolExecutor(1) as pool, turns.turn(array.store, "", to_delete=True):
-        monkeypatch.setattr(turns._Turn, "show", lambda own: (shown.append(own), show(own)))
+    shown, show = [], coherence._NodeLock.show
+    with ThreadPoolExecutor(1) as pool, coherence.node_lock(array.store, "", to_delete=True):
+        monkeypatch.setattr(coherence._NodeLock, "show", lambda own: (shown.append(own), show(own)))
         wait([write := pool.submit(array.__setitem__, 0, 7)], HEAD_START)
         assert not write.done()
         assert len(shown) <= 1
@@ -132,7 +132,7 @@ def test_overwriting_waits_for_the_write_of_another_process(tmp_path, replaced, 
 DELETER = """
 import os, sys
 import zarr_gpu as zg
-from zarr_gpu.stores.local import folders
+from zarr_gpu.stores.local import writer
 
 def rename(source, target, rename=os.rename):
     rename(source, target)
@@ -140,7 +140,7 @@ def rename(source, target, rename=os.rename):
         print(flush=True)
         sys.stdin.readline()
 
-folders.exchange, os.rename = lambda *names: False, rename  # as on NFS
+writer.exchange, os.rename = lambda *names: False, rename  # as on NFS
 zg.create_array(sys.argv[1], sys.argv[2], shape=3, dtype="int8", overwrite=True)
 """
 

@@ -58,8 +58,8 @@ def test_what_zarr_python_cut_off_does_not_come_back(tmp_path, layout):
 def test_values_do_not_come_back_after_an_interrupted_shrink(tmp_path, layout, monkeypatch):
     array = zarr_gpu.create_array(tmp_path, data=VALUES, fill_value=-1, **layout)
 
-    def interrupted(stored, new_shape, guard):
-        if stored.metadata.shape != new_shape:
+    def interrupted(context, new_shape, guard):
+        if context.metadata.shape != new_shape:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.values import assert_same
-from zarr_gpu.imaging.ome.downsample import downsample, reduced
+from zarr_gpu.imaging.ome.pyramid import downsample, reduced
 
 CASES = [
     ((5, 7), (2, 2)),
@@ -81,5 +81,5 @@ def test_parts_on_the_host_join_up(monkeypatch):
     values = extremes((3, 9, 11), "uint16")[-1]
     whole = halved(values, (2, 2, 2))
     for items in (1, 4, 13):
-        monkeypatch.setattr("zarr_gpu.imaging.ome.downsample._PART_ITEMS", items)
+        monkeypatch.setattr("zarr_gpu.imaging.ome.pyramid._PART_ITEMS", items)
         assert_same(halved(values, (2, 2, 2)), whole, "cpu")

@@ -16,7 +16,7 @@ from zarr.storage import GpuMemoryStore, MemoryStore, WrapperStore
 import zarr_gpu as zg
 from tests.project.processes import run_python
 from tests.values import assert_same
-from zarr_gpu.integrations.zarr_python import pipeline
+from zarr_gpu.integrations import zarr_pipeline
 
 OURS = {"codec_pipeline.path": "zarr_gpu.ZarrGpuCodecPipeline"}
 SHAPE = (13, 9, 11)
@@ -36,7 +36,7 @@ def calls(monkeypatch):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: served.append(label) or function(*args, **kwargs))
 
-    watch(pipeline, "read_in_background", "engine")
+    watch(zarr_pipeline, "read_in_background", "engine")
     watch(BatchedCodecPipeline, "read", "zarr")
     watch(BatchedCodecPipeline, "write", "zarr")
     with zarr.config.set(OURS):

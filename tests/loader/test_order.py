@@ -8,8 +8,7 @@ import pytest
 import zarr_gpu as zg
 from benchmarks import shuffles
 from tests.loader.support import as_lists, joined, numbered, stored
-from zarr_gpu.loader.blocks import Blocks, ShuffledBlocks
-from zarr_gpu.loader.chance import Permutation, stable_order
+from zarr_gpu.loader.order import Blocks, Permutation, ShuffledBlocks, stable_order
 
 ROW_BYTES = 256  # what a small row counts for in a buffer
 

@@ -16,8 +16,8 @@ import zarr_gpu as zg
 from tests.loader.support import as_lists, joined, numbered, stored
 from tests.project.processes import run_python
 from tests.values import assert_same
+from zarr_gpu.loader.pipeline import Stats
 from zarr_gpu.loader.requests import Destination
-from zarr_gpu.loader.stats import Stats
 from zarr_gpu.threads import check_cancelled
 
 
@@ -231,8 +231,8 @@ def test_a_wait_is_shared_among_the_stages_that_caused_it():
     ("stage", "slow"),
     [
         ("plan", "zarr_gpu.loader.columns.runs_of"),
-        ("fetch", "zarr_gpu.engine.fetch.Requests"),
-        ("decode", "zarr_gpu.engine.host_read._decode_each"),
+        ("fetch", "zarr_gpu.engine.read.locate.ByteRanges"),
+        ("decode", "zarr_gpu.engine.read.host._decode_each"),
         ("transform", "tests.loader.test_running.unchanged"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.loader.support import joined, numbered, stored
+from zarr_gpu.tuning import tuning
 
 
 def mixed_sources(rng, device):
@@ -52,7 +53,7 @@ def test_rows_come_from_their_own_source(device, seed):
 
 @pytest.mark.parametrize("codecs", [("bz2", "bz2", "bz2"), ("zstd", "bz2", None), ("bz2", "zstd", "bz2")])
 def test_a_small_batch_that_the_host_decodes_has_every_sources_rows(device, codecs, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", 1 << 27)
+    monkeypatch.setattr(tuning, "wave_bytes", 1 << 27)
     parts = [numbered(5, 3, first=100 * number) for number in range(3)]
     sources = [stored(part, (2, 3), device, compressors=codec) for part, codec in zip(parts, codecs, strict=True)]
     (batch,) = zg.Loader(zg.Rows({"x": sources}), 15, shuffle=False)

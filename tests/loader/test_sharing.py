@@ -6,8 +6,9 @@ import pytest
 import zarr_gpu as zg
 from tests.loader.support import joined, numbered, stored
 from tests.values import assert_same
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device.decoding import DeviceDecoder
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture
@@ -19,9 +20,9 @@ def decoded(monkeypatch):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: counts.append(count(*args)) or real(*args))
 
-    watch(Chain, "decode", lambda _, data, shape, *rest: len(shape) == 3)  # a shard's index has one axis more
-    watch(Chain, "decode_into", lambda *_: 1)
-    watch(Chain, "decode_many", lambda _, buffer, offsets, *rest: len(offsets))
+    watch(CodecChain, "decode", lambda _, data, shape, *rest: len(shape) == 3)  # a shard's index has one axis more
+    watch(CodecChain, "decode_into", lambda *_: 1)
+    watch(CodecChain, "decode_many", lambda _, buffer, offsets, *rest: len(offsets))
     watch(DeviceDecoder, "decode", lambda _, work, rows, sizes: rows.count)
     return counts
 
@@ -44,7 +45,7 @@ def test_inputs_and_targets_share_their_chunks(device, decoded, shards, tmp_path
 
 @pytest.mark.parametrize("kind", ["plain", "sharded", "cached", "decoded by the host"])
 def test_overlapping_views_are_right_across_waves_and_absent_chunks(device, kind, monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", 600)
+    monkeypatch.setattr(tuning, "wave_bytes", 600)
     rng, values = np.random.default_rng(0), numbered(20, 18)
     values[4:12, :6] = 0
     array = stored(values, (4, 6), device, shards=(8, 12) if kind == "sharded" else None)
@@ -52,7 +53,7 @@ def test_overlapping_views_are_right_across_waves_and_absent_chunks(device, kind
         array = array.cached(1 << 20, on="host")
         array[:9, 7:]
     elif kind != "plain":
-        monkeypatch.setattr("zarr_gpu.engine.routes.prefers_device", lambda *_: kind == "sharded")
+        monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_decoding", lambda *_: kind == "sharded")
     keys = [np.s_[::-3, 2:], np.s_[5], np.s_[rng.integers(0, 20, 7), :8], np.s_[3:13, 4:9], np.s_[2:2], np.s_[19:, 17:]]
     for found, key in zip(zg.read_many([(array, key) for key in keys]), keys, strict=True):
         assert_same(found, values[key], device)

@@ -5,14 +5,14 @@ import pytest
 
 import zarr_gpu as zg
 from tests.loader.support import numbered, stored
-from zarr_gpu.loader import spares
+from zarr_gpu.loader import pipeline
 
 BYTE = np.dtype("u1")
 
 
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch):
-    monkeypatch.setattr(spares, "LEAST_BYTES", 1)
+    monkeypatch.setattr(pipeline, "LEAST_BYTES", 1)
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "exact"])
@@ -28,7 +28,7 @@ def test_any_view_keeps_a_batch_from_being_reused(shuffle, hold):
 
 
 def test_dropped_memory_is_reused_displaced_by_other_sizes_and_freed_at_the_end():
-    kept = spares.Spares()
+    kept = pipeline.BufferPool()
 
     def memory_of(values):
         return weakref.ref(values.base.base.obj)

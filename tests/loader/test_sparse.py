@@ -93,7 +93,7 @@ def test_rows_makes_dense_batches_of_several_matrices(device, shuffle, tmp_path)
 @pytest.mark.parametrize("slab_entries", [60, 10**6])
 def test_a_csc_matrix_is_turned_by_rows_a_slab_at_a_time(device, dtype, slab_entries, tmp_path, monkeypatch):
     monkeypatch.setattr("zarr_gpu.loader.sparse.SLAB_ENTRIES", slab_entries)
-    monkeypatch.setattr("zarr_gpu.loader.transposing._CHUNK_ENTRIES", 50)
+    monkeypatch.setattr("zarr_gpu.loader.sparse._CHUNK_ENTRIES", 50)
     rng = np.random.default_rng(0)
     values = (rng.integers(1, 99, (30, 25)) * (rng.random((30, 25)) < 0.3)).astype(dtype)
     values[:2] = values[:, -3:] = 0

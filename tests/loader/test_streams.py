@@ -29,8 +29,8 @@ def queue_copy(gpu, stream, target, source):
 def test_a_dropped_batch_is_not_reused_under_the_consumers_queued_work(gpu, shuffle, factor):
     transform = factor and (lambda batch: {"x": batch["x"] * factor})
     expected = joined(loader_of(shuffle, framework="numpy"))["x"] * (factor or 1)
-    stream, kept = gpu.xp.cuda.Stream(non_blocking=True), gpu.empty((12, 4, 16), "int32")
-    with stream:
+    with gpu.xp.cuda.Stream(non_blocking=True) as stream:
+        kept = gpu.empty((12, 4, 16), "int32")  # pooled memory is safe only on the stream that took it
         for number, batch in enumerate(loader_of(shuffle, transform=transform)):
             queue_copy(gpu, stream, kept[number], batch["x"])
         assert np.array_equal(kept.get().reshape(48, 16), expected)

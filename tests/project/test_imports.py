@@ -29,7 +29,7 @@ def make_group(folder):
 
 
 def test_importing_loads_no_large_package():
-    assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS, "numcodecs", "fsspec", "ml_dtypes", "zarr_gpu.codecs.device"), "")
+    assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS, "numcodecs", "fsspec", "ml_dtypes", "zarr_gpu.codecs.zstd"), "")
 
 
 def test_the_names_of_small_types_need_no_import(tmp_path):

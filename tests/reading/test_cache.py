@@ -13,7 +13,8 @@ from tests.keys import basic_key
 from tests.layouts import random_layout, random_values
 from tests.reading.arrays import GZIP, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
-from zarr_gpu.engine import consistency
+from zarr_gpu.engine.read import loop
+from zarr_gpu.tuning import tuning
 
 places = pytest.mark.parametrize("on", ["device", "host"])
 
@@ -140,15 +141,15 @@ def test_a_chunk_that_an_old_index_lacks_is_not_kept_as_fill(device, tmp_path, o
 @places
 def test_a_shard_that_a_read_holds_open_is_not_kept_after_a_write(device, tmp_path, on, monkeypatch):
     array = zg.create_array(tmp_path, data=np.ones(12), chunks=(4,), shards=(12,), device=device)
-    hot, split_by_cache, values = array.cached(1 << 20, on=on), consistency.split_by_cache, iter([1, 2])
+    hot, split_by_cache, values = array.cached(1 << 20, on=on), loop.split_by_cache, iter([1, 2])
 
     def write_first(*arguments):
         array[...] = next(values)
         return split_by_cache(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(consistency, "split_by_cache", write_first)
-        patch.setattr("zarr_gpu.engine.sharing._SMALL_JOB_BYTES", 0)
+        patch.setattr(loop, "split_by_cache", write_first)
+        patch.setattr(tuning, "small_job_bytes", 0)
         zg.read_many([(hot, np.s_[:4]), (hot, np.s_[4:])])
     assert_same(hot[...], np.full(12, 2.0), device)
 
@@ -176,7 +177,7 @@ def half_cached(device, on):
 @places
 def test_a_write_during_a_read_does_not_mix_kept_chunks_with_new_ones(device, on):
     array, hot, store = half_cached(device, on)
-    for shelf in hot._stored.cache._shelves.values():
+    for shelf in hot._context.cache._slab_caches.values():
         shelf.is_full = True
     store.fetches, store.on_fetch = 0, lambda: store.fetches == 1 and array.__setitem__(..., 2)
     assert_same(hot[...], np.full(8, 2.0), device)

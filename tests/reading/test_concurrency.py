@@ -17,8 +17,8 @@ import zarr_gpu as zg
 from tests.reading.arrays import BZ2, ZSTD, GatedStore, by_zarr
 from tests.values import assert_same, to_host
 from zarr_gpu import threads
-from zarr_gpu.engine import host_batches
 from zarr_gpu.threads import parallel_map, submit
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture(params=[ZSTD, BZ2], ids=["zstd", "bz2"])
@@ -122,14 +122,14 @@ def test_a_cached_index_is_not_used_with_a_newer_shard(device, tmp_path):
 
 @pytest.fixture
 def gated(device, monkeypatch):
-    monkeypatch.setattr(host_batches, "BATCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "host_batch_bytes", 1)
     store, values = GatedStore(), np.arange(100 << 13, dtype="int64").reshape(100, -1)
     zg.create_array(store, data=values, chunks=(1, 1 << 13), compressors=None)
     return zg.open_array(store, device=device), store, values
 
 
 def test_a_shard_that_changes_mid_read_is_read_again_whole(device, monkeypatch):
-    monkeypatch.setattr(host_batches, "BATCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "host_batch_bytes", 1)
     store = GatedStore()
     writer = zg.create_array(store, data=np.ones((6, 1 << 12)), chunks=(1, 1 << 12), shards=(6, 1 << 12))
     store.fetches, store.on_fetch = 0, lambda: store.fetches == 3 and writer.__setitem__(..., 2)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from zarr_gpu.engine.host_copy import copy_box
+from zarr_gpu.engine.host_gather import copy_box
 
 
 @pytest.mark.parametrize("dtypes", [("u2", "u2"), (">u2", "<u2"), ("u2", "f4"), ("M8[s]", "M8[s]"), ("i2,i1", "i2,i1")])

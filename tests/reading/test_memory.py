@@ -7,7 +7,7 @@ import zarr
 import zarr_gpu as zg
 from tests.codecs.support import allocating_under
 from tests.values import assert_same
-from zarr_gpu.engine import host_batches
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def test_a_huge_chunk_that_is_not_stored_takes_no_memory(device, tmp_path, shard
 
 
 def test_gaps_that_are_fetched_count_towards_a_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_batches, "BATCH_BYTES", 1 << 19)
+    monkeypatch.setattr(tuning, "host_batch_bytes", 1 << 19)
     monkeypatch.setattr(zg.LocalStore, "gap_bytes", 1 << 18)  # as an object store's
     values = np.random.default_rng(0).integers(0, 256, (512, 1 << 14), "uint8")
     array = zg.create_array(tmp_path, data=values, chunks=(1, 512), shards=(128, 1 << 14), durable=False)
@@ -35,7 +35,7 @@ def test_gaps_that_are_fetched_count_towards_a_batch(tmp_path, monkeypatch):
 
 
 def test_the_text_of_strings_counts_towards_a_batch(monkeypatch):
-    monkeypatch.setattr(host_batches, "BATCH_BYTES", 1 << 19)
+    monkeypatch.setattr(tuning, "host_batch_bytes", 1 << 19)
     values = np.full(8000, "x" * 1000, np.dtypes.StringDType())
     array = zg.create_array(None, data=values, chunks=(50,), shards=(8000,), compressors=None)
     with allocating_under(2 << 20):

@@ -15,21 +15,22 @@ from tests.layouts import random_values
 from tests.reading.random_arrays import SlowStore, pick, random_document
 from tests.values import assert_same, to_host
 from zarr_gpu.stores.local import files
+from zarr_gpu.tuning import tuning
 
 # Sizes at which arrays of a few KiB take the paths of large ones.
 SIZES = {
-    "host_batches.BATCH_BYTES": [1, 300, 3000, 1 << 24],
-    "host_batches.THREAD_BYTES": [1, 1 << 17],
-    "host_read.LEAST_GROUP_CHUNKS": [2, 8],
-    "locate.UNASKED_BYTES": [0, 1 << 26, 1 << 26],
-    "host_gather._LEAST_ALIKE": [1, 2, 8],
-    "host_gather._MOST_POINTS": [2, 256],
-    "host_gather._MOST_ITEMS": [500, 1 << 22],
-    "host_copy._FEW_ITEMS": [2, 8192],
-    "shard_indexes._BATCH_BYTES": [1, 1 << 25],
-    "cache.lookup._LOAD_BYTES": [1000, 1 << 26],
-    "cache.shelf._LEAST_SLAB_BYTES": [1, 1 << 20],
-    "waves.WAVE_BYTES": [2000, 1 << 16],
+    "host_batch_bytes": [1, 300, 3000, 1 << 24],
+    "thread_bytes": [1, 1 << 17],
+    "least_group_chunks": [2, 8],
+    "unasked_bytes": [0, 1 << 26, 1 << 26],
+    "least_alike_projections": [1, 2, 8],
+    "most_listed_points": [2, 256],
+    "most_copied_items": [500, 1 << 22],
+    "few_items": [2, 8192],
+    "index_batch_bytes": [1, 1 << 25],
+    "cache_load_bytes": [1000, 1 << 26],
+    "least_slab_bytes": [1, 1 << 20],
+    "wave_bytes": [2000, 1 << 16],
 }
 
 
@@ -146,7 +147,7 @@ class History:
         if (other := self.other_library()) is not None:
             key = self.region(self.model.shape)
             other[key] = self.model[key] = self.values(self.model[key].shape)
-            self.handles = [pair if pair[0]._stored.cache is None else self.new_handle() for pair in self.handles]
+            self.handles = [pair if pair[0]._context.cache is None else self.new_handle() for pair in self.handles]
 
     def shrink_the_document(self):
         """Edge shards keep their chunks beyond the shape, as after a shrink by zarr-python."""
@@ -252,9 +253,9 @@ HISTORIES = int(os.environ.get("ZARR_GPU_FUZZ_CASES", 800)) // 50
 def test_fuzzed_reads_follow_numpy_through_every_change(device, tmp_path, seed, monkeypatch):
     rng = np.random.default_rng([seed, device == "cpu"])
     for name, choices in SIZES.items():
-        monkeypatch.setattr(f"zarr_gpu.engine.{name}", pick(rng, choices))
-    monkeypatch.setattr("zarr_gpu.engine.host_read.GROUP_BYTES", group_bytes := pick(rng, [500, 1 << 21]))
-    monkeypatch.setattr("zarr_gpu.engine.host_read.SMALL_CHUNK_BYTES", group_bytes // 4)
+        monkeypatch.setattr(tuning, name, pick(rng, choices))
+    monkeypatch.setattr(tuning, "group_bytes", group_bytes := pick(rng, [500, 1 << 21]))
+    monkeypatch.setattr(tuning, "small_chunk_bytes", group_bytes // 4)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3), raising=False)
     history = History(rng, tmp_path, device)
     for _ in range(6):

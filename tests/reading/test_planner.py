@@ -4,19 +4,20 @@ import numpy as np
 import pytest
 
 from tests.keys import basic_key, numpy_key, outer_key, outer_oracle
-from zarr_gpu.engine.host_gather import PieceCopier
+from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.metadata.grid import ChunkGrid, RegularAxis, VaryingAxis
 from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
 from zarr_gpu.plan.indexing import block_index, numpy_index, outer_index
 from zarr_gpu.plan.planner import plan_selection
 from zarr_gpu.plan.selection import Selection
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture(autouse=True)
 def small_cases_take_every_path(monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.host_gather._LEAST_ALIKE", 2)
-    monkeypatch.setattr("zarr_gpu.engine.host_gather._MOST_POINTS", 6)
-    monkeypatch.setattr("zarr_gpu.plan.planner.FEW_CHUNKS", 4)
+    monkeypatch.setattr(tuning, "least_alike_projections", 2)
+    monkeypatch.setattr(tuning, "most_listed_points", 6)
+    monkeypatch.setattr(tuning, "few_chunks", 4)
 
 
 def random_case(rng):
@@ -38,7 +39,7 @@ def chunks_of(plan, values, grid):
 
 def gathered(plan, values, grid):
     result = np.full(plan.shape, -1)
-    copier = PieceCopier(plan, result)
+    copier = ProjectionCopier(plan, result)
     chunks = dict(chunks_of(plan, values, grid))
     for row, chunk in chunks.items():
         copier.gather(row, chunk)
@@ -52,7 +53,7 @@ def gathered_together(plan, chunks, grid):
     for row, chunk in chunks.items():
         stacked[(row, *map(slice, chunk.shape))] = chunk
     for rows in np.arange(len(chunks) // 4), np.arange(len(chunks) // 4, len(chunks)):
-        PieceCopier(plan, result).gather_many(rows, stacked[rows])
+        ProjectionCopier(plan, result).gather_many(rows, stacked[rows])
     return result
 
 
@@ -110,7 +111,7 @@ def test_scattering_assigns_as_numpy_does():
         new, expected = -1 - np.arange(selection.size), values.copy()
         expected.reshape(-1)[flat_positions.ravel()] = new
         plan = plan_selection(selection, grid)
-        copier = PieceCopier(plan, new.reshape(plan.shape))
+        copier = ProjectionCopier(plan, new.reshape(plan.shape))
         for row, chunk in chunks_of(plan, values, grid):
             copier.scatter(np.array([row]), chunk[None])
         np.testing.assert_array_equal(values, expected)
@@ -129,7 +130,7 @@ def test_boxes_and_their_padding_cover_the_result_once():
         plan = plan_boxes(boxes, grid)
         result, padding = gathered(plan, values, grid), plan_padding(boxes, plan)
         for row in range(len(padding.chunks)):
-            PieceCopier(padding, result).fill(np.array([row]), np.array(-7))
+            ProjectionCopier(padding, result).fill(np.array([row]), np.array(-7))
         assert plan.count.prod(axis=1).sum() + padding.count.prod(axis=1).sum() == expected.size
         np.testing.assert_array_equal(result.reshape(boxes.result_shape), expected)
 

@@ -8,7 +8,8 @@ from tests.cuda.probes import launches_of_cupy
 from tests.reading.arrays import BLOSC, BZ2, GZIP, ZSTD, by_zarr
 from tests.values import assert_same
 from zarr_gpu.cuda import budget
-from zarr_gpu.engine import routes, waves
+from zarr_gpu.engine import route as routes
+from zarr_gpu.tuning import tuning
 
 on_gpu = pytest.mark.usefixtures("gpu_only")
 
@@ -48,7 +49,7 @@ def test_only_stored_bytes_cross_and_calls_follow_waves_not_chunks(device, machi
 
 @on_gpu
 def test_scratch_stays_within_the_budget_and_is_reused(device, machine, tmp_path, monkeypatch):
-    monkeypatch.setattr(waves, "WAVE_BYTES", 1 << 30)
+    monkeypatch.setattr(tuning, "wave_bytes", 1 << 30)
     zg.set_memory_budget(device_bytes=2 << 20, pinned_bytes=1 << 20)
     values = by_zarr(tmp_path, runs((64, 8192)), chunks=(1, 8192))
     array = zg.open_array(tmp_path, device=device)
@@ -73,7 +74,7 @@ def test_a_chunk_past_the_budget_takes_the_host_route(device, tmp_path, chunk, r
 @on_gpu
 @pytest.mark.parametrize("free_bytes", [600_000, 130_000, 0])
 def test_waves_shrink_when_memory_runs_out_mid_read(device, machine, tmp_path, monkeypatch, free_bytes):
-    monkeypatch.setattr(waves, "WAVE_BYTES", 1 << 30)
+    monkeypatch.setattr(tuning, "wave_bytes", 1 << 30)
     monkeypatch.setattr(budget, "limits", lambda *_: (1 << 30, 1 << 30))  # as if it were taken after the plan
     values = by_zarr(tmp_path, runs((16, 8192)), chunks=(1, 8192))
     array = zg.open_array(tmp_path, device=device)
@@ -92,4 +93,4 @@ def test_waves_shrink_when_memory_runs_out_mid_read(device, machine, tmp_path, m
 def test_the_cost_model_keeps_small_reads_on_the_host(monkeypatch, compressor, chunk_bytes, count, on_device):
     monkeypatch.setattr(routes, "core_count", lambda: 16)
     array = zg.create_array(None, shape=(9,), dtype="uint16", compressors=[compressor])
-    assert routes.prefers_device(array._stored.layout.chain, np.full(count, chunk_bytes)) == on_device
+    assert routes.prefers_device_decoding(array._context.layout.chain, np.full(count, chunk_bytes)) == on_device

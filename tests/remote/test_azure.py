@@ -12,7 +12,7 @@ import pytest
 from tests.stores.contract import Contract, Subject
 from tests.stores.helpers import fetch, noise, whole
 from zarr_gpu.errors import StoreError
-from zarr_gpu.stores.remote import bucket_writer
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.resolve import open_store
 
 pytestmark = pytest.mark.skipif(not shutil.which("azurite-blob"), reason="azurite-blob is not on PATH")
@@ -44,7 +44,7 @@ class TestAzure(Contract):
 
 
 def test_large_objects_go_in_blocks(options, monkeypatch):
-    monkeypatch.setattr(bucket_writer, "PART_BYTES", 1000)
+    monkeypatch.setattr(bucket, "PART_BYTES", 1000)
     store, data = open_store("abfs://container/blocks", storage_options=options), noise(20_500)
     with store.writing() as writer:
         upload = writer.begin("a", head_bytes=1500)

@@ -12,7 +12,7 @@ from tests.stores.contract import Contract, Subject
 from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, noise, put, whole
 from tests.stores.http_server import serve
 from zarr_gpu.errors import StoreError
-from zarr_gpu.stores.remote import bucket_writer
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.remote.filesystem import FileSystemStore
 from zarr_gpu.stores.resolve import open_store
 
@@ -95,8 +95,8 @@ def test_mappers_and_zarr_python_stores_get_our_client(seaweed, url, store, file
 
 
 def test_large_objects_go_in_parts(store, url, filesystem, monkeypatch):
-    monkeypatch.setattr(bucket_writer, "PART_BYTES", SMALLEST_PART_BYTES)
-    monkeypatch.setattr(bucket_writer, "_PARTS_IN_FLIGHT", 2)
+    monkeypatch.setattr(bucket, "PART_BYTES", SMALLEST_PART_BYTES)
+    monkeypatch.setattr(bucket, "_PARTS_IN_FLIGHT", 2)
     data = noise(18 << 20)
     with store.writing() as writer:
         writer.replace("whole", [data[:5], data[5:]])
@@ -132,7 +132,7 @@ def test_listings_and_deletions_of_several_pages(store, monkeypatch):
     assert dict(store.list_sizes("")) == dict.fromkeys(objects, 1)
     assert len(store.list_dir("c/")[0]) == 1100
     put(store, {"a\r": b"", "a\n": b""})
-    monkeypatch.delattr(bucket_writer.BucketWriter, "put")
+    monkeypatch.delattr(bucket.BucketWriter, "put")
     store.delete([*objects, "a\r"])
     assert list(store.list_keys("")) == ["a\n"]
 

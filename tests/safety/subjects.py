@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 from tests.stores.bucket_server import BucketHandler, serve_bucket
-from zarr_gpu.stores.local import folders
+from zarr_gpu.stores.local import writer
 from zarr_gpu.stores.resolve import open_store
 
 
@@ -103,9 +103,9 @@ def on_disk(folder, name, exchanges=True, renames=True):
         for name in ("pwritev", "mkdir", "link", "rename", "unlink", "rmdir"):
             patch.setattr(os, name, hooked(getattr(os, name), name in ("pwritev", "mkdir")))
         patch.setattr(os, "fsync", lambda descriptor: None)
-        patch.setattr(folders, "exchange", hooked(folders.exchange, False) if exchanges else lambda *_: False)
+        patch.setattr(writer, "exchange", hooked(writer.exchange, False) if exchanges else lambda *_: False)
         if not renames:
-            patch.setattr(folders, "can_be_renamed", lambda path: False)
+            patch.setattr(writer, "can_be_renamed", lambda path: False)
         yield subject
 
 

@@ -14,9 +14,9 @@ import zarr_gpu as zg
 from tests.project.processes import run_python
 from tests.stores.http_server import serve
 from zarr_gpu.engine import shard_indexes
-from zarr_gpu.engine.semaphore import Semaphore
-from zarr_gpu.plan import parts
-from zarr_gpu.threads import parallel_map
+from zarr_gpu.plan import planner
+from zarr_gpu.threads import Semaphore, parallel_map
+from zarr_gpu.tuning import tuning
 
 VALUES = np.arange(1, 9)
 
@@ -72,7 +72,7 @@ import zarr_gpu as zg
 
 class Slow:
     def find_spec(self, name, *_):
-        if name == "zarr_gpu.engine.write.routes" and not importing.is_set():
+        if name == "zarr_gpu.codecs.zstd" and not importing.is_set():
             importing.set()
             time.sleep(0.1)
 
@@ -102,7 +102,7 @@ def test_a_selection_of_many_chunks_is_planned_in_parts(device, monkeypatch, lay
     values = np.arange(1, 421, dtype="int32").reshape(20, 21)
     array = zg.create_array(data=values, compressors=None, device=device, **layout)
     whole = array.explain(key)
-    monkeypatch.setattr(parts, "PART_CHUNKS", 8)
+    monkeypatch.setattr(tuning, "plan_chunks", 8)
     assert array[key].tolist() == zg.read_many([(array, key)])[0].tolist() == values[key].tolist()
     assert array.explain(key).wanted_bytes == whole.wanted_bytes
     for new in -values[key], 0:
@@ -111,10 +111,10 @@ def test_a_selection_of_many_chunks_is_planned_in_parts(device, monkeypatch, lay
 
 
 def test_parts_are_small_and_share_no_shard(monkeypatch):
-    monkeypatch.setattr(parts, "PART_CHUNKS", 50)
+    monkeypatch.setattr(tuning, "plan_chunks", 50)
     array = zg.create_array(data=np.ones((40, 40), "int8"), chunks=(1, 1), shards=(3, 7))
     view = array.lazy[::-1, 2:]
-    explained = [view.explain(box) for box, _ in parts.split_selection(view._selection, array._stored.layout.grids)]
+    explained = [view.explain(box) for box, _ in planner.split_selection(view._selection, array._context.layout.grids)]
     assert max(each.chunks for each in explained) <= 3 * 38
     assert sum(each.chunks for each in explained) == view.size
 
@@ -153,7 +153,7 @@ def test_a_lack_of_memory_names_the_array_and_its_chunks(monkeypatch):
         raise MemoryError
 
     array = zg.create_array(name="a", data=VALUES)
-    monkeypatch.setattr("zarr_gpu.engine.read.read_on_host", fail)
+    monkeypatch.setattr("zarr_gpu.engine.read.loop.read_on_host", fail)
     monkeypatch.setattr("zarr_gpu.engine.write.assign._write", lambda *_, **__: fail())
     for use in lambda: array[0], lambda: array.__setitem__(0, 1):
         with pytest.raises(

@@ -77,7 +77,7 @@ def test_a_missing_event_gives_stale_values(gpu, work):
     gpu.xp.cuda.Device().synchronize()
     array = gpu.upload(np.ones(2, "u4"))
     assert fetch(work, array.data.ptr, 2) == [POISON] * 2
-    work.wait_for(gpu.mark())
+    work.wait_for(gpu.record_event())
     assert fetch(work, array.data.ptr, 2) == [1, 1]
 
 

@@ -11,8 +11,9 @@ import zarr
 
 import zarr_gpu
 from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, increment, noise, put, whole
-from zarr_gpu.stores.base import ANY_VERSION, CHANGED, MISSING, NO_ROOM, ObjectTooLargeError, Store
+from zarr_gpu.stores.base import ANY_VERSION, ObjectTooLargeError, Store
 from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM
 
 OBJECTS = {"a/c/0": noise(5000, 1), "a/c/1": noise(70_000, 2), "a/empty": b"", "é ü/100% a+b&c=d": b"odd", "top": b"1"}
 

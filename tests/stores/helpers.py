@@ -6,7 +6,8 @@ import warnings
 
 import numpy as np
 
-from zarr_gpu.stores.base import FOUND, WHOLE, Requests
+from zarr_gpu.stores.base import WHOLE, ByteRanges
+from zarr_gpu.tables import VALID
 
 LIMIT = 1 << 26
 
@@ -26,7 +27,7 @@ def requests_for(rows, versions=None, limit_bytes=None):
     keys = list(dict.fromkeys(key for key, _, _ in rows))
     numbers = {key: number for number, key in enumerate(keys)}
     table = np.array([(numbers[key], start, size) for key, start, size in rows], np.int64).reshape(-1, 3)
-    return Requests(keys, *table.T.copy(), None if versions is None else np.array(versions, np.int64), limit_bytes)
+    return ByteRanges(keys, *table.T.copy(), None if versions is None else np.array(versions, np.int64), limit_bytes)
 
 
 def fetch(reader, rows, room=1 << 20, threads=1, **options):
@@ -36,7 +37,7 @@ def fetch(reader, rows, room=1 << 20, threads=1, **options):
     assert bytes(memory[:8]) == bytes(memory[-8:]) == b"\xa5" * 8
     table = zip(answers.status.tolist(), answers.offset.tolist(), answers.size.tolist(), strict=True)
     return [
-        memory[8 + at : 8 + at + size].tobytes() if status == FOUND else status for status, at, size in table
+        memory[8 + at : 8 + at + size].tobytes() if status == VALID else status for status, at, size in table
     ], answers
 
 

@@ -12,14 +12,14 @@ from tests.stores.bucket_server import serve_bucket
 from tests.stores.helpers import LIMIT, everything_said, fetch, increment, put, whole
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.remote import bucket_writer, retry
+from zarr_gpu.stores.remote import bucket, tasks
 from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.threads import parallel_map
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(tasks, "_FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with serve_bucket(tmp_path) as server:
         yield server
@@ -250,7 +250,7 @@ def test_a_conflict_is_tried_again_only_if_it_is_a_race(server):
 
 @pytest.fixture
 def sends_two_parts(server, monkeypatch):
-    monkeypatch.setattr(bucket_writer, "PART_BYTES", 2)
+    monkeypatch.setattr(bucket, "PART_BYTES", 2)
     started = b"<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
     server.faults.extend([(200, {}, started), 200, 200])
 

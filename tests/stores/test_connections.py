@@ -21,8 +21,8 @@ from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, 
 from tests.stores.http_server import Handler, serve
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.remote import connections, flight, retry
-from zarr_gpu.stores.remote.reply import Reply
+from zarr_gpu.stores.remote import tasks, transport
+from zarr_gpu.stores.remote.transport import Reply
 from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.threads import Cancelled, cancellable
 
@@ -33,7 +33,7 @@ CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
 
 @pytest.fixture(autouse=True)
 def objects(tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(tasks, "_FIRST_PAUSE_SECONDS", 0.001)
     put(LocalStore(tmp_path), {"a": DATA})
 
 
@@ -138,7 +138,7 @@ def test_fuzzed_answers_are_refused_or_read_as_python_reads_them():
 
         ours = theirs = None
         receive = lambda most, source=source: source.read(min(most, rng.choice([1, 7, 99])))  # noqa: E731
-        with suppress(retry.PassingError, StoreError):
+        with suppress(tasks.TransientError, StoreError):
             reply = Reply("fuzz", "GET", SimpleNamespace(receive=receive, fill=fill))
             ours = b"".join(reply.blocks(LIMIT)) if reply.status == 200 else None
         with suppress(http.client.HTTPException, ValueError):
@@ -160,7 +160,7 @@ def test_a_connection_serves_later_stores_until_the_server_hangs_up(any_server):
 def test_a_connection_that_was_quiet_for_long_is_not_trusted(server, monkeypatch):
     read(server)
     (first,) = server.connections
-    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(transport, "_IDLE_SECONDS", 0)
     server.faults.append(lambda: 400 if set(server.connections) == {first} else None)
     assert read(server) == DATA
 
@@ -173,9 +173,9 @@ def test_a_body_that_stalls_times_out(any_server):
 
 @pytest.mark.parametrize("fault", ["hang", "stall"])
 def test_abandoned_requests_do_not_hold_up_the_next_read(any_server, fault, monkeypatch):
-    waiters, stop = flight._Waiters(), threading.Event()
-    monkeypatch.setattr(flight, "MAX_IN_FLIGHT", 2)
-    monkeypatch.setattr(flight, "_waiters", lambda: waiters)
+    waiters, stop = tasks._Waiters(), threading.Event()
+    monkeypatch.setattr(tasks, "MAX_IN_FLIGHT", 2)
+    monkeypatch.setattr(tasks, "_waiters", lambda: waiters)
     any_server.faults.extend([fault, lambda: stop.set() or fault])
     store = open_store(any_server.url, storage_options=any_server.options | {"timeout": float("inf")})
     with pytest.raises(Cancelled), cancellable(stop):

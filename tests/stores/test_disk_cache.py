@@ -16,11 +16,10 @@ from tests.stores.bucket_server import serve_bucket
 from tests.stores.contract import Contract, ReadContract, Subject
 from tests.stores.helpers import expected, fetch, finish, forked, noise, put, whole
 from tests.stores.http_server import serve
-from zarr_gpu.stores.base import CHANGED, MISSING
-from zarr_gpu.stores.disk_cache import entries, reader
-from zarr_gpu.stores.disk_cache import folder as folder_module
+from zarr_gpu.stores import disk_cache
 from zarr_gpu.stores.local.locks import locked
 from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.tables import CHANGED, MISSING
 
 BLOCK, ROOM = 4000, 1 << 26
 VALUES = np.random.default_rng(0).integers(0, 1 << 16, (64, 256), "u2")
@@ -29,9 +28,8 @@ DATA = noise(10 * BLOCK + 7)
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    for module in entries, reader:
-        monkeypatch.setattr(module, "BLOCK_BYTES", BLOCK)
-    monkeypatch.setattr(reader, "_BATCH_BYTES", 6 * BLOCK)
+    monkeypatch.setattr(disk_cache, "BLOCK_BYTES", BLOCK)
+    monkeypatch.setattr(disk_cache, "_BATCH_BYTES", 6 * BLOCK)
 
 
 @pytest.fixture
@@ -339,7 +337,7 @@ def test_damaged_entries_are_fetched_again(server, folder, damage):
 
 
 def test_a_full_disk_or_a_lost_folder_fails_no_read(server, folder, monkeypatch):
-    store, write_at = zg.DiskCache(server.url, folder, ROOM), folder_module.write_at
+    store, write_at = zg.DiskCache(server.url, folder, ROOM), disk_cache.write_at
 
     def fill_up(descriptor, parts, position):
         write_at(descriptor, parts[:1], position)
@@ -347,7 +345,7 @@ def test_a_full_disk_or_a_lost_folder_fails_no_read(server, folder, monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder_module, "write_at", fill_up)
+        patch.setattr(disk_cache, "write_at", fill_up)
         assert (read(store), kept(folder)) == (DATA, [])
     folder.rename(folder.with_name("moved"))
     folder.write_bytes(b"")
@@ -358,7 +356,7 @@ def test_a_full_disk_or_a_lost_folder_fails_no_read(server, folder, monkeypatch)
 
 
 def test_a_killed_writer_leaves_a_cache_that_works_and_keeps_its_bound(server, folder):
-    store, write_at = zg.DiskCache(server.url, folder, 13 * 4096, immutable=True), folder_module.write_at
+    store, write_at = zg.DiskCache(server.url, folder, 13 * 4096, immutable=True), disk_cache.write_at
 
     def die(descriptor, parts, position):
         write_at(descriptor, parts[:1], position)
@@ -366,7 +364,7 @@ def test_a_killed_writer_leaves_a_cache_that_works_and_keeps_its_bound(server, f
             os.kill(os.getpid(), signal.SIGKILL)
 
     def doomed():
-        folder_module.write_at = die
+        disk_cache.write_at = die
         read(store)
 
     (child := forked(doomed)).join(60)
@@ -377,7 +375,7 @@ def test_a_killed_writer_leaves_a_cache_that_works_and_keeps_its_bound(server, f
 
 
 def test_a_writer_that_never_lets_go_stops_no_read(server, folder, monkeypatch):
-    monkeypatch.setattr(folder_module, "_LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(disk_cache, "_LOCK_SECONDS", 0.01)
     store = zg.DiskCache(server.url, folder, ROOM)
     store.clear()
     with locked(str(next(folder.glob("*/ledger")))):
@@ -414,7 +412,7 @@ def test_processes_and_threads_share_the_bound(folder):
 
 
 def test_the_entry_that_was_used_longest_ago_goes_first(folder):
-    cache = folder_module.Folder(str(folder), 3 * 4096)
+    cache = disk_cache.Folder(str(folder), 3 * 4096)
     names = [bytes(15) + bytes([number]) for number in range(4)]
     cache.put([(name, b"data") for name in names[:3]])
     for age, path in enumerate(kept(folder)):

@@ -15,8 +15,8 @@ from tests.stores.contract import OBJECTS, Contract, Subject
 from tests.stores.helpers import expected, finish, forked, noise, put, requests_for, whole
 from zarr_gpu.cuda import budget, storage
 from zarr_gpu.cuda.storage import DeviceBytes
-from zarr_gpu.engine import device_load
-from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, NO_ROOM
+from zarr_gpu.engine.read import device as device_load
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID
 
 VALUES = np.random.default_rng(0).integers(0, 1 << 12, (96, 256), "u2")
 LAYOUTS = {
@@ -87,7 +87,7 @@ def fetch_to_device(gpu, reader, rows, room=1 << 17, **options):
         data = lease.work.download(buffer.address, room, np.uint8)
         lease.work.wait()
         table = zip(answers.status, answers.offset, answers.size, strict=True)
-        return [data[at : at + size].tobytes() if status == FOUND else status for status, at, size in table], answers
+        return [data[at : at + size].tobytes() if status == VALID else status for status, at, size in table], answers
 
 
 class TestOnTheHost(Contract):

@@ -23,16 +23,18 @@ from tests.stores.helpers import (
 from tests.stores.http_server import serve
 from zarr_gpu.errors import ReadOnlyError, StoreError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.base import CHANGED, MISSING, NO_ROOM, ObjectTooLargeError
-from zarr_gpu.stores.remote import download, retry
+from zarr_gpu.stores.base import ObjectTooLargeError
+from zarr_gpu.stores.remote import store as download
+from zarr_gpu.stores.remote import tasks
 from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM
 
 OBJECTS = {"a": noise(10_000)}
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(tasks, "_FIRST_PAUSE_SECONDS", 0.001)
     put(LocalStore(tmp_path), OBJECTS)
     with serve(tmp_path) as server:
         yield server

@@ -16,8 +16,10 @@ import zarr
 from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, increment, noise, put, whole
 from zarr_gpu.errors import StoreError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.base import CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Requests
-from zarr_gpu.stores.local import files, linux, reader, staging
+from zarr_gpu.stores.base import WHOLE, ByteRanges
+from zarr_gpu.stores.local import files, linux, reader
+from zarr_gpu.stores.local import writer as staging
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID
 
 FORK = multiprocessing.get_context("fork")
 
@@ -74,9 +76,9 @@ def test_long_whole_files_on_threads(store, monkeypatch, is_in_memory):
     objects = {f"c/{number:02}": noise(140_000 + number, number) for number in range(40)} | {"c/empty": b""}
     put(store, objects | {"large": noise(200_000)})
     keys = ["large", "gone", *objects]
-    requests = Requests(keys, np.arange(43), np.zeros(43, np.int64), np.full(43, WHOLE), limit_bytes=150_000)
+    requests = ByteRanges(keys, np.arange(43), np.zeros(43, np.int64), np.full(43, WHOLE), limit_bytes=150_000)
     answers = store.fetch(requests, buffer := np.empty(sum(map(len, objects.values())), np.uint8), threads=4)
-    assert answers.status.tolist() == [NO_ROOM, MISSING, *[FOUND] * 41]
+    assert answers.status.tolist() == [NO_ROOM, MISSING, *[VALID] * 41]
     assert answers.size[0] == 200_000
     found = [
         buffer[offset : offset + size].tobytes() for offset, size in zip(answers.offset, answers.size, strict=True)

@@ -14,8 +14,8 @@ from tests.stores.helpers import LIMIT, everything_said, fetch, put, whole
 from tests.stores.http_server import serve
 from zarr_gpu.errors import ReadOnlyError, StoreError, ZarrError
 from zarr_gpu.stores import LocalStore, MemoryStore, ZipStore
-from zarr_gpu.stores.base import CHANGED, MISSING
 from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.tables import CHANGED, MISSING
 
 
 def test_every_spelling_of_a_folder_is_one_store(tmp_path):

@@ -20,9 +20,9 @@ from tests.stores.helpers import LIMIT, expected, fetch, finish, forked, noise, 
 from tests.stores.http_server import serve
 from zarr_gpu.errors import CorruptChunkError, StoreError, ZarrError
 from zarr_gpu.stores import ZipStore
-from zarr_gpu.stores.base import CHANGED, NO_ROOM
+from zarr_gpu.stores import zip as zip_format
 from zarr_gpu.stores.resolve import open_store
-from zarr_gpu.stores.zip import format
+from zarr_gpu.tables import CHANGED, NO_ROOM
 
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 LARGE = {"large": noise(600_000)}
@@ -47,8 +47,8 @@ def contents(path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_reads_and_extends_what_zipfile_wrote(path, monkeypatch, method):
-    monkeypatch.setattr(format, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr("zarr_gpu.stores.zip.reader.BLOCK_BYTES", 700)
+    monkeypatch.setattr(zip_format, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr("zarr_gpu.stores.zip.BLOCK_BYTES", 700)
     objects = {"a": noise(3000) * 3, "folder/": b"", "folder/é": b"", "old": b"x"}
     make_zip(path, objects, method)
     make_zip(path, {"plain": b"stored"}, mode="a")
@@ -113,7 +113,7 @@ def test_small_writes_do_not_copy_a_large_file_each_time(path, monkeypatch):
     put(store := ZipStore(path), LARGE)
     written, pwritev = [], os.pwritev
     monkeypatch.setattr(os, "pwritev", lambda *arguments: written.append(pwritev(*arguments)) or written[-1])
-    monkeypatch.setattr(format, "read_directory", None)
+    monkeypatch.setattr(zip_format, "read_directory", None)
     for number in range(50):
         put(store, {f"c/{number}": noise(100, number)})
         assert store.read([f"c/{number}"], LIMIT) == [noise(100, number)]
@@ -208,14 +208,14 @@ def test_a_write_that_runs_out_of_space_leaves_the_old_file(path):
 
 
 def test_records_past_4_gib_and_65535_entries(path):
-    entry = format.new_entry(5 << 30, 2, format.checksum(b"hi"))
-    start = entry.offset + len(local := format.local_header("far", entry) + b"hi")
+    entry = zip_format.new_entry(5 << 30, 2, zip_format.checksum(b"hi"))
+    start = entry.offset + len(local := zip_format.local_header("far", entry) + b"hi")
     with path.open("wb") as file:
         file.seek(entry.offset)
-        file.write(local + format.directory_bytes([format.central_header("far", entry)], start))
+        file.write(local + zip_format.directory_bytes([zip_format.central_header("far", entry)], start))
     assert contents(path) == {"far": b"hi"}
     assert fetch(ZipStore(path), [whole("far")])[0] == [b"hi"]
-    tail = format.directory_bytes([b""] * 70_000, 0)
+    tail = zip_format.directory_bytes([b""] * 70_000, 0)
     assert struct.unpack_from("<2Q", tail, 24) == (70_000, 70_000)
 
 

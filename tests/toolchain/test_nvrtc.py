@@ -15,9 +15,9 @@ from tests.cuda.test_gather import CASTS
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import FOLDER, OPTIONS, PROGRAMS
 from zarr_gpu.engine.device_gather import kernel_for
-from zarr_gpu.engine.write import casts
-from zarr_gpu.imaging.ome import downsample
-from zarr_gpu.integrations.xarray import packing, unpacking
+from zarr_gpu.engine.write import values
+from zarr_gpu.imaging.ome import pyramid
+from zarr_gpu.integrations.xarray import decoding, encoding
 from zarr_gpu.loader.moving import spread_kernel
 from zarr_gpu.metadata.dtypes import numpy_dtype
 
@@ -34,16 +34,16 @@ def all_programs():
     for source, target, working in gathers:
         kernel_for(np.dtype(source), np.dtype(target), working)
     for pair in ("f4:u1", "f8:f2", "c8:i8"):
-        casts.kernel_for(*map(number_code, pair.split(":")))
+        values.kernel_for(*map(number_code, pair.split(":")))
     for name in ("bool", "int16", "float16", "bfloat16", "float32", "complex128"):
         spread_kernel(numpy_dtype(name))
     for name in ("uint8", "uint16", "int64", "float16", "float32", "float64"):
-        downsample.kernel_for(name, False)
-    downsample.kernel_for("uint32", True)
+        pyramid.kernel_for(name, False)
+    pyramid.kernel_for("uint32", True)
     for pair in ("i2:f8", "u1:f4", "f2:f2", "f4:f4", "i4:i8", "i1:?"):
-        unpacking.kernel_for(*map(np.dtype, pair.split(":")))
+        decoding.kernel_for(*map(np.dtype, pair.split(":")))
     for types in ("f8:f8:i2:f8:f8", "f4:f4:u1:f4:f8", "f2:f2:f4:f4:f4", "i8:i8:i4:f4:f4", "?:?:i1:f4:f4"):
-        packing.kernel_for(*map(np.dtype, types.split(":")))
+        encoding.kernel_for(*map(np.dtype, types.split(":")))
     return [*PROGRAMS, PROGRAM]
 
 

@@ -25,13 +25,14 @@ from tests.writing.support import (
 from zarr_gpu.codecs.device.encoding import device_encoder
 from zarr_gpu.codecs.device.streams_encode import ZstdEncoder
 from zarr_gpu.cuda import budget
-from zarr_gpu.engine.write import routes
+from zarr_gpu.engine import route
 from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture(autouse=True)
 def _small_waves(monkeypatch):
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", 64 * KiB)
+    monkeypatch.setattr(tuning, "wave_bytes", 64 * KiB)
 
 
 def on_gpu(path, shape, grid, codecs, **keywords):
@@ -146,7 +147,7 @@ def test_the_calls_into_cuda_do_not_grow_with_the_chunks_of_a_wave(gpu, machine,
     ids=["zstd", "blosc", "gzip"],
 )
 def test_a_shard_larger_than_the_budget_is_written_within_it(gpu, machine, tmp_path, monkeypatch, codecs, source):
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", MiB)
+    monkeypatch.setattr(tuning, "wave_bytes", MiB)
     monkeypatch.setattr(budget, "_limit", (MiB, MiB))
     model = np.random.default_rng(0).integers(0, 1 << 16, (96, 8192), "uint16")
     array = on_gpu(tmp_path, model.shape, regular(96, 8192), [sharding((1, 8192), codecs)])
@@ -231,16 +232,19 @@ def test_a_small_write_takes_the_host_route_unless_forced(gpu, machine, tmp_path
 def test_the_cost_model_on_sixteen_cores(
     tmp_path, monkeypatch, compressor, chunk_bytes, chunks, from_device, from_host
 ):
-    monkeypatch.setattr("zarr_gpu.engine.waves.WAVE_BYTES", 128 * MiB)
-    monkeypatch.setattr(routes, "core_count", lambda: 16)
-    chain = declare(tmp_path, (1,), regular(chunk_bytes // 2), [BYTES, compressor])._stored.layout.chain
+    monkeypatch.setattr(tuning, "wave_bytes", 128 * MiB)
+    monkeypatch.setattr(route, "core_count", lambda: 16)
+    chain = declare(tmp_path, (1,), regular(chunk_bytes // 2), [BYTES, compressor])._context.layout.chain
     arguments = chain, device_encoder(chain, (chunk_bytes // 2,)), np.full(chunks, chunk_bytes)
-    assert [routes.prefers_device(*arguments, on_device) for on_device in (True, False)] == [from_device, from_host]
+    assert [route.prefers_device_encoding(*arguments, on_device) for on_device in (True, False)] == [
+        from_device,
+        from_host,
+    ]
 
 
 @pytest.mark.parametrize(
     ("compressor", "has_form"), [(ZSTD, False), (blosc(), True), (blosc(blocksize=3 << 29, typesize=1), False)]
 )
 def test_no_stream_passes_the_kernels_limit(tmp_path, compressor, has_form):
-    chain = declare(tmp_path, (1,), regular(768 * MiB), [BYTES, compressor])._stored.layout.chain
+    chain = declare(tmp_path, (1,), regular(768 * MiB), [BYTES, compressor])._context.layout.chain
     assert (device_encoder(chain, (768 * MiB,)) is not None) == has_form

@@ -10,15 +10,14 @@ import zarr_gpu as zg
 from tests.keys import basic_key
 from tests.layouts import random_layout, random_values
 from tests.values import assert_same
-from zarr_gpu.engine.blocks import masks
-from zarr_gpu.hierarchy import assignment
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture
 def small_boxes(monkeypatch):
-    monkeypatch.setattr(masks, "LEAST_POINTS", 2)
-    monkeypatch.setattr(masks, "BOX_ITEMS", 24)
-    monkeypatch.setattr(assignment, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(tuning, "large_mask_points", 2)
+    monkeypatch.setattr(tuning, "mask_box_items", 24)
+    monkeypatch.setattr(tuning, "assigned_block_bytes", 32)
 
 
 def peak_bytes(work):
@@ -63,7 +62,7 @@ def test_a_mask_in_boxes_refuses_what_numpy_refuses(small_boxes):
 
 
 def test_a_dense_mask_takes_little_more_memory_than_its_values(monkeypatch):
-    monkeypatch.setattr(masks, "BOX_ITEMS", 1 << 15)
+    monkeypatch.setattr(tuning, "mask_box_items", 1 << 15)
     array = zg.create_array(None, shape=(1200, 1200), chunks=(128, 128), dtype="uint8", device="cpu")
     mask = np.random.default_rng(0).random(array.shape) < 0.9
     assert peak_bytes(lambda: array.__setitem__(mask, 1)) < 8 * mask.size
@@ -90,7 +89,7 @@ def test_a_source_that_is_the_target_by_another_name_is_read_first(small_boxes, 
 
 
 def test_a_stored_source_is_never_in_memory_whole(monkeypatch):
-    monkeypatch.setattr(assignment, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(tuning, "assigned_block_bytes", 1 << 20)
     source = zg.full(1 << 25, 7, dtype="uint8", chunks=1 << 18, device="cpu")
     target = zg.zeros(source.size + 5, dtype="uint8", chunks=1 << 18, device="cpu")
     assert peak_bytes(lambda: target.__setitem__(slice(5, None), source)) < source.nbytes // 2

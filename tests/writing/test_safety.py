@@ -14,7 +14,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.writing.support import WatchedStore, assert_others_read, create, objects_in, put_on
-from zarr_gpu.engine.write.sink import Sink
+from zarr_gpu.engine.write.sink import ObjectSink
 
 SHARDS = pytest.mark.parametrize("shards", [None, (90, 8)], ids=["one chunk", "one shard"])
 
@@ -158,18 +158,18 @@ def test_a_disk_without_room_leaves_the_old_object_and_nothing_else(device, tmp_
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_in_one_part_of_a_shard_ends_the_write_of_the_rest(device, tmp_path, monkeypatch, error):
     array = create(tmp_path, device, data=np.ones((32, 16384), "uint16"), chunks=(1, 16384), shards=(32, 16384))
-    before, put = objects_in(tmp_path), Sink.put
+    before, put = objects_in(tmp_path), ObjectSink.put
 
-    def failing(self, number, begin, chunks, painter):
+    def failing(self, number, begin, chunks, source):
         if begin <= 9 < begin + len(chunks.sizes):
             raise error
-        put(self, number, begin, chunks, painter)
+        put(self, number, begin, chunks, source)
 
-    monkeypatch.setattr(Sink, "put", failing)
+    monkeypatch.setattr(ObjectSink, "put", failing)
     with pytest.raises(error):
         array[...] = 2
     assert objects_in(tmp_path) == before
-    monkeypatch.setattr(Sink, "put", put)
+    monkeypatch.setattr(ObjectSink, "put", put)
     array[...] = 3
     assert_others_read(tmp_path, 3)
 

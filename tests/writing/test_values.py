@@ -11,6 +11,7 @@ import zarr_gpu as zg
 from tests.layouts import codec
 from tests.values import assert_same
 from tests.writing.support import BYTES, create, declare, objects_in, put_on, regular, sharding
+from zarr_gpu.tuning import tuning
 
 RECORD = np.dtype([("id", "i2"), ("at", "f4", (2,)), ("tag", "S2")])
 
@@ -166,7 +167,7 @@ def test_the_store_keeps_nothing_of_the_callers_values(device, chunk_items):
 @pytest.mark.parametrize("kind", ["broadcast", "cast"])
 def test_neither_the_values_nor_a_covered_shard_are_copied_whole(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("zarr_gpu.engine.write.host.thread_count", lambda stored: 2)
-    monkeypatch.setattr("zarr_gpu.engine.write.job.STACK_BYTES", 1 << 19)
+    monkeypatch.setattr(tuning, "stack_bytes", 1 << 19)
     shape = (1024, 8192)
     array = create(tmp_path, shape=shape, chunks=(16, 1024), shards=shape, dtype="float32", compressors=None)
     values = np.arange(shape[1]) if kind == "broadcast" else np.ones(shape, "uint8")

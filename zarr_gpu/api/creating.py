@@ -1,16 +1,16 @@
-"""New arrays and groups."""
+"""Creates arrays and groups."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zarr_gpu.array import Array
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy import new_array
 from zarr_gpu.hierarchy.building import create_node
 from zarr_gpu.hierarchy.creation import format_for, group_node
-from zarr_gpu.hierarchy.handle import take_options
-from zarr_gpu.hierarchy.new import array as new
-from zarr_gpu.hierarchy.new.items import DEFAULT
-from zarr_gpu.hierarchy.new.sources import layout_like
+from zarr_gpu.hierarchy.new_array import layout_like
+from zarr_gpu.hierarchy.new_layout import DEFAULT
+from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.options import Options
@@ -68,7 +68,7 @@ def create_array(
     if name is not None and path is not None:
         raise ValueError("give either name or path, not both")
     options = take_options(more, WRITABLE)
-    stored = new.create_array(
+    stored = new_array.create_array(
         place_in(store, path if name is None else name, True, storage_options),
         options,
         shape=shape,
@@ -120,3 +120,61 @@ def create_group(
     node = group_node(format_for(place, zarr_format), attributes)
     create_node(place, node, overwrite, chosen.durable)
     return Group(place, node, chosen)
+
+
+def create(
+    shape: Any, *, store: Any = None, dtype: Any = None, codecs: Any = None, chunk_shape: Any = None, **keywords: Any
+) -> Array:
+    """As `create_array`, with float64 as the default type, and `codecs` for the whole v3 list."""
+    if chunk_shape is not None:
+        keywords["chunks"] = chunk_shape
+    if codecs is not None:
+        keywords |= {"serializer": list(codecs), "compressors": None}
+    if dtype is None and keywords.get("data") is None:
+        dtype = "float64"
+    return create_array(store, shape=shape, dtype=dtype, **keywords)
+
+
+def array(data: Any, *, store: Any = None, **keywords: Any) -> Array:
+    """`from_array`, with the values first."""
+    return from_array(store, data=data, **keywords)
+
+
+def empty(shape: Any, **keywords: Any) -> Array:
+    """It reads as its fill value, like any new array."""
+    return create(shape, **keywords)
+
+
+def full(shape: Any, fill_value: Any, **keywords: Any) -> Array:
+    """An array that reads as `fill_value`. Takes the keywords of `create`."""
+    return create(shape, fill_value=fill_value, **keywords)
+
+
+def zeros(shape: Any, **keywords: Any) -> Array:
+    """`full` with the fill value 0."""
+    return full(shape, 0, **keywords)
+
+
+def ones(shape: Any, **keywords: Any) -> Array:
+    """`full` with the fill value 1."""
+    return full(shape, 1, **keywords)
+
+
+def empty_like(a: Any, **keywords: Any) -> Array:
+    """With the shape and type of `a`, and its layout if it is a Zarr array."""
+    return create(**new_array.empty_like(a, keywords))
+
+
+def full_like(a: Any, fill_value: Any = None, **keywords: Any) -> Array:
+    """Without `fill_value`, that of `a`."""
+    return empty_like(a, **keywords if fill_value is None else keywords | {"fill_value": fill_value})
+
+
+def zeros_like(a: Any, **keywords: Any) -> Array:
+    """`empty_like` with the fill value 0."""
+    return full_like(a, 0, **keywords)
+
+
+def ones_like(a: Any, **keywords: Any) -> Array:
+    """`empty_like` with the fill value 1."""
+    return full_like(a, 1, **keywords)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.routes import Route, choose_route
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.target import Target
-from zarr_gpu.hierarchy.new.grids import CHUNK_BYTES
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.job import ReadJob, Target
+from zarr_gpu.engine.route import Route, choose_route
+from zarr_gpu.hierarchy.new_layout import CHUNK_BYTES
 from zarr_gpu.limits import GiB, KiB
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.planner import plan_selection
@@ -36,9 +35,9 @@ def doublings(start: Shape, *limits: Shape) -> Iterator[Shape]:
                 yield tuple(lengths)
 
 
-def large_read_route(stored: StoredArray, decode: str) -> Route:
+def large_read_route(context: ArrayContext, decode: str) -> Route:
     """The route that the engine would choose on a machine with a GPU. The array is not empty."""
-    grid, shape, dtype = stored.layout.grid, stored.metadata.shape, stored.metadata.dtype
+    grid, shape, dtype = context.layout.grid, context.metadata.shape, context.metadata.dtype
 
     def is_small(block: Shape) -> bool:
         chunks = math.prod(grid.counts(block))
@@ -47,9 +46,9 @@ def large_read_route(stored: StoredArray, decode: str) -> Route:
     blocks = doublings(tuple(grid.shapes_of(np.zeros((1, len(shape)), np.int64))[0].tolist()), shape)
     block = [next(blocks), *takewhile(is_small, blocks)][-1]
     plan = plan_selection(numpy_index(tuple(map(slice, block)), shape), grid)
-    if decode != stored.options.decode:
-        stored = replace(stored, options=replace(stored.options, decode=decode))
-    return choose_route(None, [Job(stored, plan, Target(np.broadcast_to(np.empty((), dtype), plan.shape)))])
+    if decode != context.options.decode:
+        context = replace(context, options=replace(context.options, decode=decode))
+    return choose_route(None, [ReadJob(context, plan, Target(np.broadcast_to(np.empty((), dtype), plan.shape)))])
 
 
 class CropCost(NamedTuple):

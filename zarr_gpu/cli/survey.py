@@ -9,11 +9,9 @@ from typing import Any
 from zarr_gpu.array import Array
 from zarr_gpu.cli import output
 from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnfinishedError, UnsupportedError, ZarrError
-from zarr_gpu.hierarchy.catalog import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.census import every_node
-from zarr_gpu.hierarchy.nodes import ALL_FORMATS, find_nodes, walk
-from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.hierarchy.stored_arrays import stored_array, with_codecs_checked
+from zarr_gpu.hierarchy.nodes import ALL_FORMATS, Catalog, find_nodes, find_with_catalog, walk
+from zarr_gpu.hierarchy.place import Place, normal_path, stored_array, with_codecs_checked
 from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, marks_in
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import check_group

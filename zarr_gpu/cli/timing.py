@@ -37,7 +37,7 @@ def stored_places(array: Array) -> Table:
     """Coordinates of some stored objects, shuffled. Reads of the unwritten part would only time the fill value."""
     random = np.random.default_rng(0)
     try:
-        objects = next(stored_objects(array._stored, _PROBES), None)
+        objects = next(stored_objects(array._context, _PROBES), None)
     except UnsupportedError:
         return random.integers(0, array.metadata.grid.counts(array.shape), (_PROBES, array.ndim))
     if objects is None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from zarr_gpu.borrowed import class_of_zarr_python
 from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Source, as_bytes
 from zarr_gpu.codecs.registry import register_codec
 from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.zarr_compat import class_of_zarr_python
 
 __all__ = ["Codec", "ElementCodec", "Form", "Settings", "Source", "as_bytes", "register_codec"]
 

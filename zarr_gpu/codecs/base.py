@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
 from zarr_gpu.importing import imported
@@ -136,13 +136,13 @@ class Codec(ABC):
         `out`, if given, has `form.size` bytes, and may be filled and returned.
         """
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
         """As `encode`, for chunks of `form` that lie back to back, as the results do."""
         if self.is_itemwise and form.size is not None:
-            return Batch.split(self.encode(batch.buffer.view(form.dtype)), len(batch.sizes))
-        return Batch.join(as_bytes(self.encode(form.conform(chunk))) for chunk in batch.chunks())
+            return ChunkBatch.split(self.encode(batch.buffer.view(form.dtype)), len(batch.sizes))
+        return ChunkBatch.join(as_bytes(self.encode(form.conform(chunk))) for chunk in batch.chunks())
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         """As `decode`, for chunks of the form `encoded`. `out` has a row of `form.size` bytes, if any, for each.
 
         None or any error leaves them to `decode`, which then says what is wrong with which.
@@ -152,10 +152,10 @@ class Codec(ABC):
         if self.is_itemwise:
             whole = Form.array(form.dtype, (len(out) * form.count,))
             decoded = self.decode(batch.joined().view(encoded.dtype), whole, out.ravel())
-            return Batch.split(decoded, len(out))
+            return ChunkBatch.split(decoded, len(out))
         for chunk, row in zip(batch.chunks(), out, strict=True):
             leave_in(row, form.conform(self.decode(encoded.conform(chunk), form, row)))
-        return Batch.split(out, len(out))
+        return ChunkBatch.split(out, len(out))
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size | None:
         """None where it depends on the values."""

@@ -8,7 +8,7 @@ import numpy as np
 from zarr_gpu.tables import Bytes, Table, Values, offsets_of, run_starts
 
 
-class Batch(NamedTuple):
+class ChunkBatch(NamedTuple):
     """At least one chunk. They lie within `buffer`, which is contiguous, in any order."""
 
     buffer: Bytes
@@ -16,24 +16,24 @@ class Batch(NamedTuple):
     sizes: Table
 
     @classmethod
-    def split(cls, values: Values, count: int) -> "Batch":
+    def split(cls, values: Values, count: int) -> "ChunkBatch":
         """An array as `count` chunks of one size."""
         buffer = values.ravel().view(np.uint8)
         size = len(buffer) // count
         return cls(buffer, np.arange(count) * size, np.full(count, size))
 
     @classmethod
-    def join(cls, chunks: Iterable[Any]) -> "Batch":
+    def join(cls, chunks: Iterable[Any]) -> "ChunkBatch":
         """From objects that each hold a chunk's bytes."""
         chunks = list(chunks)
         sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
         return cls(np.frombuffer(b"".join(chunks), np.uint8), offsets_of(sizes), sizes)
 
-    def trimmed(self, front: int, back: int = 0) -> "Batch":
-        return Batch(self.buffer, self.offsets + front, self.sizes - (front + back))
+    def trimmed(self, front: int, back: int = 0) -> "ChunkBatch":
+        return ChunkBatch(self.buffer, self.offsets + front, self.sizes - (front + back))
 
-    def take(self, rows: Values) -> "Batch":
-        return Batch(self.buffer, self.offsets[rows], self.sizes[rows])
+    def take(self, rows: Values) -> "ChunkBatch":
+        return ChunkBatch(self.buffer, self.offsets[rows], self.sizes[rows])
 
     def chunks(self) -> list[Bytes]:
         return _slices(self.buffer, self.offsets, self.offsets + self.sizes)
@@ -61,12 +61,12 @@ class Batch(NamedTuple):
         runs = self.runs()
         return np.frombuffer(runs[0] if len(runs) == 1 else b"".join(runs), np.uint8)
 
-    def mapped(self, decode: Callable[[memoryview], bytes], out: Bytes) -> "Batch":
+    def mapped(self, decode: Callable[[memoryview], bytes], out: Bytes) -> "ChunkBatch":
         """Fills a row of `out` from each chunk. A result of another length raises ValueError."""
         target, size = out.ravel().data, out.shape[1]
         for start, data in zip(range(0, out.size, size), self.views(), strict=True):
             target[start : start + size] = decode(data)
-        return Batch.split(out, len(out))
+        return ChunkBatch.split(out, len(out))
 
     def rows(self) -> Bytes:
         """Chunks of one size as a matrix, which takes no copy if they are evenly spaced."""

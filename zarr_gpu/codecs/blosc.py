@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.lz4 import decode_block
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
@@ -80,8 +80,8 @@ class Blosc(Codec):
     def encode(self, values: Values) -> Values:
         return wrap(self._frame_of(as_bytes(values).data))
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
-        return Batch.join(map(self._frame_of, batch.views()))
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
+        return ChunkBatch.join(map(self._frame_of, batch.views()))
 
     def _frame_of(self, data: memoryview) -> Any:
         if self._compressor != "snappy":
@@ -107,7 +107,7 @@ class Blosc(Codec):
         self._blosc.decompress(frame, out)
         return out
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         """Small chunks of one block each become the blocks of one frame."""
         first = batch.buffer[batch.offsets[0] :][: batch.sizes[0]]
         header = _checked_header(first, form)
@@ -116,17 +116,17 @@ class Blosc(Codec):
                 return batch.trimmed(HEADER.size)
             if header.blocks == 1 and not _stream_decoder(header) and _hold_their_block(batch, header.splits):
                 self._blosc.decompress(_merged(batch, header), out)
-                return Batch.split(out, len(out))
+                return ChunkBatch.split(out, len(out))
         return super().decode_many(batch, encoded, form, out)
 
 
-def _are_alike(frames: Batch) -> bool:
+def _are_alike(frames: ChunkBatch) -> bool:
     """Whether the headers differ only in the frame's size, which is that of its chunk."""
     headers = frames.peek(frames.offsets, HEADER.size).view("<i4")
     return bool((headers[:, :-1] == headers[0, :-1]).all() and (headers[:, -1] == frames.sizes).all())
 
 
-def _hold_their_block(frames: Batch, splits: int) -> bool:
+def _hold_their_block(frames: ChunkBatch, splits: int) -> bool:
     """In a common frame the library would let a stream run on into the next chunk."""
     first = stops = frames.offsets + HEADER.size + WORD.size
     for _ in range(splits):
@@ -135,7 +135,7 @@ def _hold_their_block(frames: Batch, splits: int) -> bool:
     return bool(((starts == first) & (stops == frames.offsets + frames.sizes)).all())
 
 
-def _merged(frames: Batch, header: Header) -> bytes:
+def _merged(frames: ChunkBatch, header: Header) -> bytes:
     """The frames' own headers stay, as unused bytes between the blocks."""
     count = len(frames.sizes)
     first = HEADER.size + WORD.size * count

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Source, as_bytes, leave_in
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.raw import Raw
 from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
@@ -27,7 +27,7 @@ MAX_CODECS = 64
 CACHED_SHAPES = 1024
 
 
-class Chain:
+class CodecChain:
     """Thread-safe. Shapes and chunks are in the array's axes.
 
     `axes` lists those axes from slowest to fastest in a decoded chunk, whose type is `stored_dtype`.
@@ -87,7 +87,7 @@ class Chain:
         `scratch` is contiguous, with a row of exactly the decoded size for each. The result may be a view of it or
         of `buffer`.
         """
-        batch, forms, rows = Batch(buffer, offsets, sizes), self.forms(shape), None
+        batch, forms, rows = ChunkBatch(buffer, offsets, sizes), self.forms(shape), None
         with suppress(Exception):  # it comes again below, in the words of a single chunk
             rows = self._decode_together(batch, forms, scratch)
         if rows is None:
@@ -105,7 +105,7 @@ class Chain:
         """For chunks along a first axis: a view with each one's axes from slowest to fastest."""
         return chunks.transpose(0, *(axis + 1 for axis in self.axes))
 
-    def _decode_together(self, batch: Batch | None, forms: Sequence[Form], out: Bytes) -> Bytes | None:
+    def _decode_together(self, batch: ChunkBatch | None, forms: Sequence[Form], out: Bytes) -> Bytes | None:
         position = len(self.stages)
         while batch is not None and forms[position].fits(batch.sizes):
             if not position:
@@ -165,9 +165,9 @@ class Chain:
         forms, checks = self.forms(chunks.shape[1:]), checks and self.is_checked
         if checks and not all(stage.is_itemwise for stage in self.stages if stage.is_checked):
             extents = [None] * len(chunks) if inside is None else inside[:, None]
-            batch = Batch.join(self.encode(chunks[at, ...], extent) for at, extent in enumerate(extents))
+            batch = ChunkBatch.join(self.encode(chunks[at, ...], extent) for at, extent in enumerate(extents))
             return batch.buffer, batch.sizes
-        batch = Batch.split(self._as_stored(self.in_memory_axes(chunks)), len(chunks))
+        batch = ChunkBatch.split(self._as_stored(self.in_memory_axes(chunks)), len(chunks))
         is_padding = self._padding(chunks.shape[1:], inside) if checks else None
         for stage, (form, encoded) in zip(self.stages, pairwise(forms), strict=True):
             given, batch = batch, stage.encode_many(batch, form)
@@ -219,7 +219,7 @@ def _check_growth(stage: Codec, size: int, form: Form) -> None:
         raise ValueError(f"{stage.name} makes {size} bytes of a chunk, past the limit of {form.limit}")
 
 
-def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = None) -> Chain:
+def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = None) -> CodecChain:
     """`source` is in the order `axes`, which transposes outside this list have left."""
     if len(specs) > MAX_CODECS:
         raise MetadataError(f"{len(specs)} codecs are past the limit of {MAX_CODECS}")
@@ -244,7 +244,7 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
         raise MetadataError("items of variable length need a codec that turns them into bytes, such as vlen-utf8")
     if source.format == 3 and not source.serialized:
         raise MetadataError("codecs has no array-to-bytes codec, such as bytes")
-    return Chain(axes, stored_dtype, stages)
+    return CodecChain(axes, stored_dtype, stages)
 
 
 def source_after(codec: Codec, source: Source) -> Source:

@@ -8,7 +8,7 @@ import fastcrc
 import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join, require, wrap
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -36,11 +36,11 @@ class Checksum(Codec):
         checksum = self._compute(data).to_bytes(CHECKSUM_BYTES, "little")
         return join(data, checksum) if self._at_end else join(checksum, data)
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
         chunks = batch.views()
         checksums = [self._compute(chunk).to_bytes(CHECKSUM_BYTES, "little") for chunk in chunks]
         pairs = zip(chunks, checksums, strict=True) if self._at_end else zip(checksums, chunks, strict=True)
-        return Batch.join(map(b"".join, pairs))
+        return ChunkBatch.join(map(b"".join, pairs))
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
@@ -55,7 +55,7 @@ class Checksum(Codec):
             raise CorruptChunkError(f"is {found:#010x}, expected {expected:#010x}")
         return payload
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         payloads = batch.trimmed(0, CHECKSUM_BYTES) if self._at_end else batch.trimmed(CHECKSUM_BYTES)
         stored = batch.words(batch.offsets + payloads.sizes if self._at_end else batch.offsets)
         found = np.fromiter(map(self._compute, payloads.views()), np.int64, len(stored))

@@ -6,7 +6,7 @@ import numcodecs
 import numpy as np
 
 from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes, distance, first_lost
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.tables import Bytes, Flags, Values
@@ -124,12 +124,12 @@ class Delta(Filter):
         self.encoded_dtype = settings.dtype("astype", NUMBERS + TIMES, self.dtype)
         self._bind(numcodecs.Delta, source, self.dtype, self.encoded_dtype)
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         if form.size is None:
             return None
         with np.errstate(all="ignore"):
             np.cumsum(batch.rows().view(self.encoded_dtype), axis=1, out=out.view(self.dtype))
-        return Batch.split(out, len(out))
+        return ChunkBatch.split(out, len(out))
 
     @property
     def is_checked(self) -> bool:

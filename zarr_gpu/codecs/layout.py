@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from zarr_gpu.codecs.base import Form, Source
-from zarr_gpu.codecs.chain import MAX_CODECS, Chain, bind_chain
+from zarr_gpu.codecs.chain import MAX_CODECS, CodecChain, bind_chain
 from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
 from zarr_gpu.codecs.shard_index import ShardLevel
@@ -21,7 +21,7 @@ class Layout:
     name: str
     grids: tuple[ChunkGrid, ...]  # each over the whole array, outermost first; one more than `levels`
     levels: tuple[ShardLevel, ...]
-    chain: Chain
+    chain: CodecChain
 
     @property
     def grid(self) -> ChunkGrid:

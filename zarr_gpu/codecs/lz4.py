@@ -3,7 +3,7 @@
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Values
@@ -27,8 +27,8 @@ class Lz4(Codec):
     def encode(self, values: Values) -> Values:
         return wrap(self._lz4.compress(as_bytes(values), self._acceleration))
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
-        return Batch.join(self._lz4.compress(chunk, self._acceleration) for chunk in batch.views())
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
+        return ChunkBatch.join(self._lz4.compress(chunk, self._acceleration) for chunk in batch.views())
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
@@ -40,7 +40,7 @@ class Lz4(Codec):
         self._lz4.decompress(data, out)
         return out
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         if batch.sizes.min() <= HEADER_BYTES or (batch.words(batch.offsets) != form.size).any():
             return None
         return batch.mapped(self._lz4.decompress, out)

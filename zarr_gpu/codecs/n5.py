@@ -6,7 +6,7 @@ import struct
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Source, as_bytes, join, require
-from zarr_gpu.codecs.chain import Chain, bind_chain
+from zarr_gpu.codecs.chain import CodecChain, bind_chain
 from zarr_gpu.codecs.lz4 import decode_block
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
@@ -33,7 +33,7 @@ class N5Default(Codec):
         self._fill = source.fill
         settings.keep("fill", source.fill.tobytes())
 
-    def _bind(self, settings: Settings, source: Source) -> Chain:
+    def _bind(self, settings: Settings, source: Source) -> CodecChain:
         return bind_chain(settings.codecs("codecs"), source)
 
     def encoded_form(self, form: Form) -> Form:
@@ -78,7 +78,7 @@ class N5(N5Default):
 
     _header_order = -1
 
-    def _bind(self, settings: Settings, source: Source) -> Chain:
+    def _bind(self, settings: Settings, source: Source) -> CodecChain:
         for key in settings.given:
             settings.get(key, None)
         kind = settings.get("type")
@@ -86,7 +86,7 @@ class N5(N5Default):
             return bind_chain([], source)
         if kind == "lz4":
             axes = tuple(range(len(source.form.array_shape)))
-            return Chain(axes, self.dtype, [JavaLz4("lz4", Settings({}), source)])
+            return CodecChain(axes, self.dtype, [JavaLz4("lz4", Settings({}), source)])
         if kind == "lzma":  # zarr-python 2 writes numcodecs' configuration
             return bind_chain([CodecSpec("numcodecs.lzma", dict(settings.given))], source)
         if not isinstance(kind, str) or kind not in COMPRESSIONS:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from zarr_gpu.codecs.base import Size
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.reorder import permute
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.tables import Bytes, Flags, Shape, Table
@@ -22,7 +22,7 @@ class ShardLevel:
 
     axes: Shape  # the array's axes, from slowest to fastest in the index
     index_at_start: bool
-    index_chain: Chain
+    index_chain: CodecChain
 
     def index_bytes(self, entries: Size) -> Size:
         size = entries * ENTRY_BYTES

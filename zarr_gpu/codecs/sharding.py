@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, join
-from zarr_gpu.codecs.chain import Chain, bind_chain
+from zarr_gpu.codecs.chain import CodecChain, bind_chain
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.errors import CorruptChunkError, MetadataError
@@ -53,7 +53,7 @@ class Sharding(Codec):
         return counts
 
     @cached_property
-    def _chain(self) -> Chain:
+    def _chain(self) -> CodecChain:
         return bind_chain(self.specs, self.chunk_source)
 
     def encoded_form(self, form: Form) -> Form:

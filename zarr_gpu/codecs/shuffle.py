@@ -3,7 +3,7 @@
 import numpy as np
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
@@ -33,21 +33,21 @@ class Shuffle(Codec):
         data = as_bytes(values)
         return _transpose(data, len(data) // self._element_bytes, self._element_bytes, None)
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
         if form.size is None:
             return super().encode_many(batch, form)
         shuffled = _transpose(batch.rows(), form.size // self._element_bytes, self._element_bytes, None)
-        return Batch.split(shuffled, len(shuffled))
+        return ChunkBatch.split(shuffled, len(shuffled))
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
         return _transpose(data, self._element_bytes, len(data) // self._element_bytes, out)
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         if form.size is None:
             return None
         _transpose(batch.rows(), self._element_bytes, form.size // self._element_bytes, out)
-        return Batch.split(out, len(out))
+        return ChunkBatch.split(out, len(out))
 
 
 def _transpose(data: Bytes, rows: int, columns: int, out: Bytes | None) -> Bytes:

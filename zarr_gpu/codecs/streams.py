@@ -9,7 +9,7 @@ import numpy as np
 from isal import igzip_lib
 
 from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.limits import KiB, MiB
@@ -62,7 +62,7 @@ class Deflate(Codec):
         data = as_bytes(values)
         return inflate(data, form, partial(_deflate_decoder, data[0]))
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         def inflate_one_member(data: memoryview) -> bytes:
             decoder = _deflate_decoder(data[0])
             decoded = decoder.decompress(data, form.limit + 1)

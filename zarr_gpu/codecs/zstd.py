@@ -9,7 +9,7 @@ import numpy as np
 import zstandard
 
 from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import Batch
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
@@ -48,12 +48,12 @@ class Zstd(Codec):
     def encode(self, values: Values) -> Values:
         return wrap(self._with_encoder(lambda context: context.compress(as_bytes(values))))
 
-    def encode_many(self, batch: Batch, form: Form) -> Batch:
+    def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
         # Builds against the system's libzstd lack the call that keeps off the GIL for a whole batch.
         if "multi_compress_to_buffer" not in zstandard.backend_features:
             return super().encode_many(batch, form)
         chunks = zstandard.BufferWithSegments(batch.buffer.data, np.stack([batch.offsets, batch.sizes], axis=1).data)
-        return Batch.join(self._with_encoder(lambda context: context.multi_compress_to_buffer(chunks)))
+        return ChunkBatch.join(self._with_encoder(lambda context: context.multi_compress_to_buffer(chunks)))
 
     def _with_encoder(self, use: Callable[[Any], Any]) -> Any:
         parameters, context = vars(_contexts).pop("encoder", (None, None))
@@ -81,7 +81,7 @@ class Zstd(Codec):
             _contexts.decoder = context
         return out[:size]
 
-    def decode_many(self, batch: Batch, encoded: Form, form: Form, out: Bytes) -> Batch | None:
+    def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         """Small chunks go to the library as one run of frames, where it holds each frame to the size it declares."""
         if form.size is None or form.size > BLOCK_BYTES:
             return super().decode_many(batch, encoded, form, out)
@@ -90,10 +90,10 @@ class Zstd(Codec):
             return super().decode_many(batch, encoded, form, out)
         # zstandard takes the GIL back after each frame.
         require("numcodecs.zstd").decompress(batch.joined(), out)
-        return Batch.split(out, len(out))
+        return ChunkBatch.split(out, len(out))
 
 
-def _is_one_block(batch: Batch, decoded_bytes: int) -> Flags:
+def _is_one_block(batch: ChunkBatch, decoded_bytes: int) -> Flags:
     """Which chunks are what libzstd makes of so few bytes: one frame that declares them, with one block."""
     code = (decoded_bytes >= 256) + (decoded_bytes >= 256 + (1 << 16))
     size_field = (decoded_bytes - 256 * (code == 1)).to_bytes(1 << code, "little")

@@ -3,17 +3,17 @@
 import operator
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self, TypeAlias, overload
+from typing import Any, Self, TypeAlias, overload
 from weakref import WeakValueDictionary
 
-from zarr_gpu.cuda.arenas import roomy
-from zarr_gpu.cuda.startup import forked_after_start
-from zarr_gpu.cuda.workspace import Workspace
-from zarr_gpu.limits import GiB, MiB, byte_count
-from zarr_gpu.threads import blocking
+from numpy.typing import DTypeLike
 
-if TYPE_CHECKING:
-    from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.cuda.context import Device
+from zarr_gpu.cuda.startup import forked_after_start
+from zarr_gpu.cuda.workspace import Workspace, roomy
+from zarr_gpu.limits import GiB, MiB, byte_count
+from zarr_gpu.tables import Shape
+from zarr_gpu.threads import blocking
 
 Sizes: TypeAlias = tuple[int, int]  # device and pinned bytes
 
@@ -25,7 +25,7 @@ _DEFAULT_BYTES, _SHARES_OF_DEVICE, _DEVICE_BYTES_PER_PINNED = 2 * GiB, 16, 4
 _SMALLEST_BUDGET = 1 * MiB
 
 
-def _budget(gpu: "Gpu | None") -> Sizes:
+def _budget(gpu: Device | None) -> Sizes:
     default = max(_DEFAULT_BYTES, 0 if gpu is None else min(gpu.total_bytes // _SHARES_OF_DEVICE, 3 * _DEFAULT_BYTES))
     return _limit[0] or default, _limit[1] or default // _DEVICE_BYTES_PER_PINNED
 
@@ -42,7 +42,7 @@ def _fits(sizes: Sizes, room: Sizes) -> bool:
 class _Lender:
     """The workspaces of one device."""
 
-    def __init__(self, gpu: "Gpu") -> None:
+    def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self._idle: list[Workspace] = []
         self._lent: dict[Workspace, Sizes] = {}  # what each was asked for
@@ -122,7 +122,7 @@ def _shrunk(need: int, held: int, limit: int) -> int:
 _lenders: dict[int, _Lender] = {}
 
 
-def _lender(gpu: "Gpu") -> _Lender:
+def _lender(gpu: Device) -> _Lender:
     return _lenders.get(gpu.number) or _lenders.setdefault(gpu.number, _Lender(gpu))
 
 
@@ -154,10 +154,10 @@ class Lease:
 
 
 @overload
-def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int) -> Lease: ...
+def lease(gpu: Device, device_bytes: int, pinned_bytes: int) -> Lease: ...
 @overload
-def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool) -> Lease | None: ...
-def lease(gpu: "Gpu", device_bytes: int, pinned_bytes: int, *, block: bool = True) -> Lease | None:
+def lease(gpu: Device, device_bytes: int, pinned_bytes: int, *, block: bool) -> Lease | None: ...
+def lease(gpu: Device, device_bytes: int, pinned_bytes: int, *, block: bool = True) -> Lease | None:
     """A workspace with this much memory, once the budget has room; one larger than the budget runs alone.
 
     Raises MemoryError if the device is short. With `block=False`, gives None in both cases: a caller that holds
@@ -191,7 +191,7 @@ def _claim(work: Workspace, need: Sizes) -> None:
         work.claim()
 
 
-def limits(gpu: "Gpu | None", wanted_bytes: int | None = None) -> Sizes:
+def limits(gpu: Device | None, wanted_bytes: int | None = None) -> Sizes:
     """The device and pinned bytes that all leases together should plan for: the budget, or less if less is free.
 
     None stands for a GPU with room to spare. If the workspaces hold `wanted_bytes` already, the driver is not asked.
@@ -211,7 +211,17 @@ def _without_headroom(nbytes: int) -> int:
     return nbytes * 7 // 8
 
 
-def free_idle(gpu: "Gpu") -> None:
+def empty(gpu: Device, shape: Shape | int, dtype: DTypeLike) -> Any:
+    """A CuPy array, for which idle workspaces give up their memory if need be."""
+    with gpu.activate():
+        try:
+            return gpu.xp.empty(shape, dtype)
+        except MemoryError:
+            free_idle(gpu)
+            return gpu.xp.empty(shape, dtype)
+
+
+def free_idle(gpu: Device) -> None:
     _lender(gpu).trim(everything=True)
 
 

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from zarr_gpu.cuda.arrays import consumer_stream, import_framework
+from zarr_gpu.cuda.context import OwnsHandles
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.cuda.handles import OwnsHandles
 from zarr_gpu.cuda.startup import forked_after_start
 
 

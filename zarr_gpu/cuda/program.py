@@ -6,13 +6,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zarr_gpu.cuda import startup
+from zarr_gpu.cuda.context import Device
 from zarr_gpu.errors import DeviceError
-
-if TYPE_CHECKING:
-    from zarr_gpu.cuda.devices import Gpu
 
 # CuPy adds -ftz=true: plain float32 arithmetic flushes subnormals to zero. `kernels/numbers.cu` does not.
 OPTIONS = ("--std=c++17",)
@@ -103,7 +101,7 @@ class Kernel:
         self._lock = threading.Lock()
 
     def launch(
-        self, gpu: "Gpu", stream: Any, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
+        self, gpu: Device, stream: Any, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
     ) -> None:
         """Goes to the driver directly, since a wave may take hundreds of launches. The GPU must be active."""
         if not blocks:  # CUDA refuses an empty grid
@@ -125,7 +123,7 @@ class Kernel:
                 raise OverflowError(f"{fields[name]} does not fit the field {name} of {self.name}")
         return argument
 
-    def _prepare(self, gpu: "Gpu", shared_bytes: int) -> _Loaded:
+    def _prepare(self, gpu: Device, shared_bytes: int) -> _Loaded:
         with self._lock:
             if gpu.number not in self._loaded:
                 kernel = self.program.load(gpu.xp, self.name)

@@ -16,7 +16,7 @@ from zarr_gpu.limits import MiB
 from zarr_gpu.threads import parallel_map
 
 if TYPE_CHECKING:
-    from zarr_gpu.cuda.devices import Gpu
+    from zarr_gpu.cuda.context import Device
 
 # The size of kvikio's own tasks. Reads are cut at its multiples in the file, which keeps the pieces aligned.
 PIECE_BYTES = 4 * MiB
@@ -28,7 +28,7 @@ _MAX_THREADS = 16
 class DeviceBytes:
     """A stretch of device memory that someone else owns. It is measured and sliced like a buffer on the host."""
 
-    gpu: "Gpu"
+    gpu: "Device"
     address: int
     size: int
 
@@ -66,7 +66,7 @@ def write_range(descriptor: int, start: int, source: DeviceBytes) -> None:
 
 
 @contextmanager
-def _reopened(gpu: "Gpu", descriptor: int, flags: str) -> Iterator[Any]:
+def _reopened(gpu: "Device", descriptor: int, flags: str) -> Iterator[Any]:
     """kvikio takes only a path. This one leads to the very file that is open, even if it has no name (any more)."""
     try:
         kvikio = import_module("kvikio")

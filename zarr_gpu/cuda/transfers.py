@@ -3,23 +3,17 @@
 import ctypes
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from zarr_gpu.cuda import budget
+from zarr_gpu.cuda.context import Device
 from zarr_gpu.cuda.program import Program
-from zarr_gpu.limits import MiB
 from zarr_gpu.tables import Bytes, Values
 from zarr_gpu.threads import parallel_map
+from zarr_gpu.tuning import tuning
 
-if TYPE_CHECKING:
-    from zarr_gpu.cuda.devices import Gpu
-
-# Pageable memory crosses at 8 GB/s and pinned at 54, but filling the pinned buffer pays only on several threads.
-_THREAD_BYTES = 1 * MiB
-# Of an array, in staging memory at one time.
-_SLICE_BYTES = 32 * MiB
 # NumPy's 64 axes, and one for the words of an element.
 _MAX_AXES = 65
 _THREADS = 256
@@ -39,24 +33,24 @@ _COPY_STRIDED = Program(["strided.cu"], {"MAX_AXES": _MAX_AXES, "THREADS": _THRE
 )
 
 
-def upload(gpu: "Gpu", values: Values, out: Any) -> None:
+def upload(gpu: Device, values: Values, out: Any) -> None:
     """`values` is C-ordered, with the shape and type of `out`."""
     data = values.reshape(-1).view(np.uint8)
     if out.flags.c_contiguous:
         return _send(gpu, data, out.data.ptr)
-    packed = gpu.empty(min(len(data), _SLICE_BYTES), np.uint8)
-    for start, part in _slices(data, _SLICE_BYTES):
+    packed = budget.empty(gpu, min(len(data), tuning.staging_bytes), np.uint8)
+    for start, part in _slices(data, tuning.staging_bytes):
         _send(gpu, part, packed.data.ptr)
         _copy_strided(gpu, out, packed.data.ptr, start, len(part), unpacks=True)
 
 
-def download(gpu: "Gpu", array: Any, values: Values) -> None:
+def download(gpu: Device, array: Any, values: Values) -> None:
     """`values` is C-ordered, with the shape and type of `array`."""
     data = values.reshape(-1).view(np.uint8)
     if array.flags.c_contiguous:
         return _receive(gpu, array.data.ptr, data)
-    packed = gpu.empty(min(len(data), _SLICE_BYTES), np.uint8)
-    for start, part in _slices(data, _SLICE_BYTES):
+    packed = budget.empty(gpu, min(len(data), tuning.staging_bytes), np.uint8)
+    for start, part in _slices(data, tuning.staging_bytes):
         _copy_strided(gpu, array, packed.data.ptr, start, len(part), unpacks=False)
         _receive(gpu, packed.data.ptr, part)
 
@@ -65,32 +59,32 @@ def _slices(data: Bytes, step: int) -> Iterator[tuple[int, Bytes]]:
     return ((start, data[start : start + step]) for start in range(0, len(data), step))
 
 
-def _staging(gpu: "Gpu", nbytes: int) -> tuple[budget.Lease | None, int]:
+def _staging(gpu: Device, nbytes: int) -> tuple[budget.Lease | None, int]:
     """Pinned memory for a large copy, and its size, if there is room now: the caller may hold a lease already."""
-    if nbytes <= _THREAD_BYTES:
+    if nbytes <= tuning.staging_thread_bytes:
         return None, 0
-    nbytes = min(nbytes, _SLICE_BYTES, budget.pinned_limit())
-    return (budget.lease(gpu, 0, nbytes, block=False) if nbytes > _THREAD_BYTES else None), nbytes
+    nbytes = min(nbytes, tuning.staging_bytes, budget.pinned_limit())
+    return (budget.lease(gpu, 0, nbytes, block=False) if nbytes > tuning.staging_thread_bytes else None), nbytes
 
 
 def _copy_on_threads(target: Bytes, source: Bytes) -> None:
     def copy(start: int) -> None:
-        target[start : start + _THREAD_BYTES] = source[start : start + _THREAD_BYTES]
+        target[start : start + tuning.staging_thread_bytes] = source[start : start + tuning.staging_thread_bytes]
 
-    parallel_map(copy, range(0, len(source), _THREAD_BYTES))
+    parallel_map(copy, range(0, len(source), tuning.staging_thread_bytes))
 
 
-def _send(gpu: "Gpu", data: Bytes, address: int) -> None:
+def _send(gpu: Device, data: Bytes, address: int) -> None:
     lease, step = _staging(gpu, len(data))
     if lease is None:
         runtime, stream = gpu.xp.cuda.runtime, gpu.xp.cuda.get_current_stream()
-        for start, part in _slices(data, _THREAD_BYTES):
+        for start, part in _slices(data, tuning.staging_thread_bytes):
             # The driver takes pageable bytes before it returns; the caller's might be pinned, and read later.
             own = part.copy()
             runtime.memcpyAsync(address + start, own.ctypes.data, len(own), runtime.memcpyHostToDevice, stream.ptr)
         return
     with lease:
-        lease.work.wait_for(gpu.mark())
+        lease.work.wait_for(gpu.record_event())
         for start, part in _slices(data, step):
             pinned = lease.work.pinned(len(part))
             _copy_on_threads(pinned, part)
@@ -98,7 +92,7 @@ def _send(gpu: "Gpu", data: Bytes, address: int) -> None:
             lease.work.reset()
 
 
-def _receive(gpu: "Gpu", address: int, data: Bytes) -> None:
+def _receive(gpu: Device, address: int, data: Bytes) -> None:
     lease, step = _staging(gpu, len(data))
     if lease is None:
         runtime, stream = gpu.xp.cuda.runtime, gpu.xp.cuda.get_current_stream()
@@ -107,7 +101,7 @@ def _receive(gpu: "Gpu", address: int, data: Bytes) -> None:
             stream.synchronize()
         return
     with lease:
-        lease.work.wait_for(gpu.mark())
+        lease.work.wait_for(gpu.record_event())
         for start, part in _slices(data, step):
             pinned = lease.work.download(address + start, len(part), np.uint8)
             lease.work.wait()
@@ -115,7 +109,7 @@ def _receive(gpu: "Gpu", address: int, data: Bytes) -> None:
             lease.work.reset()
 
 
-def _copy_strided(gpu: "Gpu", array: Any, packed: int, start: int, nbytes: int, unpacks: bool) -> None:
+def _copy_strided(gpu: Device, array: Any, packed: int, start: int, nbytes: int, unpacks: bool) -> None:
     word_bytes = math.gcd(8, array.itemsize, array.data.ptr, *array.strides)
     shape, strides, count = (
         (*array.shape, array.itemsize // word_bytes),

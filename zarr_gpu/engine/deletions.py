@@ -37,7 +37,7 @@ def may_be_deleted(node_name: str, known_count: int) -> bool:
 
 
 @dataclass
-class LastLook:
+class LastCheck:
     """When an array was last known to be in its place, and the document that showed it."""
 
     deletions: int = field(default_factory=deletion_count)
@@ -52,6 +52,6 @@ class LastLook:
     was_finished: bool = False
 
     @classmethod
-    def now(cls) -> "LastLook":
+    def now(cls) -> "LastCheck":
         """To be made before the array's own document is read."""
         return cls(time=time.monotonic(), is_from_own_document=True)

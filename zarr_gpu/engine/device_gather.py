@@ -1,31 +1,269 @@
-"""Copies a plan's pieces between chunks on the device and a CuPy array, with one launch of one kernel."""
+"""Copies a plan's projections between chunks on the device and a CuPy array, with one launch of one kernel."""
 
 import ctypes
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
+from zarr_gpu.codecs.device.steps import ROW_ALIGNMENT, count_parts, words
+from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES, number_code
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.cuda.rows import Rows, RowsArgument
-from zarr_gpu.cuda.workspace import Workspace
-from zarr_gpu.engine.piece_table import (
-    TILE_GROUPS,
-    Column,
-    Moves,
-    chunk_strides,
-    gather_moves,
-    is_grouped,
-    piece_table,
-    scatter_moves,
-)
-from zarr_gpu.engine.target import Target
-from zarr_gpu.plan.pieces import Plan
-from zarr_gpu.tables import Table, Values
+from zarr_gpu.cuda.workspace import BatchArgument, DeviceBatch, Workspace
+from zarr_gpu.engine.job import Target
+from zarr_gpu.plan.planner import ChunkPlan, Indexed, Strided
+from zarr_gpu.tables import Flags, Table, Values, expand, offsets_of, sort_rows
+from zarr_gpu.tuning import tuning
+
+# For one warp. 16 turns repay the search for its projection, and a wave still has several warps for each place on the
+# GPU.
+TILE_GROUPS = 512
+
+_FIRST_TILE, _GROUPS, _LINE_GROUPS, _ROW, _CHUNK_BYTES, _SOURCE, _TARGET, _PROJECTION_COLUMNS = range(8)
+_COUNT, _FIRST, _DIM_COLUMNS = 0, 1, 4
+_LEAST_DIMS = 3
+
+Column = Table | int  # an int where all projections agree
+
+
+@dataclass(frozen=True)
+class Dim:
+    """Item `i` lies `first + i` strides along on both sides; if picked, as many as that row of the points says."""
+
+    count: Column
+    first: Column
+    source_stride: Column
+    target_stride: Column
+    picked: bool = False
+    is_channel: bool = False
+
+    @property
+    def plain(self) -> bool:
+        return not (self.picked or self.is_channel)
+
+
+@dataclass(frozen=True)
+class Moves:
+    """Each projection's addresses, and its dimensions from the fastest in the target to the slowest."""
+
+    source: Table
+    target: Table
+    dims: list[Dim]
+    points: Table  # (points, 2): strides along in the source and in the target
+
+
+def chunk_strides(shapes: Table, axes: tuple[int, ...], itemsize: int) -> tuple[list[Column], Column]:
+    """The stride of each axis and the size of the whole, in bytes.
+
+    `shapes` has a row per projection, or one for all.
+    """
+    lengths: list[Column] = shapes[0].tolist() if len(shapes) == 1 else list(shapes.T)
+    strides: list[Column] = [0] * len(axes)
+    nbytes: Column = itemsize
+    for axis in reversed(axes):
+        strides[axis], nbytes = nbytes, nbytes * lengths[axis]
+    return strides, nbytes
+
+
+def gather_moves(plan: ChunkPlan, strides: list[Column], values: Any, channel_dim: int | None) -> Moves:
+    """Sources count from the start of each projection's chunk."""
+    return _arranged(_chunks_to_values(plan, strides, values, channel_dim, last_wins=False))
+
+
+def scatter_moves(plan: ChunkPlan, strides: list[Column], values: Any, addresses: Table) -> Moves:
+    moves = _chunks_to_values(plan, strides, values, None, last_wins=True)
+    dims = [replace(dim, source_stride=dim.target_stride, target_stride=dim.source_stride) for dim in moves.dims]
+    return _arranged(Moves(moves.target, moves.source + addresses[plan.row], dims, moves.points[:, ::-1]))
+
+
+def _chunks_to_values(
+    plan: ChunkPlan, strides: list[Column], values: Any, channel_dim: int | None, last_wins: bool
+) -> Moves:
+    in_chunk, in_values = np.zeros(len(plan.row), np.int64), np.full(len(plan.row), address_of(values), np.int64)
+    dims, points = [], np.empty((0, 2), np.int64)
+    for number, (kind, values_stride) in enumerate(zip(plan.dims, values.strides, strict=True)):
+        start, count, first = plan.start[:, number], plan.count[:, number], plan.target[:, number]
+        if isinstance(kind, Indexed):
+            first, listed = _list_points(kind, start, count, strides, last_wins)
+            dims.append(Dim(count, first + len(points), 1, values_stride, True, number == channel_dim))
+            points = np.concatenate([points, listed])
+            continue
+        if last_wins and kind.axis is None:
+            first, count = first + count - 1, np.ones_like(count)
+        axis_stride = 0 if kind.axis is None else strides[kind.axis]
+        in_chunk += start * axis_stride
+        if number != channel_dim and count.max() == 1:
+            in_values += first * values_stride
+        else:
+            stride = _step_bytes(kind, axis_stride, count)
+            in_chunk -= first * stride
+            dims.append(Dim(count, first, stride, values_stride, False, number == channel_dim))
+    return Moves(in_chunk, in_values, dims, points)
+
+
+def _step_bytes(run: Strided, axis_stride: Column, count: Table) -> Column:
+    """A step that no projection takes may be too large for 64 bits."""
+    return axis_stride * run.step if run.step == 1 or count.max() > 1 else 0
+
+
+def _list_points(
+    picks: Indexed, start: Table, count: Table, strides: list[Column], last_wins: bool
+) -> tuple[Table, Table]:
+    """Each projection's first point, and the points as (byte in the chunk, position). Like projections share theirs."""
+    own_strides = [np.broadcast_to(strides[axis], len(start)) for axis in picks.axes]
+    order, opens = sort_rows([start, count, *own_strides], len(start))
+    distinct, first = order[opens], np.empty_like(start)
+    first[order] = offsets_of(count[distinct])[opens.cumsum() - 1]
+    segment, within = expand(count[distinct])
+    projection = distinct[segment]
+    point = start[projection] + within
+    in_chunk, position = np.zeros_like(point), picks.position[point]
+    for local, stride in zip(picks.local, own_strides, strict=True):
+        in_chunk += local[point] * stride[projection]
+    if last_wins:  # repeats all carry the last one's value, so the order of their stores does not matter
+        order, opens = sort_rows([segment, in_chunk], len(point))
+        position[order] = position[order[np.roll(opens, -1)]][opens.cumsum() - 1]
+    return first, np.column_stack([in_chunk, position])
+
+
+def _arranged(moves: Moves) -> Moves:
+    """Sorts the dimensions, and makes one of two that are contiguous on both sides of every projection."""
+    dims: list[Dim] = []
+    for dim in sorted(moves.dims, key=lambda dim: _typical_step(dim, moves.points)):
+        if dims and _continues(dims[-1], dim):
+            inner = dims.pop()
+            dim = replace(inner, count=dim.count * inner.count, first=dim.first * inner.count + inner.first)
+        dims.append(dim)
+    return replace(moves, dims=dims + [Dim(1, 0, 0, 0)] * (_LEAST_DIMS - len(dims)))
+
+
+def _typical_step(dim: Dim, points: Table) -> float:
+    """In the target. A dimension that never steps goes last."""
+    count, stride = np.asarray(dim.count), int(np.abs(dim.target_stride).max())
+    if count.max() == 1:
+        return np.inf
+    if not dim.picked:
+        return stride
+    projection = int(count.argmax())
+    return (
+        stride
+        * int(np.ptp(points[np.asarray(dim.first)[projection] :][: count[projection], 1]))
+        / (count[projection] - 1)
+    )
+
+
+def _continues(inner: Dim, outer: Dim) -> bool:
+    return (
+        inner.plain
+        and outer.plain
+        and _always(outer.target_stride == inner.count * inner.target_stride)
+        and _always(outer.source_stride == inner.count * inner.source_stride)
+    )
+
+
+def _always(condition: Flags | bool) -> bool:
+    return condition if isinstance(condition, bool) else bool(condition.all())
+
+
+def is_grouped(moves: Moves, target_itemsize: int) -> bool:
+    """Whether neighbours along the first dimension can be stored together."""
+    return moves.dims[0].plain and _always(moves.dims[0].target_stride == target_itemsize)
+
+
+def projection_table(
+    moves: Moves, rows: Table, chunk_bytes: Column, group: int, target_itemsize: int
+) -> tuple[Table, int]:
+    """The table, a column after another, and its count of tiles. A thread moves `group` items."""
+    columns = [rows, chunk_bytes, moves.source, moves.target]
+    for dim in moves.dims:
+        columns += dim.count, dim.first, dim.source_stride, dim.target_stride
+    table = np.empty((_ROW + len(columns), len(rows)), np.int64)
+    for number, column in enumerate(columns, _ROW):
+        table[number] = column
+    _count_groups(moves, table, group, target_itemsize)
+    if table[_GROUPS].max() > tuning.most_projection_items // group:
+        table = _halve_large_projections(table)
+        _count_groups(moves, table, group, target_itemsize)
+    tiles = (table[_GROUPS] + TILE_GROUPS - 1) // TILE_GROUPS
+    table[_FIRST_TILE] = offsets_of(tiles)
+    return table, int(tiles.sum())
+
+
+def _count_groups(moves: Moves, table: Table, group: int, itemsize: int) -> None:
+    line, *outer = table[_PROJECTION_COLUMNS + _COUNT :: _DIM_COLUMNS]
+    np.floor_divide(line + (_lead(moves, table, group, itemsize) + group - 1), group, out=table[_LINE_GROUPS])
+    table[_GROUPS] = table[_LINE_GROUPS]
+    for counts in outer:
+        table[_GROUPS] *= counts
+
+
+def _lead(moves: Moves, table: Table, group: int, itemsize: int) -> Column:
+    """The most items by which a projection's lines start past an aligned target address."""
+    if group == 1 or any(
+        dim.picked or not _always(dim.target_stride % (group * itemsize) == 0) for dim in moves.dims[1:]
+    ):
+        return group - 1
+    return (table[_TARGET] // itemsize + table[_PROJECTION_COLUMNS + _FIRST]) & (group - 1)  # a power of two
+
+
+def _halve_large_projections(table: Table) -> Table:
+    while len(
+        large := np.flatnonzero(table[_PROJECTION_COLUMNS::_DIM_COLUMNS].prod(axis=0) > tuning.most_projection_items)
+    ):
+        halves, each = table[:, large], np.arange(len(large))
+        longest = _PROJECTION_COLUMNS + _DIM_COLUMNS * halves[_PROJECTION_COLUMNS::_DIM_COLUMNS].argmax(axis=0)
+        kept = table[longest + _COUNT, large] = halves[longest + _COUNT, each] // 2
+        halves[longest + _COUNT, each] -= kept
+        halves[longest + _FIRST, each] += kept
+        table = np.concatenate([table, halves], axis=1)
+    return table
+
+
+_THREADS = 256
+
+
+class _Filling(ctypes.Structure):
+    _fields_ = (
+        *words("chunks", "sizes", "pattern", "differs"),
+        ("pattern_vectors", ctypes.c_uint32),
+        ("parts", ctypes.c_uint32),
+    )
+
+
+_PROGRAM = Program(["fill_chunks.cu"], {"THREADS": _THREADS})
+_FILL = _PROGRAM.kernel("fill_chunks", _Filling)
+_COMPARE = _PROGRAM.kernel("compare_with_fill", _Filling)
+
+
+def fill_chunks(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> None:
+    """`fill` has the stored type. Chunks are aligned as `allocate_rows` leaves them."""
+    if len(sizes):
+        _launch(work, _FILL, addresses, sizes, fill, differs=0)
+
+
+def differ_from_fill(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> Flags:
+    """Waits for the answer."""
+    differs = work.zeros(4 * len(sizes))
+    _launch(work, _COMPARE, addresses, sizes, fill, differs)
+    answer = work.download(differs, len(sizes), np.uint32)
+    work.wait()
+    return answer != 0
+
+
+def _launch(work: Workspace, kernel: Kernel, addresses: Table, sizes: Table, fill: Values, differs: int) -> None:
+    pattern = np.frombuffer(fill.tobytes() * (ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, fill.itemsize)), np.uint8)
+    count, table = len(sizes), work.upload(np.stack([addresses, sizes]))
+    parts = count_parts(count, int(sizes.max()), int(sizes.sum()))
+    fields = {"chunks": table, "sizes": table + 8 * count, "differs": differs, "parts": parts}
+    fields |= {"pattern": work.upload(pattern), "pattern_vectors": len(pattern) // ROW_ALIGNMENT}
+    work.launch(kernel, count * parts, _THREADS, **fields)
+
 
 _WARPS = 4
 _GROUP_BYTES = 16
@@ -35,10 +273,10 @@ _BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 class _Gather(ctypes.Structure):
     _fields_ = [
-        ("rows", RowsArgument),
+        ("rows", BatchArgument),
         *((name, ctypes.c_uint64) for name in ("table", "points", "scalings", "picked_dims")),
         ("fill", ctypes.c_uint64 * 2),
-        *((name, ctypes.c_uint32) for name in ("pieces", "tiles", "dims", "channel_dim", "grouped")),
+        *((name, ctypes.c_uint32) for name in ("projections", "tiles", "dims", "channel_dim", "grouped")),
         *((name, ctypes.c_uint32) for name in ("fills_all", "swaps_source", "swaps_target")),
     ]
 
@@ -48,8 +286,8 @@ def can_convert(source_dtype: DTypeLike, target_dtype: DTypeLike) -> bool:
 
 
 def prepare_gather(
-    work: Workspace, plan: Plan, shapes: Table, chain: Chain, fill: Values, target: Target, first_row: int = 0
-) -> Callable[[Rows], None]:
+    work: Workspace, plan: ChunkPlan, shapes: Table, chain: CodecChain, fill: Values, target: Target, first_row: int = 0
+) -> Callable[[DeviceBatch], None]:
     """Uploads the tables, and returns the function that gathers once the rows are known.
 
     Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is refused.
@@ -58,7 +296,7 @@ def prepare_gather(
     if not len(plan.row):
         return lambda rows: None
     stored = chain.stored_dtype
-    strides, chunk_bytes = chunk_strides(_per_piece(shapes, plan), chain.axes, stored.itemsize)
+    strides, chunk_bytes = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
     fields: dict[str, Any] = {"fill": _repeated(fill), "swaps_source": not stored.isnative}
     working, channel_dim = None, None
     if target.scale is not None and target.offset is not None:
@@ -70,23 +308,23 @@ def prepare_gather(
     return lambda rows: launch(rows=rows.argument, **fields)
 
 
-def fill_pieces(work: Workspace, plan: Plan, value: Values, target: Target) -> None:
+def fill_projections(work: Workspace, plan: ChunkPlan, value: Values, target: Target) -> None:
     """`value` has the target's type, and is not scaled."""
     if len(plan.row):
         moves, dtype = gather_moves(plan, [0] * plan.chunks.shape[1], target.values, None), target.values.dtype
         _prepare(work, moves, plan.row, 0, (dtype, dtype), None)(fill=_repeated(value), fills_all=True)
 
 
-def scatter(work: Workspace, plan: Plan, values: Any, addresses: Table, shapes: Table, chain: Chain) -> None:
+def scatter(work: Workspace, plan: ChunkPlan, values: Any, addresses: Table, shapes: Table, chain: CodecChain) -> None:
     """Copies `values` into the chunks at `addresses`, as the stored type. The last of repeated points stays."""
     if len(plan.row):
         stored = chain.stored_dtype
-        strides, _ = chunk_strides(_per_piece(shapes, plan), chain.axes, stored.itemsize)
+        strides, _ = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
         moves = scatter_moves(plan, strides, values, addresses)
         _prepare(work, moves, plan.row, 0, (values.dtype, stored), None)(swaps_target=not stored.isnative)
 
 
-def _per_piece(shapes: Table, plan: Plan) -> Table:
+def _per_projection(shapes: Table, plan: ChunkPlan) -> Table:
     return shapes[:1] if len(shapes) == 1 or (shapes == shapes[0]).all() else shapes[plan.row]
 
 
@@ -106,9 +344,14 @@ def _prepare(
     source, target = dtypes
     grouped = is_grouped(moves, target.itemsize)
     group = _GROUP_BYTES // max(source.itemsize, target.itemsize) if grouped else 1
-    table, tiles = piece_table(moves, rows, chunk_bytes, group, target.itemsize)
+    table, tiles = projection_table(moves, rows, chunk_bytes, group, target.itemsize)
     dims = moves.dims
-    fields: dict[str, Any] = {"table": work.upload(table), "pieces": table.shape[1], "tiles": tiles, "grouped": grouped}
+    fields: dict[str, Any] = {
+        "table": work.upload(table),
+        "projections": table.shape[1],
+        "tiles": tiles,
+        "grouped": grouped,
+    }
     fields |= {"dims": len(dims), "channel_dim": next((n for n, dim in enumerate(dims) if dim.is_channel), len(dims))}
     if len(moves.points):
         fields |= {"points": work.upload(moves.points), "picked_dims": sum(d.picked << n for n, d in enumerate(dims))}
@@ -131,4 +374,4 @@ def _kernel(source: int, target: int, working: int | None) -> Kernel:
         "THREADS": 32 * _WARPS,
         "TILE_GROUPS": TILE_GROUPS,
     }
-    return Program(["numbers.cu", "gather.cu"], constants).kernel("gather_pieces", _Gather)
+    return Program(["numbers.cu", "gather.cu"], constants).kernel("gather_projections", _Gather)

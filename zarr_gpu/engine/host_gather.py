@@ -1,40 +1,92 @@
-"""Copies a plan's pieces between chunks and NumPy arrays."""
+"""Copies a plan's projections between chunks and NumPy arrays."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from zarr_gpu.engine.host_copy import copy_box, take_outer, windows
-from zarr_gpu.engine.target import Target, castable
-from zarr_gpu.plan.pieces import Picks, Plan, Run
+from zarr_gpu.engine.job import Target, castable
+from zarr_gpu.plan.planner import ChunkPlan, Indexed, Strided
 from zarr_gpu.tables import Bytes, Shape, Table, Values, expand, rows_where, sort_rows
+from zarr_gpu.tuning import tuning
+
+# NumPy starts a loop for each row. Rows this short are copied a quarter quicker as single items of one loop.
+_SHORT_ROW_BYTES = 512
+# Items this far apart share a few cache sets. In strips that those hold, a transposing copy is up to 3x as quick.
+_ALIASING_BYTES, _STRIP_ITEMS = 1024, 16
+
+
+def copy_box(target: Values, source: Values) -> None:
+    """`target[...] = source`."""
+    if source.size < tuning.few_items or source.shape != target.shape or source.dtype.hasobject:
+        target[...] = source
+        return
+    target, source = target.squeeze(), source.squeeze()
+    length, strides = source.shape[-1], (source.strides[-1], target.strides[-1])
+    if strides == (source.itemsize,) * 2 and source.dtype == target.dtype and length * strides[0] <= _SHORT_ROW_BYTES:
+        row = _opaque(length * source.itemsize)
+        target.view(row)[...] = source.view(row)
+    elif strides[0] and strides[0] % _ALIASING_BYTES == 0 and source.size >= tuning.few_items * length // _STRIP_ITEMS:
+        for start in range(0, length, _STRIP_ITEMS):
+            target[..., start : start + _STRIP_ITEMS] = source[..., start : start + _STRIP_ITEMS]
+    else:
+        target[...] = source
+
+
+def windows(array: Values, first_axis: int, counts: Sequence[int], steps: Sequence[int]) -> Values:
+    """A view that an index of a box's corner turns into the box, which spans the axes from `first_axis` on.
+
+    It has the array's axes up to the last of the box's, then the box's, then the array's others. Only a corner whose
+    box lies within the array may be asked for.
+    """
+    end = first_axis + len(counts)
+    box_axes = zip(array.strides[first_axis:end], steps, counts, strict=True)
+    box_strides = [stride * step if count > 1 else 0 for stride, step, count in box_axes]  # a step may be 2**62
+    shape = *array.shape[:end], *counts, *array.shape[end:]
+    strides = *array.strides[:end], *box_strides, *array.strides[end:]
+    # NumPy's array interface cannot describe every type.
+    return as_strided(array.view(_opaque(array.itemsize)), shape, strides).view(array.dtype)
+
+
+@cache
+def _opaque(size_bytes: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size_bytes))
+
+
+def take_outer(source: Values, key: tuple[Any, ...], count: int) -> Values:
+    """`source[key]`, where the key's first `count` items are index arrays that each vary along their own axis.
+
+    An axis at a time is several times quicker. Those that shrink the most go first.
+    """
+    piece = source[(slice(None),) * count + key[count:]]
+    for axis in sorted(range(count), key=lambda axis: len(key[axis]) / piece.shape[axis]):
+        piece = piece.take(key[axis].ravel(), axis)
+    return piece
+
 
 Key = tuple[Any, ...]
 
-# Copying pieces of one shape by one call costs as much as copying this many one by one.
-_LEAST_ALIKE = 8
-# Listing more combinations of a piece's picks than this takes longer than copying the piece on its own.
-_MOST_POINTS = 256
-# A chunk with this many pieces is likely to have some of one shape.
-_MANY_PIECES = 32
-# One call copies at most this many items through a temporary. A box's corners take as much memory as so many more.
-_MOST_ITEMS, _CORNER_ITEMS = 1 << 22, 64
+# A chunk with this many projections is likely to have some of one shape.
+_MANY_PROJECTIONS = 32
+# A box's corners take as much memory as this many of its items.
+_CORNER_ITEMS = 64
 # Windows have twice the axes of what they show, and NumPy allows 64.
 _MOST_DIMS = 31
 
 
-class PieceCopier:
+class ProjectionCopier:
     """Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those.
 
     Both sides are arranged to put picks first, where NumPy leaves the dimensions of index arrays.
     """
 
-    def __init__(self, plan: Plan, values: Values, scaling: Target | None = None) -> None:
-        picks = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Picks)]
-        runs = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Run)]
+    def __init__(self, plan: ChunkPlan, values: Values, scaling: Target | None = None) -> None:
+        picks = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Indexed)]
+        runs = [(dim, kind) for dim, kind in enumerate(plan.dims) if isinstance(kind, Strided)]
         dims = [dim for dim, _ in picks + runs]
         further = range(values.ndim - len(dims))
         axes = [axis for _, kind in picks for axis in kind.axes]
@@ -56,54 +108,54 @@ class PieceCopier:
         return np.broadcast_to(per_channel.astype(target.working_dtype).reshape(shape), self._values.shape)
 
     def gather(self, row: int, chunk: Values) -> None:
-        pieces = self._pieces_of(row)
-        if pieces.stop - pieces.start >= _MANY_PIECES and not chunk.dtype.hasobject:
+        projections = self._projections_of(row)
+        if projections.stop - projections.start >= _MANY_PROJECTIONS and not chunk.dtype.hasobject:
             self.gather_many(np.array([row]), chunk[None])
             return
         source = chunk.transpose(self._axes)[self._new_axes]
-        for chunk_key, values_key in self._keys(pieces):
-            self._gather_piece(source, chunk_key, values_key)
+        for chunk_key, values_key in self._keys(projections):
+            self._gather_projection(source, chunk_key, values_key)
 
     def gather_many(self, rows: Table, chunks: Values) -> None:
         """`chunks` has the rows' chunks along a first axis."""
         sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))
         steps = [0 if run.axis is None else run.step for _, run in self._runs]
-        for slots, pieces, counts in self._by_shape(rows):
+        for slots, projections, counts in self._by_shape(rows):
             if counts is None:
-                for slot, keys in zip(slots.tolist(), self._keys(pieces), strict=True):
-                    self._gather_piece(sources[slot, *self._new_axes], *keys)
+                for slot, keys in zip(slots.tolist(), self._keys(projections), strict=True):
+                    self._gather_projection(sources[slot, *self._new_axes], *keys)
                 continue
-            piece, corners, places = self._corners(pieces)
+            projection, corners, places = self._corners(projections)
             boxes = windows(sources[:, *self._new_axes], 1 + len(corners) - len(counts), counts, steps)
-            key: Key = (slots[piece], *corners)
-            if len(piece) == len(rows) and not np.any(corners) and (key[0] == np.arange(len(rows))).all():
+            key: Key = (slots[projection], *corners)
+            if len(projection) == len(rows) and not np.any(corners) and (key[0] == np.arange(len(rows))).all():
                 key = (slice(None), *[0] * len(corners))  # a view, which saves a copy
             self._store_boxes(places, counts, boxes[key])
 
     def fill(self, rows: Table, value: Values) -> None:
         """As if the rows' chunks held `value` throughout."""
-        for _, pieces, counts in self._by_shape(rows):
+        for _, projections, counts in self._by_shape(rows):
             if counts is None:
-                for _, values_key in self._keys(pieces):
+                for _, values_key in self._keys(projections):
                     self._store(values_key, value)
             else:
-                self._store_boxes(self._corners(pieces)[2], counts, value)
+                self._store_boxes(self._corners(projections)[2], counts, value)
 
     def scatter(self, rows: Table, chunks: Values) -> None:
         """`gather_many` in reverse. Where a dimension repeats one item of a chunk, its last value stays."""
         targets = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
         steps = [0 if run.axis is None else run.step for _, run in self._runs]
         last = (slice(None),) * len(self._picks) + tuple(slice(0 if step else -1, None) for step in steps)
-        for slots, pieces, counts in self._by_shape(rows):
+        for slots, projections, counts in self._by_shape(rows):
             if counts is None:
-                for slot, (chunk_key, values_key) in zip(slots.tolist(), self._keys(pieces), strict=True):
+                for slot, (chunk_key, values_key) in zip(slots.tolist(), self._keys(projections), strict=True):
                     _assign_cast(targets[slot], chunk_key, self._values[values_key][last])
                 continue
-            piece, corners, places = self._corners(pieces)
+            projection, corners, places = self._corners(projections)
             boxes = windows(self._values, len(self._picks), counts, [1] * len(counts))[tuple(places)]
             boxes = boxes[:, *last[len(self._picks) :]]
             holes = windows(targets, 1 + len(corners) - len(counts), boxes.shape[1 : 1 + len(counts)], steps)
-            _assign_cast(holes, (slots[piece], *corners), boxes)
+            _assign_cast(holes, (slots[projection], *corners), boxes)
 
     def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
         """Whether decoded chunks of this type could lie in the values as they are."""
@@ -113,7 +165,7 @@ class PieceCopier:
         """Given `may_hold_chunks`: the part of the values that is, byte for byte, the whole chunk, if any is."""
         if shape == self._scattered_shape:
             return None
-        first, end = self._plan.first_piece[row : row + 2].tolist()
+        first, end = self._plan.first_projection[row : row + 2].tolist()
         if end - first != 1:
             return None
         counts, targets, key = self._plan.count[first].tolist(), self._plan.target[first].tolist(), []
@@ -127,33 +179,33 @@ class PieceCopier:
         self._scattered_shape = shape
         return None
 
-    def _pieces_of(self, row: int) -> slice:
-        return slice(*self._plan.first_piece[row : row + 2].tolist())
+    def _projections_of(self, row: int) -> slice:
+        return slice(*self._plan.first_projection[row : row + 2].tolist())
 
-    def _gather_piece(self, source: Values, chunk_key: Key, values_key: Key) -> None:
-        piece = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
-        self._store(values_key, piece)
+    def _gather_projection(self, source: Values, chunk_key: Key, values_key: Key) -> None:
+        projection = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
+        self._store(values_key, projection)
 
     def _store_boxes(self, places: list[Table], counts: list[int], boxes: Values) -> None:
         self._store(tuple(places), boxes, lambda array: windows(array, len(self._picks), counts, [1] * len(counts)))
 
-    def _store(self, key: Key, piece: Values, view: Callable[[Values], Values] = lambda array: array) -> None:
+    def _store(self, key: Key, projection: Values, view: Callable[[Values], Values] = lambda array: array) -> None:
         """`key` indexes a `view` of the values."""
-        source, target = piece.dtype, self._values.dtype
+        source, target = projection.dtype, self._values.dtype
         if self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4)):
-            _assign(view(self._values), key, piece)  # nothing can overflow
+            _assign(view(self._values), key, projection)  # nothing can overflow
             return
         with np.errstate(all="ignore"):
             if self._scaling is not None:
                 scale, offset = map(view, self._scaling)
-                piece = piece.astype(scale.dtype) * scale[key]
-                piece += offset[key]
-            _assign(view(self._values), key, castable(piece, target))
+                projection = projection.astype(scale.dtype) * scale[key]
+                projection += offset[key]
+            _assign(view(self._values), key, castable(projection, target))
 
-    def _keys(self, pieces: slice | Table) -> Iterator[tuple[Key, Key]]:
-        """The key into the chunk and the key into the values, for each piece."""
+    def _keys(self, projections: slice | Table) -> Iterator[tuple[Key, Key]]:
+        """The key into the chunk and the key into the values, for each projection."""
         plan = self._plan
-        tables = plan.start[pieces].tolist(), plan.count[pieces].tolist(), plan.target[pieces].tolist()
+        tables = plan.start[projections].tolist(), plan.count[projections].tolist(), plan.target[projections].tolist()
         for starts, counts, targets in zip(*tables, strict=True):
             chunk_key: list[Any] = []
             values_key: list[Any] = []
@@ -171,43 +223,50 @@ class PieceCopier:
             yield tuple(chunk_key), tuple(values_key)
 
     def _by_shape(self, rows: Table) -> Iterator[tuple[Table, Table, list[int] | None]]:
-        """The rows' pieces, each with its index into `rows`, in groups that share the counts of their runs.
+        """The rows' projections, each with its index into `rows`, in groups that share the counts of their runs.
 
         The last has no counts, and holds those that are best copied one by one.
         """
-        slots, pieces = self._plan.pieces_of(rows)
+        slots, projections = self._plan.projections_of(rows)
         rank = max(self._values.ndim, len(self._new_axes) + self._values.ndim - len(self._plan.dims))
-        if len(pieces) >= _LEAST_ALIKE and rank <= _MOST_DIMS and not self._values.dtype.hasobject:
-            counts = self._plan.count.take(pieces, axis=0)
+        if (
+            len(projections) >= tuning.least_alike_projections
+            and rank <= _MOST_DIMS
+            and not self._values.dtype.hasobject
+        ):
+            counts = self._plan.count.take(projections, axis=0)
             points = counts[:, [dim for dim, _ in self._picks]].prod(axis=1)
             counts = counts[:, [dim for dim, _ in self._runs]]
-            order, opens = sort_rows([points > _MOST_POINTS, *counts.T], len(pieces))
-            left = np.ones(len(pieces), bool)
+            order, opens = sort_rows([points > tuning.most_listed_points, *counts.T], len(projections))
+            left = np.ones(len(projections), bool)
             for begin, end in pairwise([*rows_where(opens).tolist(), len(order)]):
-                if end - begin >= _LEAST_ALIKE and points[order[begin]] <= _MOST_POINTS:
+                if end - begin >= tuning.least_alike_projections and points[order[begin]] <= tuning.most_listed_points:
                     alike = order[begin:end]
                     left[alike], shape = False, counts[alike[0]].tolist()
                     most_points = int(points[alike].max()) if self._picks else 1
-                    step = max(1, _MOST_ITEMS // (most_points * (math.prod(shape) + _CORNER_ITEMS)))
+                    step = max(1, tuning.most_copied_items // (most_points * (math.prod(shape) + _CORNER_ITEMS)))
                     for first in range(0, len(alike), step):
-                        yield slots[some := alike[first : first + step]], pieces[some], shape
-            slots, pieces = slots[left], pieces[left]
-        yield slots, pieces, None
+                        yield slots[some := alike[first : first + step]], projections[some], shape
+            slots, projections = slots[left], projections[left]
+        yield slots, projections, None
 
-    def _corners(self, pieces: Table) -> tuple[Table, list[Table], list[Table]]:
-        """A box per combination of a piece's picks: its index into `pieces`, and its corner on both sides."""
-        plan, piece = self._plan, np.arange(len(pieces))
+    def _corners(self, projections: Table) -> tuple[Table, list[Table], list[Table]]:
+        """A box per combination of a projection's picks: its index into `projections`, and its corner on both sides."""
+        plan, projection = self._plan, np.arange(len(projections))
         points: list[Table] = []
         for dim, _ in self._picks:
-            box, within = expand(plan.count[pieces[piece], dim])
-            piece = piece[box]
-            points = [*(earlier[box] for earlier in points), plan.start[pieces[piece], dim] + within]
+            box, within = expand(plan.count[projections[projection], dim])
+            projection = projection[box]
+            points = [*(earlier[box] for earlier in points), plan.start[projections[projection], dim] + within]
         picked = [(picks, chosen) for (_, picks), chosen in zip(self._picks, points, strict=True)]
         corners = [column[chosen] for picks, chosen in picked for column in picks.local]
         places = [picks.position[chosen] for picks, chosen in picked]
-        start, target = plan.start.take(pieces[piece], axis=0), plan.target.take(pieces[piece], axis=0)
+        start, target = (
+            plan.start.take(projections[projection], axis=0),
+            plan.target.take(projections[projection], axis=0),
+        )
         corners += [start[:, dim] for dim, _ in self._runs]
-        return piece, corners, places + [target[:, dim] for dim, _ in self._runs]
+        return projection, corners, places + [target[:, dim] for dim, _ in self._runs]
 
 
 def _assign(target: Values, key: Key, source: Values) -> None:

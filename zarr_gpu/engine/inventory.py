@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.shard_indexes import WholeIndexWalk
-from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.plan.selection import Selection
-from zarr_gpu.stores.base import ANY_VERSION, FOUND, WHOLE, Reader, Requests
-from zarr_gpu.tables import Flags, Shape, Table, cut_by_weight
+from zarr_gpu.stores.base import ANY_VERSION, WHOLE, ByteRanges, Reader
+from zarr_gpu.tables import VALID, Flags, Shape, Table, cut_by_weight
+from zarr_gpu.tuning import tuning
 
-# Keys, chunks within shards, and bytes of shard indexes that are held at a time.
-BATCH_KEYS, BATCH_CHUNKS, _BATCH_INDEX_BYTES = 4096, 1 << 16, 1 * MiB
+# The bytes of shard indexes that are held at a time.
+_BATCH_INDEX_BYTES = 1 * MiB
 # With more batches of keys than this, an array is not taken for sparse.
 _SPARSE_BATCHES = 16
 #: The name of a chunk, or of a folder of chunks, whatever the rank and the key encoding.
@@ -35,13 +36,13 @@ class Objects(NamedTuple):
         return Objects(self.coordinates[rows], self.sizes[rows])
 
 
-def objects_among(stored: StoredArray, keys: Iterable[str]) -> Table:
+def objects_among(context: ArrayContext, keys: Iterable[str]) -> Table:
     """The coordinates of those keys of a listing that a read of the array could ask for."""
-    return sized_objects_among(stored, zip(keys, repeat(0))).coordinates
+    return sized_objects_among(context, zip(keys, repeat(0))).coordinates
 
 
-def sized_objects_among(stored: StoredArray, listed: Iterable[tuple[str, int]]) -> Objects:
-    metadata, skipped = stored.metadata, len(stored.prefix)
+def sized_objects_among(context: ArrayContext, listed: Iterable[tuple[str, int]]) -> Objects:
+    metadata, skipped = context.metadata, len(context.prefix)
     rank, counts = len(metadata.shape), metadata.grid.counts(metadata.shape)
     pattern, step = metadata.key_encoding.pattern(rank), -1 if metadata.key_encoding.name == "n5" else 1
     matches = ((pattern.fullmatch(key, skipped), size) for key, size in listed)
@@ -50,27 +51,27 @@ def sized_objects_among(stored: StoredArray, listed: Iterable[tuple[str, int]]) 
     return Objects(table[:, :-1], table[:, -1])
 
 
-def all_objects(stored: StoredArray, with_sizes: bool) -> Iterator[Objects]:
+def all_objects(context: ArrayContext, with_sizes: bool) -> Iterator[Objects]:
     """In batches, for a caller that takes the others for absent. Raises where that might be wrong."""
-    store, metadata, skipped = stored.store, stored.metadata, len(stored.prefix)
-    document, has_document = stored.prefix + file_of(metadata.format, "array"), False
+    store, metadata, skipped = context.store, context.metadata, len(context.prefix)
+    document, has_document = context.prefix + file_of(metadata.format, "array"), False
     pattern = metadata.key_encoding.pattern(len(metadata.shape))
-    listing = store.list_sizes(stored.prefix) if with_sizes else zip(store.list_keys(stored.prefix), repeat(0))
-    while listed := list(islice(listing, BATCH_KEYS)):
+    listing = store.list_sizes(context.prefix) if with_sizes else zip(store.list_keys(context.prefix), repeat(0))
+    while listed := list(islice(listing, tuning.listed_keys)):
         others = [key for key, _ in listed if not pattern.fullmatch(key, skipped)]
         has_document = has_document or document in others
         if any(ANY_CHUNK.fullmatch(key, skipped) for key in others):  # such as a link that was not followed
-            raise UnsupportedError(f"the listing of {stored.name} has a file where there may be a folder of chunks")
-        yield sized_objects_among(stored, listed)
+            raise UnsupportedError(f"the listing of {context.name} has a file where there may be a folder of chunks")
+        yield sized_objects_among(context, listed)
     if not has_document:
-        raise UnsupportedError(f"the listing of {stored.name} lacks its document, so it may lack chunks too")
+        raise UnsupportedError(f"the listing of {context.name} lacks its document, so it may lack chunks too")
 
 
-def occupancy(stored: StoredArray) -> Callable[[Selection], bool]:
+def occupancy(context: ArrayContext) -> Callable[[Selection], bool]:
     """From one listing, unless that is long: whether a selection that is not empty may touch any stored object."""
-    tables, grid = [np.empty((0, len(stored.metadata.shape)), np.int64)], stored.metadata.grid
+    tables, grid = [np.empty((0, len(context.metadata.shape)), np.int64)], context.metadata.grid
     try:
-        for objects in all_objects(stored, with_sizes=False):
+        for objects in all_objects(context, with_sizes=False):
             tables.append(objects.coordinates)
             if len(tables) > _SPARSE_BATCHES:
                 return lambda _: True
@@ -88,46 +89,46 @@ def occupancy(stored: StoredArray) -> Callable[[Selection], bool]:
     return is_occupied
 
 
-def stored_objects(stored: StoredArray, most_probes: int) -> Iterator[Objects]:
+def stored_objects(context: ArrayContext, most_probes: int) -> Iterator[Objects]:
     """In batches, none empty. A store without listings is asked for each key of a grid of up to `most_probes`."""
-    return (objects for objects in _listed(stored, most_probes) if len(objects.sizes))
+    return (objects for objects in _listed(context, most_probes) if len(objects.sizes))
 
 
-def _listed(stored: StoredArray, most_probes: int) -> Iterator[Objects]:
+def _listed(context: ArrayContext, most_probes: int) -> Iterator[Objects]:
     try:
-        listing = stored.store.list_sizes(stored.prefix)
-        listed = list(islice(listing, BATCH_KEYS))
+        listing = context.store.list_sizes(context.prefix)
+        listed = list(islice(listing, tuning.listed_keys))
     except (UnsupportedError, StoreError) as error:  # a public bucket may forbid listing
-        counts = stored.metadata.grid.counts(stored.metadata.shape)
+        counts = context.metadata.grid.counts(context.metadata.shape)
         if math.prod(counts) > most_probes:
             raise UnsupportedError(f"its {math.prod(counts):,} keys are too many to ask for, and {error}") from None
-        yield from _probed(stored, counts)
+        yield from _probed(context, counts)
         return
     while listed:
-        yield sized_objects_among(stored, listed)
-        _check_folders(stored, listed)
-        listed = list(islice(listing, BATCH_KEYS))
+        yield sized_objects_among(context, listed)
+        _check_folders(context, listed)
+        listed = list(islice(listing, tuning.listed_keys))
 
 
-def _check_folders(stored: StoredArray, listed: list[tuple[str, int]]) -> None:
+def _check_folders(context: ArrayContext, listed: list[tuple[str, int]]) -> None:
     """Raises as a read would if a file, such as a link to nothing, is in the place of a folder of chunks."""
-    rank, encoding = len(stored.metadata.shape), stored.metadata.key_encoding
-    pattern, skipped = encoding.pattern(rank), len(stored.prefix)
-    depth = encoding.keys(stored.prefix, np.zeros((1, rank), np.int64))[0].count("/")
+    rank, encoding = len(context.metadata.shape), context.metadata.key_encoding
+    pattern, skipped = encoding.pattern(rank), len(context.prefix)
+    depth = encoding.keys(context.prefix, np.zeros((1, rank), np.int64))[0].count("/")
     below = (key + "/0" * lacking for key, _ in listed if (lacking := depth - key.count("/")) > 0)
     if chunks := [key for key in below if pattern.fullmatch(key, skipped)]:
-        stored.store.holds_any(chunks)
+        context.store.holds_any(chunks)
 
 
-def _probed(stored: StoredArray, counts: Shape) -> Iterator[Objects]:
+def _probed(context: ArrayContext, counts: Shape) -> Iterator[Objects]:
     total = math.prod(counts)
-    for begin in range(0, total, BATCH_KEYS):
-        numbers = np.arange(begin, min(begin + BATCH_KEYS, total))
+    for begin in range(0, total, tuning.listed_keys):
+        numbers = np.arange(begin, min(begin + tuning.listed_keys, total))
         coordinates = np.column_stack(np.unravel_index(numbers, (*counts, 1)))[:, :-1]  # the rank may be 0
         nothing = np.zeros_like(numbers)
-        requests = Requests(stored.keys(coordinates), numbers - begin, nothing, nothing)
-        answers = stored.store.fetch(requests, np.empty(0, np.uint8))
-        yield Objects(coordinates, answers.object_size).take(answers.status == FOUND)
+        requests = ByteRanges(context.keys(coordinates), numbers - begin, nothing, nothing)
+        answers = context.store.fetch(requests, np.empty(0, np.uint8))
+        yield Objects(coordinates, answers.object_size).take(answers.status == VALID)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,9 +144,9 @@ class Spans:
     size: Table
 
     @classmethod
-    def of(cls, stored: StoredArray, objects: Objects) -> "Spans":
-        count, origins = len(objects.sizes), stored.metadata.grid.starts_of(objects.coordinates)
-        per_key = stored.keys(objects.coordinates), np.full(count, ANY_VERSION), np.zeros(count, bool)
+    def of(cls, context: ArrayContext, objects: Objects) -> "Spans":
+        count, origins = len(objects.sizes), context.metadata.grid.starts_of(objects.coordinates)
+        per_key = context.keys(objects.coordinates), np.full(count, ANY_VERSION), np.zeros(count, bool)
         return cls(*per_key, np.arange(count), origins, np.zeros(count, np.int64), objects.sizes)
 
     def take(self, rows: Any) -> "Spans":
@@ -161,9 +162,9 @@ class BadIndex(NamedTuple):
     cause: str
 
 
-def stored_chunks(stored: StoredArray, reader: Reader, spans: Spans, depth: int = 0) -> Iterator[Spans | BadIndex]:
+def stored_chunks(context: ArrayContext, reader: Reader, spans: Spans, depth: int = 0) -> Iterator[Spans | BadIndex]:
     """Batches of the chunks that `spans` hold within the array's shape, by way of every level's indexes."""
-    layout = stored.layout
+    layout = context.layout
     if not len(spans.object):
         return
     if depth == len(layout.levels):
@@ -173,38 +174,38 @@ def stored_chunks(stored: StoredArray, reader: Reader, spans: Spans, depth: int 
     shapes = grid.shapes_of(grid.chunks_at(spans.origins)) // np.array(layout.grids[depth + 1].largest_shape, np.int64)
     for begin, end in cut_by_weight(level.index_bytes(shapes.prod(axis=1)), _BATCH_INDEX_BYTES):
         shards = spans.take(slice(begin, end))
-        walk = _read_indexes(stored, reader, shards, depth, shapes[begin:end])
+        walk = _read_indexes(context, reader, shards, depth, shapes[begin:end])
         for row, cause in walk.damage.items():
             yield BadIndex(shards.keys[shards.object[row]], depth, shards.origins[row], cause)
-        for inner in _entries(stored, depth, shards, shapes[begin:end], walk.tables):
-            yield from stored_chunks(stored, reader, inner, depth + 1)
+        for inner in _entries(context, depth, shards, shapes[begin:end], walk.tables):
+            yield from stored_chunks(context, reader, inner, depth + 1)
 
 
-def _read_indexes(stored: StoredArray, reader: Reader, shards: Spans, depth: int, shapes: Table) -> WholeIndexWalk:
-    walk = WholeIndexWalk(stored, reader, shards.keys, shards.object)
+def _read_indexes(context: ArrayContext, reader: Reader, shards: Spans, depth: int, shapes: Table) -> WholeIndexWalk:
+    walk = WholeIndexWalk(context, reader, shards.keys, shards.object)
     walk.version, walk.changed = shards.version, shards.changed
     walk.start[:], walk.size[:] = shards.start, shards.size if depth else WHOLE
-    walk.descend(stored.layout.levels[depth], np.ones(len(shapes), bool), np.zeros(len(shapes), np.int64), shapes)
+    walk.descend(context.layout.levels[depth], np.ones(len(shapes), bool), np.zeros(len(shapes), np.int64), shapes)
     return walk
 
 
 def _entries(
-    stored: StoredArray, depth: int, shards: Spans, shapes: Table, tables: dict[int, Table]
+    context: ArrayContext, depth: int, shards: Spans, shapes: Table, tables: dict[int, Table]
 ) -> Iterator[Spans]:
     """What the indexes of `shards` point to, in stored order within each batch."""
     if not tables:
         return
     rows, lengths = np.array(list(tables)), np.array([len(table) for table in tables.values()])
     joined, ends = np.concatenate(list(tables.values())), lengths.cumsum()
-    inner_shape = stored.layout.grids[depth + 1].largest_shape
-    for begin in range(0, len(joined), BATCH_CHUNKS):
-        present = begin + np.flatnonzero(joined[begin : begin + BATCH_CHUNKS, 0] != ABSENT)
+    inner_shape = context.layout.grids[depth + 1].largest_shape
+    for begin in range(0, len(joined), tuning.listed_chunks):
+        present = begin + np.flatnonzero(joined[begin : begin + tuning.listed_chunks, 0] != ABSENT)
         owner = ends.searchsorted(present, "right")
         row, entry = rows[owner], present - (ends - lengths)[owner]
         inner = shards.take(row)
-        for axis in reversed(stored.layout.levels[depth].axes):
+        for axis in reversed(context.layout.levels[depth].axes):
             entry, place = np.divmod(entry, shapes[row, axis])
             inner.origins[:, axis] += place * inner_shape[axis]
         inner = replace(inner, start=inner.start + joined[present, 0], size=joined[present, 1])
-        inner = inner.take((inner.origins < np.array(stored.metadata.shape, np.int64)).all(axis=1))
+        inner = inner.take((inner.origins < np.array(context.metadata.shape, np.int64)).all(axis=1))
         yield inner.take(np.lexsort((inner.start, inner.object)))

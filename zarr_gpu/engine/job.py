@@ -1,62 +1,161 @@
-"""One array's share of a read."""
+"""A job is one array's share of a read or a write: its chunks, where they are stored, and where their values go."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from zarr_gpu.engine.placement import Placement, place_chunks
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.target import Target
-from zarr_gpu.plan.pieces import Picks, Plan
-from zarr_gpu.tables import Shape, Table, Values, expand
+from zarr_gpu.codecs.layout import Layout
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.plan.planner import ChunkPlan, Indexed
+from zarr_gpu.tables import Flags, Shape, Table, Values, expand, sort_rows
+from zarr_gpu.tuning import tuning
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """With a scale, each value becomes `value * scale + offset`, in `working_dtype` and before the cast."""
+
+    values: Any  # NumPy or CuPy, of the plan's shape
+    scale: Values | None = None  # float64, like `offset`; one item, or one for each position along `channel_dim`
+    offset: Values | None = None
+    channel_dim: int = 0
+    working_dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 (dtypes are immutable)
+
+
+def working_dtype(source: np.dtype[Any], target: np.dtype[Any]) -> np.dtype[Any]:
+    """float32, unless either type holds more than it does."""
+    wide = any(dtype.itemsize > (4 if dtype.kind == "f" else 2) for dtype in (source, target))
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def check_cast(source: np.dtype[Any], target: np.dtype[Any]) -> None:
+    if source == target:
+        return
+    loses_imaginary_part = source.kind == "c" and target.kind not in "cbO"
+    if loses_imaginary_part or not target.itemsize or not np.can_cast(source, target, "unsafe"):
+        raise TypeError(f"{source} cannot be read as {target}")
+
+
+def castable(values: Values, dtype: np.dtype[Any]) -> Values:
+    """Values whose assignment to `dtype` is the same everywhere.
+
+    NumPy leaves a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
+    """
+    if dtype.kind not in "iu" or "float" not in values.dtype.name:  # those of ml_dtypes have other kinds than "f"
+        return values
+    limits, wide = np.iinfo(dtype), values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    end = float(limits.max + 1)  # a power of two, so exact where the maximum is not
+    if wide.min(initial=0) >= limits.min and wide.max(initial=0) < end:
+        return wide
+    beyond = wide >= end
+    within = np.where(beyond | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(dtype)
+    return np.where(beyond, dtype.type(limits.max), within)
+
+
+@dataclass(frozen=True, eq=False)
+class ShardPlacement:
+    """Tables have a row per chunk; lists have an item per level of sharding, outermost first."""
+
+    objects: Table  # coordinates in the grid of stored objects
+    entries: list[Table]
+    entry_counts: list[Table]
+    index_shapes: list[Table]  # chunks per shard, in array axes
+
+    @cached_property
+    def by_object(self) -> tuple[Table, Flags]:
+        """The order that brings each object's chunks together, and which of them is then its first."""
+        return sort_rows(list(self.objects.T), len(self.objects))
+
+
+def place_chunks(layout: Layout, chunks: Table) -> ShardPlacement:
+    if not layout.levels:
+        return ShardPlacement(chunks, [], [], [])
+    chunks = np.asfortranarray(chunks)  # so that NumPy's inner loops run down the columns
+    entries, entry_counts, index_shapes = [], [], []
+    for level, grid, inner in zip(layout.levels[::-1], layout.grids[-2::-1], layout.grids[:0:-1], strict=True):
+        origins = inner.starts_of(chunks)
+        chunks = grid.chunks_at(origins)
+        within = inner.chunks_at(origins - grid.starts_of(chunks))
+        alike = len(chunks) if grid.is_regular else 1  # the chunks that one row of `shapes` stands for
+        shapes = inner.chunks_at(grid.shapes_of(chunks[:1] if grid.is_regular else chunks))
+        entry = np.zeros(len(chunks), np.int64)
+        for axis in level.axes:
+            entry = entry * shapes[:, axis] + within[:, axis]
+        entries.append(entry)
+        entry_counts.append(shapes.prod(axis=1).repeat(alike))
+        index_shapes.append(shapes.repeat(alike, axis=0))
+    return ShardPlacement(chunks, entries[::-1], entry_counts[::-1], index_shapes[::-1])
+
+
+def describe_chunk(context: ArrayContext, chunk: Table) -> str:
+    """The array and key of one chunk, and its place in its shard, for messages."""
+    layout = context.layout
+    objects = place_chunks(layout, chunk[None]).objects
+    (key,) = context.metadata.key_encoding.keys("", objects)
+    if not layout.levels:
+        return f"{context.name}, chunk {key}"
+    within = chunk - layout.grid.chunks_at(layout.grids[0].starts_of(objects))[0]
+    return f"{context.name}, shard {key}, chunk {tuple(within.tolist())}"
+
 
 Field: TypeAlias = str | list[str] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Padding:
-    plan: Plan
+    plan: ChunkPlan
     value: Values  # 0-d, of the target's type
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    stored: StoredArray
-    plan: Plan
-    target: Target
-    field: Field = None
-    padding: Padding | None = None
+    """Some chunks of one array. Tables have a row for each chunk of the plan."""
+
+    context: ArrayContext
+    plan: ChunkPlan
 
     @cached_property
-    def placement(self) -> Placement:
-        return place_chunks(self.stored.layout, self.plan.chunks)
+    def placement(self) -> ShardPlacement:
+        return place_chunks(self.context.layout, self.plan.chunks)
 
     @cached_property
     def shapes(self) -> Table:
         """Of each chunk."""
-        return self.stored.layout.grid.shapes_of(self.plan.chunks)
+        return self.context.layout.grid.shapes_of(self.plan.chunks)
 
     @cached_property
     def decoded_bytes(self) -> Table:
         """Of each chunk; for variable-length types, of its references alone."""
-        grid, item_bytes = self.stored.layout.grid, self.stored.metadata.dtype.itemsize
+        grid, item_bytes = self.context.layout.grid, self.context.metadata.dtype.itemsize
         if grid.is_regular:
             return np.full(len(self.plan.chunks), math.prod(grid.largest_shape) * item_bytes)
         return self.shapes.prod(axis=1) * item_bytes
 
     def shapes_at(self, rows: Table) -> Iterable[Shape]:
         """May go on past the last row."""
-        grid = self.stored.layout.grid
+        grid = self.context.layout.grid
         return repeat(grid.largest_shape) if grid.is_regular else map(tuple, self.shapes[rows].tolist())
 
     def largest_bytes(self, rows: slice = slice(None)) -> int:
         """The most of `decoded_bytes` among these rows."""
-        return self.decoded_bytes.item(0) if self.stored.layout.grid.is_regular else int(self.decoded_bytes[rows].max())
+        return (
+            self.decoded_bytes.item(0) if self.context.layout.grid.is_regular else int(self.decoded_bytes[rows].max())
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ReadJob(Job):
+    """Chunks, and the result that their projections go to."""
+
+    target: Target
+    field: Field = None
+    padding: Padding | None = None
 
     @property
     def likely_stored_bytes(self) -> Table:
@@ -66,22 +165,29 @@ class Job:
     def end_along(self, axis: int) -> int:
         """One past the furthest item that it reads along an axis of the array."""
         plan = self.plan
-        origins = self.stored.layout.grid.starts_of(plan.chunks)[plan.row, axis]
+        origins = self.context.layout.grid.starts_of(plan.chunks)[plan.row, axis]
         for dim, kind in enumerate(plan.dims):
             start, count = plan.start[:, dim], plan.count[:, dim]
-            if isinstance(kind, Picks) and axis in kind.axes:
-                piece, within = expand(count)
+            if isinstance(kind, Indexed) and axis in kind.axes:
+                projection, within = expand(count)
                 return (
-                    int((origins[piece] + kind.local[kind.axes.index(axis)][start[piece] + within]).max(initial=-1)) + 1
+                    int(
+                        (origins[projection] + kind.local[kind.axes.index(axis)][start[projection] + within]).max(
+                            initial=-1
+                        )
+                    )
+                    + 1
                 )
-            if not isinstance(kind, Picks) and kind.axis == axis:
+            if not isinstance(kind, Indexed) and kind.axis == axis:
                 return int((origins + start + (count - 1) * max(kind.step, 0)).max(initial=-1)) + 1
         raise AssertionError("every axis belongs to a dimension")
 
-    def take(self, rows: Table) -> "Job":
+    def take(self, rows: Table) -> "ReadJob":
         """The job for these chunks alone, in this order."""
         plan = self.plan.take(rows)
-        return self if plan is self.plan and self.padding is None else Job(self.stored, plan, self.target, self.field)
+        return (
+            self if plan is self.plan and self.padding is None else ReadJob(self.context, plan, self.target, self.field)
+        )
 
 
 def field_dtype(dtype: np.dtype[Any], field: Field) -> np.dtype[Any]:
@@ -92,3 +198,57 @@ def field_dtype(dtype: np.dtype[Any], field: Field) -> np.dtype[Any]:
         if name not in (dtype.names or ()):
             raise IndexError(f"{dtype} has no field {name!r}")
     return dtype[field] if isinstance(field, str) else np.dtype([(name, dtype[name]) for name in field])
+
+
+class Output(NamedTuple):
+    """A job whose chunk `i` is decoded as row `rows[i]` of another. The rows rise."""
+
+    job: ReadJob
+    rows: Table
+
+
+@dataclass(frozen=True, eq=False)
+class SharedJob(ReadJob):
+    """Its plan only lists the chunks: the projections and the targets are those of the outlets."""
+
+    outputs: Sequence[Output] = ()
+
+    def take(self, rows: Table) -> "SharedJob":
+        places = np.full(len(self.plan.chunks), -1)
+        places[rows] = np.arange(len(rows))
+        outputs = [_output(job, places[own]) for job, own in self.outputs]
+        return replace(self, plan=self.plan.take(rows), outputs=[each for each in outputs if len(each.rows)])
+
+
+def share_chunks(jobs: Sequence[ReadJob]) -> list[ReadJob]:
+    """Each of `jobs` has at least one chunk."""
+    if len(jobs) < 2:
+        return list(jobs)
+    by_array = defaultdict[Hashable, list[ReadJob]](list)
+    for job in jobs:
+        context = job.context
+        by_array[context.store, context.path, context.options.missing, id(context.cache)].append(job)
+    return [job for group in by_array.values() for job in _joined(group)]
+
+
+def _joined(jobs: list[ReadJob]) -> list[ReadJob]:
+    first = jobs[0].context.metadata
+    # A handle from before a resize has another grid.
+    if len(jobs) == 1 or any(job.context.metadata.document != first.document for job in jobs):
+        return jobs
+    chunks = np.concatenate([job.plan.chunks for job in jobs])
+    order, opens = sort_rows(list(chunks.T), len(chunks))
+    if opens.all() and len(chunks) * jobs[0].largest_bytes() > tuning.small_job_bytes * len(jobs):
+        return jobs
+    rows, distinct = np.empty_like(order), chunks[order[opens]]
+    rows[order] = opens.cumsum() - 1
+    own_rows = np.split(rows, np.cumsum([len(job.plan.chunks) for job in jobs[:-1]]))
+    none = np.empty((len(distinct), 0), np.int64)
+    plan = ChunkPlan((), (), distinct, np.arange(len(distinct)), none, none, none)
+    return [SharedJob(jobs[0].context, plan, jobs[0].target, outputs=list(map(_output, jobs, own_rows)))]
+
+
+def _output(job: ReadJob, rows: Table) -> Output:
+    """Without the chunks whose row is negative."""
+    order = rows.argsort()[np.count_nonzero(rows < 0) :]
+    return Output(job.take(order), rows[order])

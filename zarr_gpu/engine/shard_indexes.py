@@ -11,19 +11,18 @@ import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.engine.clock import clocked
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, FOUND, MISSING, WHOLE, Reader, Requests
-from zarr_gpu.tables import Bytes, Flags, Shape, Table, cut_by_weight, rows_where, run_starts
+from zarr_gpu.stores.base import ANY_VERSION, WHOLE, ByteRanges, Reader
+from zarr_gpu.tables import MISSING, VALID, Bytes, Flags, Shape, Table, cut_by_weight, rows_where, run_starts
 from zarr_gpu.threads import PerProcess
+from zarr_gpu.tuning import tuning
 
 # At 16 bytes an entry, the indexes of 2 TiB in chunks of 256 KiB.
 CACHE_BYTES = 128 * MiB
 # What the key and the Python objects of a cached index take.
 _ENTRY_OVERHEAD_BYTES = 500
-# Indexes are fetched and dropped in batches, so that a read of many shards does not hold them all.
-_BATCH_BYTES = 32 * MiB
 
 
 class Trust(Enum):
@@ -93,8 +92,8 @@ class _Shard(NamedTuple):
 class IndexWalk:
     """Narrows each chunk's byte range from its whole object, one level of sharding at a time."""
 
-    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table, trust: Trust) -> None:
-        self._stored, self._reader, self._trust = stored, reader, trust
+    def __init__(self, context: ArrayContext, reader: Reader, keys: list[str], object_of: Table, trust: Trust) -> None:
+        self._context, self._reader, self._trust = context, reader, trust
         self._keys, self._object = keys, object_of
         self.start, self.size = np.zeros(len(object_of), np.int64), np.full(len(object_of), WHOLE)
         self.version = np.full(len(keys), ANY_VERSION)
@@ -110,11 +109,11 @@ class IndexWalk:
         if not unknown:
             return
         index_bytes = np.array([level.index_bytes(math.prod(shard.index_shape)) for shard in unknown])
-        for begin, end in cut_by_weight(index_bytes, _BATCH_BYTES):
+        for begin, end in cut_by_weight(index_bytes, tuning.index_batch_bytes):
             self._from_store(level, unknown[begin:end], index_bytes[begin:end], entries)
 
     def _name(self, shard: _Shard) -> Hashable:
-        return self._stored.identity, self._keys[shard.object], shard.start, shard.size, shard.index_shape
+        return self._context.identity, self._keys[shard.object], shard.start, shard.size, shard.index_shape
 
     def _from_cache(self, shard: _Shard, entries: Table) -> bool:
         index = None if self._trust is Trust.NEVER else _cache().get(self._name(shard))
@@ -135,13 +134,13 @@ class IndexWalk:
             start = start + np.maximum(size, 0) - asked
         opens = run_starts(object_of)
         objects, key_of = object_of[opens], opens.cumsum() - 1
-        requests = Requests([self._keys[i] for i in objects.tolist()], key_of, start, asked, self.version[objects])
+        requests = ByteRanges([self._keys[i] for i in objects.tolist()], key_of, start, asked, self.version[objects])
         buffer = np.empty(asked.sum(), np.uint8)
         answers = self._reader.fetch(requests, buffer)
         columns = answers.status.tolist(), answers.offset.tolist(), answers.size.tolist(), key_of.tolist()
         for shard, status, offset, length, key in zip(shards, *columns, strict=True):
             index = None
-            if status == FOUND:
+            if status == VALID:
                 shard_bytes = int(answers.object_size[key]) if shard.size == WHOLE else shard.size
                 table = self._parse(level, shard, buffer[offset : offset + length], shard_bytes)
                 version = int(answers.version[key])
@@ -159,8 +158,8 @@ class IndexWalk:
         try:
             return _checked_index(level, shard, data, shard_bytes)
         except CorruptChunkError as error:
-            key = self._keys[shard.object].removeprefix(self._stored.prefix)
-            raise CorruptChunkError(f"{self._stored.name}, shard {key}: {error}") from None
+            key = self._keys[shard.object].removeprefix(self._context.prefix)
+            raise CorruptChunkError(f"{self._context.name}, shard {key}: {error}") from None
 
     def _narrow(self, shard: _Shard, version: int, found: Table) -> None:
         self.version[shard.object] = version
@@ -171,8 +170,8 @@ class IndexWalk:
 class WholeIndexWalk(IndexWalk):
     """Has a row per shard and keeps all of its index, or what is wrong with it. The cache is left alone."""
 
-    def __init__(self, stored: StoredArray, reader: Reader, keys: list[str], object_of: Table) -> None:
-        super().__init__(stored, reader, keys, object_of, Trust.NEVER)
+    def __init__(self, context: ArrayContext, reader: Reader, keys: list[str], object_of: Table) -> None:
+        super().__init__(context, reader, keys, object_of, Trust.NEVER)
         self.tables: dict[int, Table] = {}
         self.damage: dict[int, str] = {}
 

@@ -7,18 +7,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from zarr_gpu.engine.host_read import decode_on_host
-from zarr_gpu.engine.host_sinks import Sink
-from zarr_gpu.engine.inventory import BATCH_CHUNKS, BadIndex, Objects, Spans, stored_chunks, stored_objects
-from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.locate import Located, Part, Ranges
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.target import Target
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, stored_chunks, stored_objects
+from zarr_gpu.engine.job import ReadJob, Target
+from zarr_gpu.engine.read.host import ChunkSink, decode_on_host
+from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part
 from zarr_gpu.errors import CorruptChunkError, StoreError
 from zarr_gpu.limits import MiB
 from zarr_gpu.plan.planner import empty_plan
 from zarr_gpu.stores.base import Reader
 from zarr_gpu.tables import Table, cut_by_weight
+from zarr_gpu.tuning import tuning
 
 # Stored bytes between two reports: often enough for a progress bar, and work enough for all cores.
 _STEP_BYTES = 256 * MiB
@@ -42,52 +41,52 @@ class Step:
     findings: list[Finding] = field(default_factory=list)
 
 
-def verify(stored: StoredArray) -> Iterator[Step]:
-    stored = replace(stored, cache=None, options=replace(stored.options, missing="fill"))
-    grids, failures = stored.layout.grids, 0
+def verify(context: ArrayContext) -> Iterator[Step]:
+    context = replace(context, cache=None, options=replace(context.options, missing="fill"))
+    grids, failures = context.layout.grids, 0
     chunks_per_object = math.prod(grids[0].largest_shape) / math.prod(grids[-1].largest_shape)
-    for objects in stored_objects(stored, MAX_PROBES):
+    for objects in stored_objects(context, MAX_PROBES):
         # Few enough that their findings can be held back until the store has served them all.
-        for begin, end in cut_by_weight(objects.sizes / _STEP_BYTES + chunks_per_object / BATCH_CHUNKS, 1):
-            for step in _check_together(stored, objects.take(slice(begin, end))):
+        for begin, end in cut_by_weight(objects.sizes / _STEP_BYTES + chunks_per_object / tuning.listed_chunks, 1):
+            for step in _check_together(context, objects.take(slice(begin, end))):
                 yield step
                 failed = any(finding.kind == "unreadable" for finding in step.findings) and not step.chunks
                 failures = failures + 1 if failed else 0
-                if stored.store.concurrency and failures == _FAILURES_IN_A_ROW:
-                    raise StoreError(f"{stored.name}: gave up after {failures} objects in a row could not be read")
+                if context.store.concurrency and failures == _FAILURES_IN_A_ROW:
+                    raise StoreError(f"{context.name}: gave up after {failures} objects in a row could not be read")
 
 
-def _check_together(stored: StoredArray, objects: Objects) -> Iterator[Step]:
+def _check_together(context: ArrayContext, objects: Objects) -> Iterator[Step]:
     """One object that the store cannot serve fails a whole fetch, and is then looked for."""
     count = len(objects.sizes)
     try:
-        yield from _check(stored, objects) if count == 1 else list(_check(stored, objects))
+        yield from _check(context, objects) if count == 1 else list(_check(context, objects))
     except (StoreError, CorruptChunkError) as error:  # an archive checks its members itself
         if count == 1:
-            yield Step(findings=[_unreadable(stored, Spans.of(stored, objects), 0, str(error))])
+            yield Step(findings=[_unreadable(context, Spans.of(context, objects), 0, str(error))])
             return
         for row in range(count):
-            yield from _check_together(stored, objects.take([row]))
+            yield from _check_together(context, objects.take([row]))
 
 
-def _check(stored: StoredArray, objects: Objects) -> Iterator[Step]:
-    whole, other_bytes = Spans.of(stored, objects), int(objects.sizes.sum())  # indexes and gaps remain of these
-    with stored.store.snapshot() as reader:
-        for found in stored_chunks(stored, reader, whole):
+def _check(context: ArrayContext, objects: Objects) -> Iterator[Step]:
+    whole, other_bytes = Spans.of(context, objects), int(objects.sizes.sum())  # indexes and gaps remain of these
+    with context.store.snapshot() as reader:
+        for found in stored_chunks(context, reader, whole):
             if isinstance(found, BadIndex):
-                key = found.key.removeprefix(stored.prefix)
-                yield Step(findings=[Finding("index", key, found.cause, _region(stored, found.depth, found.origin))])
+                key = found.key.removeprefix(context.prefix)
+                yield Step(findings=[Finding("index", key, found.cause, _region(context, found.depth, found.origin))])
                 continue
             for begin, end in cut_by_weight(found.size, _STEP_BYTES):
-                step = _decode(stored, reader, found.take(slice(begin, end)))
+                step = _decode(context, reader, found.take(slice(begin, end)))
                 other_bytes -= step.stored_bytes
                 yield step
     yield Step(stored_bytes=other_bytes)
     for row in np.flatnonzero(whole.changed).tolist():
-        yield Step(findings=[_unreadable(stored, whole, row, "it was replaced while it was being checked")])
+        yield Step(findings=[_unreadable(context, whole, row, "it was replaced while it was being checked")])
 
 
-class _Checker(Sink):
+class _Checker(ChunkSink):
     """Keeps nothing but what is wrong."""
 
     def __init__(self) -> None:
@@ -98,42 +97,42 @@ class _Checker(Sink):
         return True
 
 
-def _decode(stored: StoredArray, reader: Reader, chunks: Spans) -> Step:
-    limit_bytes = stored.layout.chain.stored_limit(stored.layout.grid.largest_shape)
+def _decode(context: ArrayContext, reader: Reader, chunks: Spans) -> Step:
+    limit_bytes = context.layout.chain.stored_limit(context.layout.grid.largest_shape)
     damage = {
         row: f"{chunks.size[row]} bytes are stored, and such a chunk takes at most {limit_bytes}"
         for row in np.flatnonzero(chunks.size > limit_bytes).tolist()
     }
     if len(rows := np.flatnonzero(chunks.size <= limit_bytes)):
         checker = _Checker()
-        decode_on_host([(Part(_located(stored, reader, chunks.take(rows)), 0, len(rows)), checker)])
+        decode_on_host([(Part(_located(context, reader, chunks.take(rows)), 0, len(rows)), checker)])
         damage |= {int(rows[row]): cause for row, cause in checker.damage.items()}
     findings = [
-        Finding("chunk", _key(stored, chunks, row), cause, _region(stored, -1, chunks.origins[row]))
+        Finding("chunk", _key(context, chunks, row), cause, _region(context, -1, chunks.origins[row]))
         for row, cause in sorted(damage.items())
     ]
     return Step(len(chunks.size), int(chunks.size.sum()), findings)
 
 
-def _located(stored: StoredArray, reader: Reader, chunks: Spans) -> Located:
-    plan = replace(empty_plan((0,), chunks.origins.shape[1]), chunks=stored.layout.grid.chunks_at(chunks.origins))
-    job, count = Job(stored, plan, Target(None)), len(chunks.object)
-    if not stored.layout.levels:
-        return Located(job, reader, stored.keys(plan.chunks), np.arange(count), np.zeros(count, bool))
-    ranges = Ranges(chunks.start, chunks.size, chunks.version, stored.store.gap_bytes)
+def _located(context: ArrayContext, reader: Reader, chunks: Spans) -> Located:
+    plan = replace(empty_plan((0,), chunks.origins.shape[1]), chunks=context.layout.grid.chunks_at(chunks.origins))
+    job, count = ReadJob(context, plan, Target(None)), len(chunks.object)
+    if not context.layout.levels:
+        return Located(job, reader, context.keys(plan.chunks), np.arange(count), np.zeros(count, bool))
+    ranges = ChunkRanges(chunks.start, chunks.size, chunks.version, context.store.gap_bytes)
     return Located(job, reader, chunks.keys, chunks.object, chunks.changed, ranges)
 
 
-def _unreadable(stored: StoredArray, objects: Spans, row: int, cause: str) -> Finding:
-    return Finding("unreadable", _key(stored, objects, row), cause, _region(stored, 0, objects.origins[row]))
+def _unreadable(context: ArrayContext, objects: Spans, row: int, cause: str) -> Finding:
+    return Finding("unreadable", _key(context, objects, row), cause, _region(context, 0, objects.origins[row]))
 
 
-def _key(stored: StoredArray, spans: Spans, row: int) -> str:
-    return spans.keys[spans.object[row]].removeprefix(stored.prefix)
+def _key(context: ArrayContext, spans: Spans, row: int) -> str:
+    return spans.keys[spans.object[row]].removeprefix(context.prefix)
 
 
-def _region(stored: StoredArray, depth: int, origin: Table) -> list[tuple[int, int]]:
-    grid = stored.layout.grids[depth]
+def _region(context: ArrayContext, depth: int, origin: Table) -> list[tuple[int, int]]:
+    grid = context.layout.grids[depth]
     lengths = grid.shapes_of(grid.chunks_at(origin[None]))[0].tolist()
-    axes = zip(origin.tolist(), lengths, stored.metadata.shape, strict=True)
+    axes = zip(origin.tolist(), lengths, context.metadata.shape, strict=True)
     return [(start, min(start + length, size)) for start, length, size in axes]

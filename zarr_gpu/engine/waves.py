@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,11 @@ import numpy as np
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.workspace import Workspace
-from zarr_gpu.limits import KiB, MiB
-from zarr_gpu.tables import Table, Values, cut_by_weight
-from zarr_gpu.threads import parallel_map, sharer_count
+from zarr_gpu.limits import KiB
+from zarr_gpu.tables import Table, Values
+from zarr_gpu.threads import Task, blocking, check_cancelled, sharer_count
+from zarr_gpu.tuning import tuning
 
-# Decoded bytes. On an H100, waves of 64 MiB lose up to 30%.
-WAVE_BYTES = 128 * MiB
 # Each wave costs the host some 3 ms. So waves grow up to this many times, while each lane still gets this many.
 MOST_GROWTH, WAVES_PER_LANE = 3, 2
 # One wave is fetched while one crosses the bus and one is decoded.
@@ -45,7 +45,9 @@ class Costs(NamedTuple):
         device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in limits)
         # Where other reads run beside this one, their waves fill the gaps.
         enough_waves = LANES * WAVES_PER_LANE if sharer_count() == 1 else 1
-        wave_bytes = min(max(WAVE_BYTES, int(self.decoded_bytes.sum()) / enough_waves), WAVE_BYTES * MOST_GROWTH)
+        wave_bytes = min(
+            max(tuning.wave_bytes, int(self.decoded_bytes.sum()) / enough_waves), tuning.wave_bytes * MOST_GROWTH
+        )
         shares = self.decoded_bytes / wave_bytes
         np.maximum(shares, self.device_bytes / device_bytes, out=shares)
         return np.maximum(shares, self.pinned_bytes / pinned_bytes, out=shares)
@@ -62,42 +64,89 @@ def fits(gpu: Gpu | None, device_bytes: int, pinned_bytes: int) -> bool:
     return device_bytes + _FIXED_BYTES <= device_limit and pinned_bytes + _FIXED_BYTES <= pinned_limit
 
 
-def run_waves(gpu: Gpu, costs: Costs, run: Callable[[Workspace, int, int], None]) -> None:
-    """Calls `run(work, begin, end)` for stretches of the units, on several threads; it waits for its own stream.
+class WaveScheduler:
+    """Cuts units of work into waves, and leases a workspace to each in order. Reads and writes both run on it.
 
-    A wave that runs out of memory is run again in smaller ones. `MemoryError` means that one unit alone does not fit.
+    `run(work, begin, end)` does the device's part of a wave and waits for it. If memory runs out there, it is called
+    again for each half. It may return a last step, which runs once, while the workspace is still held. Units for which
+    the GPU has no room even one at a time go to `run_on_host(begin, end)`; without that, `MemoryError` is raised.
     """
-    weights = costs.weights(gpu)
-    total = float(weights.sum())
-    # Equal waves, rather than full ones and a small one that costs nearly as much time.
-    limit, lanes = min(1.0, total / max(math.ceil(total - 1e-9), 1) + float(weights.max())), LANES
-    left, short_of_memory = [(0, len(weights))], threading.Event()
 
-    def attempt(wave: tuple[int, int]) -> bool:
-        if short_of_memory.is_set():
-            return False
-        device_bytes, pinned_bytes = (
-            int(table[slice(*wave)].sum()) for table in (costs.device_bytes, costs.pinned_bytes)
-        )
+    def __init__(
+        self,
+        gpu: Gpu,
+        costs: Costs,
+        run: Callable[[Workspace, int, int], Task | None],
+        run_on_host: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self._gpu, self._costs, self._run, self._run_on_host = gpu, costs, run, run_on_host or self._give_up
+        weights = costs.weights(gpu)
+        self._weight_before = np.append(0, weights.cumsum())
+        count = max(math.ceil(self._weight_before[-1] - 1e-9), 1)
+        #: How many threads should run the tasks.
+        self.lanes = min(LANES, count)
+        # A wave's weight. Waves are equal, rather than full ones and a small one that costs nearly as much time.
+        self._limit = min(1.0, self._weight_before[-1] / count + weights.max())
+
+    def tasks(self) -> Iterator[Task]:
+        """Leases are taken in order, or a wave that waits for the one before it could hold that one's memory."""
+        begin, count = 0, len(self._costs.decoded_bytes)
+        running: list[threading.Event] = []
+        while begin < count:
+            reach = self._weight_before.searchsorted(self._weight_before[begin] + self._limit + 1e-9, "right") - 1
+            end = max(int(reach), begin + 1)
+            device_bytes, pinned_bytes = (int(column[begin:end].sum()) + _FIXED_BYTES for column in self._costs[1:])
+            try:
+                lease = budget.lease(self._gpu, device_bytes, pinned_bytes)
+            except MemoryError:
+                if _await_oldest(running) or self._shrink(begin, end):
+                    continue
+                yield partial(self._run_on_host, begin, count)
+                return
+            running = [*(done for done in running if not done.is_set()), threading.Event()]
+            yield partial(self._run_leased, lease, begin, end, running[-1])
+            begin = end
+
+    def _shrink(self, begin: int, end: int) -> bool:
+        """Make later waves half the size of this one. False if it is a single unit."""
+        self._limit = min(self._limit, (self._weight_before[end] - self._weight_before[begin]) / 2)
+        return end - begin > 1
+
+    def _run_leased(self, lease: budget.Lease, begin: int, end: int, done: threading.Event) -> None:
         try:
-            lease = budget.lease(gpu, device_bytes + _FIXED_BYTES, pinned_bytes + _FIXED_BYTES)
-            with lease, gpu.using(lease.work.stream):  # once, rather than for each allocation
-                run(lease.work, *wave)
-        except MemoryError:
-            short_of_memory.set()
-            return False
-        return True
+            with lease, self._gpu.activate():
+                self._run_halving(lease.work, begin, end)
+        finally:
+            done.set()
 
-    while True:
-        waves = [(first + a, first + b) for first, end in left for a, b in cut_by_weight(weights[first:end], limit)]
-        left = [wave for wave, done in zip(waves, parallel_map(attempt, waves, lanes), strict=True) if not done]
-        if not left:
-            return
-        budget.release_memory()
-        short_of_memory.clear()
-        if divisible := [float(weights[begin:end].sum()) for begin, end in left if end - begin > 1]:
-            limit = max(divisible) / 2
-        elif lanes > 1:
-            lanes = 1
-        else:
-            raise MemoryError(f"GPU {gpu.number} has no room for one chunk and its scratch")
+    def _run_halving(self, work: Workspace, begin: int, end: int) -> None:
+        try:
+            with self._gpu.using(work.stream):  # once, rather than for each allocation
+                last_step = self._run(work, begin, end)
+        except MemoryError:
+            can_halve = self._shrink(begin, end)
+            last_step = (
+                partial(self._run_halves, work, begin, end) if can_halve else partial(self._run_on_host, begin, end)
+            )
+        if last_step is not None:
+            last_step()
+
+    def _run_halves(self, work: Workspace, begin: int, end: int) -> None:
+        for half in (begin, (begin + end) // 2), ((begin + end) // 2, end):
+            work.reset()
+            work.resize(0, 0)
+            self._run_halving(work, *half)
+
+    def _give_up(self, begin: int, end: int) -> None:
+        raise MemoryError(f"GPU {self._gpu.number} has no room for one chunk and its scratch")
+
+
+def _await_oldest(running: list[threading.Event]) -> bool:
+    """Wait for the oldest of the earlier waves to give its memory back. False if there is none."""
+    if not running:
+        return False
+    with blocking():
+        while not running[0].wait(0.1):
+            check_cancelled()
+    del running[0]
+    return True

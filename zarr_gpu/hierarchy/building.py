@@ -15,26 +15,25 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.turns import turn
+from zarr_gpu.engine.coherence import node_lock
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import StoreError, ZarrError
 from zarr_gpu.hierarchy import creation, staging
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.deletion import NODE_FILES, Contents, clear_debris, node_files_at, survey
 from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.metadata import consolidated
-from zarr_gpu.metadata.fields import Document
-from zarr_gpu.metadata.json_text import dump_document
+from zarr_gpu.metadata.fields import Document, dump_document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE, V3_FILE, file_of
 from zarr_gpu.stores.base import Writer
 from zarr_gpu.stores.lease import Lease, Owner, leased
-from zarr_gpu.stores.local import LocalStore, folders
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.local import writer as folders
 from zarr_gpu.stores.local.locks import locked
-from zarr_gpu.stores.local.staging import make_folders
-from zarr_gpu.stores.local.writer import reporting, sync_folders
+from zarr_gpu.stores.local.writer import make_folders, reporting, sync_folders
 from zarr_gpu.stores.zip import ZipStore
-from zarr_gpu.threads import carry_through, cleaning_up, letting_go, parallel_map
+from zarr_gpu.threads import carry_through, cleaning_up, parallel_map, release_locks_on_interrupt
 
 # A rename fails in these ways for a mount point, and for another user's folder in one such as /tmp.
 _MUST_STAY = (errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -79,14 +78,14 @@ class Build:
         store = self._stage.store
         return Place(store.at(self._stage.name), "") if isinstance(store, LocalStore) else self._stage
 
-    def target(self, stored: StoredArray) -> StoredArray:
+    def target(self, context: ArrayContext) -> ArrayContext:
         """Where to write the values of one of the planned arrays."""
         if self._stage is None:
-            return replace(stored, has_document=False)
-        site = self.site.child(Place(stored.store, stored.path).relative_to(self.place))
-        return StoredArray(site.store, site.path, stored.metadata, stored.options, label=stored.name)
+            return replace(context, has_document=False)
+        site = self.site.child(Place(context.store, context.path).relative_to(self.place))
+        return ArrayContext(site.store, site.path, context.metadata, context.options, label=context.name)
 
-    @letting_go()
+    @release_locks_on_interrupt()
     def run(self, fill: Callable[[], None] | None = None) -> None:
         """`fill` writes the values, to the arrays that `target` gives."""
         replaces, store = self.check(), self.place.store.uncached
@@ -114,7 +113,10 @@ class Build:
 
     def _create_at_once(self) -> bool:
         """A node that is one document. False if another writer was first."""
-        with turn(self.place.store, self.place.path), refreshing_copies(self.place, self._durable, members_too=True):
+        with (
+            node_lock(self.place.store, self.place.path),
+            refreshing_copies(self.place, self._durable, members_too=True),
+        ):
             self._create_parents()
             return creation.claim(self.place, self._nodes[""], self._durable)
 
@@ -152,7 +154,7 @@ class Build:
                     self._write_documents(place, durable)
                 if fill:
                     fill()
-                with turn(place.store, place.path), refreshing_copies(place, durable, members_too=True):
+                with node_lock(place.store, place.path), refreshing_copies(place, durable, members_too=True):
                     lease.check()
                     if hides:
                         if node_files_at(place):  # by another library
@@ -238,7 +240,7 @@ class Build:
         self._owner.has_ended = True
         staging.remove_stage(self._stage)
 
-    @letting_go()
+    @release_locks_on_interrupt()
     def publish(self) -> None:
         assert self._stage is not None
         store = self.place.store.uncached
@@ -263,7 +265,7 @@ class Build:
         if stage.startswith(f"{place.name}/"):
             return False
         while True:
-            with turn(place.store, place.path, to_delete=self._overwrite):
+            with node_lock(place.store, place.path, to_delete=self._overwrite):
                 old = self._room_to_publish()
                 with staging.replacing(place, self._durable), reporting(place.name):
                     self._create_parents()
@@ -282,7 +284,7 @@ class Build:
     def _publish_by_copying(self) -> None:
         assert self._stage is not None
         place, durable = self.place, self._durable
-        with leased(place.store, place.prefix) as lease, turn(place.store, place.path, to_delete=True):
+        with leased(place.store, place.prefix) as lease, node_lock(place.store, place.path, to_delete=True):
             staging.recover(place, lease, durable)
             old = self._room_to_publish()
             # Once the old node is gone, the only way is forward.
@@ -296,7 +298,7 @@ class Build:
 
     def _publish_in_zip(self, store: ZipStore) -> None:
         place, site = self.place, self.site
-        with turn(store, place.path, to_delete=self._overwrite), staging.replacing(place, self._durable):
+        with node_lock(store, place.path, to_delete=self._overwrite), staging.replacing(place, self._durable):
             if place.name == store.file and self._rename_zip(store.file):
                 return
             self._create_parents()
@@ -374,7 +376,7 @@ def _clear_path(old: Contents, lease: Lease, note: Document, durable: bool) -> N
         old.delete(durable)
 
 
-@letting_go()
+@release_locks_on_interrupt()
 def delete_node(place: Place, durable: bool) -> bool:
     """Deletes its documents, chunks and members, and no other files. False if there is no node, nor part of one."""
     was_unsettled = staging.settle(place, durable)
@@ -382,7 +384,7 @@ def delete_node(place: Place, durable: bool) -> bool:
         return was_unsettled
     try:
         if isinstance(store := place.store.uncached, ZipStore):
-            with turn(store, place.path, to_delete=True), staging.replacing(place, durable):
+            with node_lock(store, place.path, to_delete=True), staging.replacing(place, durable):
                 old = survey(place)
                 store.delete([place.prefix + key for key in chain(old.documents, old.chunks)], durable)
         elif not (store.holds_files and _delete_by_renaming(place, durable)):
@@ -402,7 +404,7 @@ def _delete_by_renaming(place: Place, durable: bool) -> bool:
         return False
     area, mover = staging.staging_areas(place)[0], Owner()
     try:
-        with turn(place.store, place.path, to_delete=True):
+        with node_lock(place.store, place.path, to_delete=True):
             if survey(place).foreign_files():
                 return False
             with staging.replacing(place, durable), reporting(place.name):
@@ -422,13 +424,13 @@ def _delete_by_renaming(place: Place, durable: bool) -> bool:
 
 def _delete_in_steps(place: Place, durable: bool) -> None:
     try:
-        with leased(place.store, place.prefix) as lease, turn(place.store, place.path, to_delete=True):
+        with leased(place.store, place.prefix) as lease, node_lock(place.store, place.path, to_delete=True):
             _clear_path(old := survey(place), lease, old.as_debris(), durable)
             lease.note = None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        with turn(place.store, place.path, to_delete=True), staging.replacing(place, durable):
+        with node_lock(place.store, place.path, to_delete=True), staging.replacing(place, durable):
             survey(place).delete(durable)  # with no room for a note, as deleting is the way to make room
     if place.store.uncached.holds_files:
         folders.remove_if_empty(place.name)

@@ -9,8 +9,7 @@ from contextlib import suppress
 
 from zarr_gpu.engine.inventory import ANY_CHUNK
 from zarr_gpu.errors import MetadataError, UnfinishedError, UnsupportedError
-from zarr_gpu.hierarchy.catalog import Catalog
-from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, check_no_loop, find_nodes, folders_in, walk
+from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, Catalog, check_no_loop, find_nodes, folders_in, walk
 from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.hierarchy.staging import stored_note
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH

@@ -11,12 +11,10 @@ from zarr_gpu.hierarchy.nodes import find_node, find_nodes, from_top, walk
 from zarr_gpu.hierarchy.place import Place, join, read_keys
 from zarr_gpu.metadata import consolidated, v3
 from zarr_gpu.metadata.consolidated import Nodes
-from zarr_gpu.metadata.fields import Document, naming
-from zarr_gpu.metadata.json_text import dump_document
+from zarr_gpu.metadata.fields import Document, dump_document, naming
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE, V3_FILE
-from zarr_gpu.stores.base import DeniedError
-from zarr_gpu.stores.keys import is_hidden
+from zarr_gpu.stores.base import DeniedError, is_hidden
 from zarr_gpu.stores.local import LocalStore
 from zarr_gpu.threads import cleaning_up
 

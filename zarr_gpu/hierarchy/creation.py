@@ -10,11 +10,10 @@ from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, find_nodes, from_t
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.staging import settle, stored_note
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH
-from zarr_gpu.metadata.fields import Document, as_object
-from zarr_gpu.metadata.json_text import to_json
+from zarr_gpu.metadata.fields import Document, as_object, to_json
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import N5_FILE, file_of, parse_array
-from zarr_gpu.stores.keys import is_hidden
+from zarr_gpu.stores.base import is_hidden
 
 # What file systems allow. It holds for every store, so that a hierarchy can be copied to a disk.
 _MAX_NAME_BYTES = 255

@@ -9,22 +9,20 @@ from itertools import filterfalse, groupby
 
 import numpy as np
 
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.inventory import ANY_CHUNK
-from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.shards import stored_limit
 from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.nodes import find_node
-from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.hierarchy.stored_arrays import stored_array
+from zarr_gpu.hierarchy.place import Place, stored_array
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, KeyEncoding
 from zarr_gpu.metadata.parse import V2_ARRAY_FILE, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE, V2_GROUP_FILE, V3_FILE
 from zarr_gpu.metadata.v2 import may_have_nested_keys
 from zarr_gpu.options import Options
-from zarr_gpu.stores.base import ObjectTooLargeError
-from zarr_gpu.stores.keys import is_hidden
-from zarr_gpu.stores.local import folders
+from zarr_gpu.stores.base import ObjectTooLargeError, is_hidden
+from zarr_gpu.stores.local import writer
 from zarr_gpu.threads import parallel_map
 
 NODE_FILES = (V3_FILE, V2_ARRAY_FILE, V2_GROUP_FILE)
@@ -135,7 +133,7 @@ def clear_debris(place: Place, note: Document, durable: bool) -> None:
             (contents.chunks if key not in spared and _may_be_chunk(key, arrays) else contents.foreign).append(key)
     contents.delete(durable)
     if place.store.uncached.holds_files and not contents.foreign:
-        folders.prune(place.name, keep=is_hidden)
+        writer.prune(place.name, keep=is_hidden)
 
 
 def survey(place: Place) -> Contents:
@@ -169,25 +167,25 @@ def survey(place: Place) -> Contents:
 class _Naming:
     """One way in which an array's chunks may be named. Without the array, any key of that form is a chunk."""
 
-    def __init__(self, pattern: re.Pattern[str], stored: StoredArray | None = None) -> None:
-        self._pattern, self._stored = pattern, stored
-        self._counts = stored.metadata.grid.counts(stored.metadata.shape) if stored else ()
+    def __init__(self, pattern: re.Pattern[str], context: ArrayContext | None = None) -> None:
+        self._pattern, self._context = pattern, context
+        self._counts = context.metadata.grid.counts(context.metadata.shape) if context else ()
 
     def is_chunk(self, key: str) -> bool:
         """A name such as "2024" outside the grid may be a user's file, or a chunk that a shrink has left."""
         if not (match := self._pattern.fullmatch(key)):
             return False
-        if self._stored is None or all(map(int.__gt__, self._counts, map(int, match.groups()))):
+        if self._context is None or all(map(int.__gt__, self._counts, map(int, match.groups()))):
             return True
-        return _decodes(self._stored, key)
+        return _decodes(self._context, key)
 
 
-def _decodes(stored: StoredArray, key: str) -> bool:
-    shape = stored.metadata.grid.largest_shape
+def _decodes(context: ArrayContext, key: str) -> bool:
+    shape = context.metadata.grid.largest_shape
     try:
-        (data,) = stored.store.read([stored.prefix + key], stored_limit(stored.layout, 0, shape))
-        if data is not None and not stored.layout.levels:
-            stored.layout.chain.decode(np.frombuffer(data, np.uint8), shape)
+        (data,) = context.store.read([context.prefix + key], stored_limit(context.layout, 0, shape))
+        if data is not None and not context.layout.levels:
+            context.layout.chain.decode(np.frombuffer(data, np.uint8), shape)
     except (CorruptChunkError, MetadataError, ObjectTooLargeError, UnsupportedError):
         return False
     return True
@@ -200,14 +198,14 @@ def _chunk_namings(place: Place, files: set[str]) -> Iterator[_Naming]:
             node = find_node(place, [formats[file]])
             if node is None or node.node_type == "group":
                 continue
-            stored = stored_array(place, node, Options())
+            context = stored_array(place, node, Options())
         except (MetadataError, UnsupportedError):
             yield _Naming(ANY_CHUNK)  # its document does not tell
             continue
-        encoding, rank = stored.metadata.key_encoding, len(stored.metadata.shape)
-        yield _Naming(encoding.pattern(rank), None if encoding.name == "default" else stored)
+        encoding, rank = context.metadata.key_encoding, len(context.metadata.shape)
+        yield _Naming(encoding.pattern(rank), None if encoding.name == "default" else context)
         if encoding.separator == "/" and not place.store.uncached.holds_files:
             # fsspec lists a link to a folder of chunks as a file.
-            yield from (_Naming(encoding.pattern(depth), stored) for depth in range(encoding.name != "default", rank))
-        if may_have_nested_keys(stored.metadata):
-            yield _Naming(KeyEncoding("v2", "/").pattern(rank), stored)
+            yield from (_Naming(encoding.pattern(depth), context) for depth in range(encoding.name != "default", rank))
+        if may_have_nested_keys(context.metadata):
+            yield _Naming(KeyEncoding("v2", "/").pattern(rank), context)

@@ -20,8 +20,8 @@ layer_readers = weakref.WeakValueDictionary[str, Any]()
 
 def place_of(data: Any) -> Place | None:
     """Where an array or view of ours, or an array of zarr-python, is stored."""
-    if hasattr(data, "_stored"):
-        return Place(data._stored.store, data._stored.path)
+    if hasattr(data, "_context"):
+        return Place(data._context.store, data._context.path)
     return Place(open_store(data.store), data.path) if hasattr(data, "store_path") else None
 
 

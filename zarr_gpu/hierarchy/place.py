@@ -1,12 +1,18 @@
-"""A path in a store, and the documents there."""
+"""From an array's documents to what the engine knows of it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from zarr_gpu.errors import MetadataError
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.deletions import LastCheck
+from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
-from zarr_gpu.metadata.fields import Document
-from zarr_gpu.metadata.json_text import dump_document, load_document, too_large
+from zarr_gpu.metadata.fields import Document, dump_document, load_document, too_large
+from zarr_gpu.metadata.model import NodeMetadata
+from zarr_gpu.metadata.parse import file_of, parse_array
+from zarr_gpu.metadata.v2 import may_have_nested_keys
+from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Parts, Store
 
 
@@ -78,3 +84,31 @@ def read_keys(store: Store, keys: Sequence[str]) -> list[Document | None]:
         raise MetadataError(f"{root}: a document is too large: {error}") from None
     pairs = zip(keys, texts, strict=True)
     return [None if text is None else load_document(text, f"{root}/{key}") for key, text in pairs]
+
+
+def stored_array(place: Place, node: NodeMetadata, options: Options, look: LastCheck | None = None) -> ArrayContext:
+    """`look` is from before `node` was read; by default that has just happened."""
+    last_check = LastCheck.now() if look is None else replace(look)
+    return ArrayContext(place.store, place.path, parse_array(node, place.name), options, last_check=last_check)
+
+
+def with_codecs_checked(context: ArrayContext) -> ArrayContext:
+    """Binds the codecs now, and not at the first read, so that a fault is reported with its file."""
+    try:
+        _ = context.layout
+    except (MetadataError, UnsupportedError) as error:
+        file = f"{context.name}/{file_of(context.metadata.format, 'array')}"
+        raise type(error)(str(error).replace(context.name, file, 1)) from error.__cause__
+    return context
+
+
+def with_documents(context: ArrayContext, document: Document, attributes: Document) -> ArrayContext:
+    """The same array after a change. It keeps the separator that was found in the store."""
+    metadata = parse_array(NodeMetadata(context.metadata.format, "array", document, attributes), context.name)
+    if may_have_nested_keys(metadata):
+        metadata = replace(metadata, key_encoding=context.metadata.key_encoding)
+    look = replace(context.last_check, stamp=None, document=(None, ()))  # what it saw may be older than this
+    changed, old = replace(context, metadata=metadata, last_check=look), context.metadata
+    if "layout" in vars(context) and (metadata.grid, metadata.codecs) == (old.grid, old.codecs):
+        vars(changed)["layout"] = context.layout  # binding the codecs takes longer than all the rest
+    return changed

@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from zarr_gpu.engine.replacement import check_document, check_in_place
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.coherence import check_document, check_in_place
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
-from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.hierarchy.stored_arrays import with_documents
+from zarr_gpu.hierarchy.place import Place, with_documents
 from zarr_gpu.metadata import nczarr
 from zarr_gpu.metadata.fields import Document, as_shape, naming
-from zarr_gpu.metadata.grid_json import extend_grid, write_grid
+from zarr_gpu.metadata.grid import extend_grid, write_grid
 from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.selection import Selection
@@ -31,16 +30,16 @@ class _NothingToWriteError(Exception):
 
 
 @contextmanager
-def reshaping(stored: StoredArray) -> Iterator[Lease]:
+def reshaping(context: ArrayContext) -> Iterator[Lease]:
     """Around a change of shape, which no other then comes between. First clears what an interrupted one has left."""
-    check_in_place(stored)  # or the lease would be left where there is no array
-    _check_resizable(stored)
-    with leased(stored.store, stored.prefix) as lease:
+    check_in_place(context)  # or the lease would be left where there is no array
+    _check_resizable(context)
+    with leased(context.store, context.prefix) as lease:
         if lease.note:
             with suppress(MetadataError):  # the note may be anything
                 planned = as_shape(lease.note.get("shape", lease.note.get("old_shape")), "shape")
-                if len(planned) == len(stored.metadata.shape):
-                    current = _stored_now(stored)
+                if len(planned) == len(context.metadata.shape):
+                    current = _stored_now(context)
                     _clear_margin(current, _reshaped(current, planned))
             lease.note = None
         yield lease
@@ -53,68 +52,68 @@ def announce(lease: Lease, shape: Shape) -> None:
 
 
 def append(
-    stored: StoredArray, lease: Lease, block: Shape, axis: int, write: Callable[[StoredArray, Selection], None]
-) -> StoredArray:
+    context: ArrayContext, lease: Lease, block: Shape, axis: int, write: Callable[[ArrayContext, Selection], None]
+) -> ArrayContext:
     """The values go beyond the array's end, where no reader looks, and only then does it grow."""
     lease.check()
-    current = _stored_now(stored)
+    current = _stored_now(context)
     shape = _longer_shape(current, block, axis)
     longer = replace(_reshaped(current, shape), has_document=False)  # the caller has its turn
     region = (slice(None),) * axis + (slice(current.metadata.shape[axis], None),)
-    grows_first, has_grown = stored.store.hides_outside_shape, False  # Icechunk takes no chunk outside the shape
+    grows_first, has_grown = context.store.hides_outside_shape, False  # Icechunk takes no chunk outside the shape
 
-    def choose(now: StoredArray) -> StoredArray:
+    def choose(now: ArrayContext) -> ArrayContext:
         nonlocal has_grown
         if now.metadata.shape != current.metadata.shape:
-            raise ValueError(f"{stored.name} was resized by another library during this append")
+            raise ValueError(f"{context.name} was resized by another library during this append")
         lease.check()
         has_grown = True
         return _reshaped(now, shape)
 
     try:
         announce(lease, shape)
-        grown = _change_shape(stored, choose)[1] if grows_first else None
+        grown = _change_shape(context, choose)[1] if grows_first else None
         write(longer, numpy_index(region, shape))
-        grown = grown or _change_shape(stored, choose)[1]
+        grown = grown or _change_shape(context, choose)[1]
         lease.note = None
         return grown
     except BaseException:
         with cleaning_up():  # or else the note stays for the next writer
             lease.check()
-            if has_grown and (now := _stored_now(stored)).metadata.shape == shape:
+            if has_grown and (now := _stored_now(context)).metadata.shape == shape:
                 resize(now, current.metadata.shape)
             elif not grows_first:
-                _clear_margin(_stored_now(stored), longer)
+                _clear_margin(_stored_now(context), longer)
             lease.note = None
         raise
 
 
-def resize_with_note(stored: StoredArray, lease: Lease, shape: Shape) -> StoredArray:
+def resize_with_note(context: ArrayContext, lease: Lease, shape: Shape) -> ArrayContext:
     """As `resize`. If it is interrupted, the next holder of the lease removes the rest of what was cut off."""
-    old = check_in_place(stored)
+    old = check_in_place(context)
     if not any(new < length for new, length in zip(shape, old, strict=True)):
-        return resize(stored, shape)
+        return resize(context, shape)
     try:
         lease.note = {"old_shape": list(old)}
         lease.write(durable=False)
-        resized = resize(stored, shape)
+        resized = resize(context, shape)
     except BaseException:
         with cleaning_up():
-            if check_in_place(stored) == old:
+            if check_in_place(context) == old:
                 lease.note = None
         raise
     lease.note = None
     return resized
 
 
-def resize(stored: StoredArray, shape: Shape) -> StoredArray:
+def resize(context: ArrayContext, shape: Shape) -> ArrayContext:
     """Chunks go after the metadata has shrunk. Whatever an interruption leaves of them goes before it grows."""
 
-    def choose(current: StoredArray) -> StoredArray:
-        now, known = current.metadata.shape, stored.metadata.shape
+    def choose(current: ArrayContext) -> ArrayContext:
+        now, known = current.metadata.shape, context.metadata.shape
         if any(length > max(new, seen) for length, new, seen in zip(now, shape, known, strict=True)):
             raise ValueError(
-                f"{stored.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
+                f"{context.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
                 "would cut off values that this handle has not seen; open it again"
             )
         _clear_margin(current, resized := _reshaped(current, shape))
@@ -122,7 +121,7 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
             discard_outside(current, shape, lambda: None)
         return resized
 
-    before, after = _change_shape(stored, choose)
+    before, after = _change_shape(context, choose)
     if any(new < old for new, old in zip(shape, before.metadata.shape, strict=True)):
 
         def clear(document: Document | None) -> Document | None:
@@ -131,56 +130,58 @@ def resize(stored: StoredArray, shape: Shape) -> StoredArray:
 
         try:
             with suppress(_NothingToWriteError):
-                _update(stored, clear)
+                _update(context, clear)
         except Exception as error:
-            error.add_note(f"{stored.name} now has shape {shape}, but not all that was cut off has been removed")
+            error.add_note(f"{context.name} now has shape {shape}, but not all that was cut off has been removed")
             raise
     return after
 
 
-def reserve(stored: StoredArray, block: Shape, axis: int) -> StoredArray:
+def reserve(context: ArrayContext, block: Shape, axis: int) -> ArrayContext:
     """Grows the array by a block, which no other appender gets: the last `block[axis]` places of the result."""
-    return _change_shape(stored, lambda current: _reshaped(current, _longer_shape(current, block, axis)))[1]
+    return _change_shape(context, lambda current: _reshaped(current, _longer_shape(current, block, axis)))[1]
 
 
-def _longer_shape(stored: StoredArray, block: Shape, axis: int) -> Shape:
-    now = stored.metadata.shape
+def _longer_shape(context: ArrayContext, block: Shape, axis: int) -> Shape:
+    now = context.metadata.shape
     if (*block[:axis], now[axis], *block[axis + 1 :]) != now:
-        raise ValueError(f"{stored.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
+        raise ValueError(f"{context.name} has shape {now}; values of shape {block} do not fit along axis {axis}")
     return (*now[:axis], now[axis] + block[axis], *now[axis + 1 :])
 
 
-def _check_resizable(stored: StoredArray) -> None:
-    place = Place(stored.store, stored.path)
-    if nczarr.dimension_names(stored.metadata) is not None:
+def _check_resizable(context: ArrayContext) -> None:
+    place = Place(context.store, context.path)
+    if nczarr.dimension_names(context.metadata) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: netCDF shares its dimensions with other arrays")
-    if place.read(file_of(2 if stored.metadata.format == 3 else 3, "array")) is not None:
+    if place.read(file_of(2 if context.metadata.format == 3 else 3, "array")) is not None:
         raise UnsupportedError(f"{place.name} cannot be resized: it has both v2 and v3 metadata for the same chunks")
 
 
-def _change_shape(stored: StoredArray, choose: Callable[[StoredArray], StoredArray]) -> tuple[StoredArray, StoredArray]:
-    place = Place(stored.store, stored.path)
-    before = after = stored
+def _change_shape(
+    context: ArrayContext, choose: Callable[[ArrayContext], ArrayContext]
+) -> tuple[ArrayContext, ArrayContext]:
+    place = Place(context.store, context.path)
+    before = after = context
 
     def change(document: Document | None) -> Document:
         nonlocal before, after
-        before = _current(stored, document)
+        before = _current(context, document)
         after = choose(before)
         return after.metadata.document
 
-    with refreshing_copies(place, stored.options.durable):
-        _update(stored, change)
+    with refreshing_copies(place, context.options.durable):
+        _update(context, change)
     return before, after
 
 
-def _update(stored: StoredArray, change: Callable[[Document | None], Document | None]) -> None:
-    place = Place(stored.store, stored.path)
+def _update(context: ArrayContext, change: Callable[[Document | None], Document | None]) -> None:
+    place = Place(context.store, context.path)
     while True:
         with suppress(_ShapeChangedError):
-            return place.update(file_of(stored.metadata.format, "array"), change, stored.options.durable)
+            return place.update(file_of(context.metadata.format, "array"), change, context.options.durable)
 
 
-def _clear_margin(current: StoredArray, other: StoredArray) -> None:
+def _clear_margin(current: ArrayContext, other: ArrayContext) -> None:
     """Resets what is stored outside the array's shape and inside that of `other`."""
     shape, document = current.metadata.shape, current.metadata.document
 
@@ -194,29 +195,29 @@ def _clear_margin(current: StoredArray, other: StoredArray) -> None:
         discard_outside(other if extent == other.metadata.shape else _reshaped(current, extent), shape, check_unchanged)
 
 
-def _stored_now(stored: StoredArray) -> StoredArray:
-    return _current(stored, Place(stored.store, stored.path).read(file_of(stored.metadata.format, "array")))
+def _stored_now(context: ArrayContext) -> ArrayContext:
+    return _current(context, Place(context.store, context.path).read(file_of(context.metadata.format, "array")))
 
 
-def _current(stored: StoredArray, document: Document | None) -> StoredArray:
-    check_document(stored, document)
-    return with_documents(stored, document or {}, stored.metadata.attributes)
+def _current(context: ArrayContext, document: Document | None) -> ArrayContext:
+    check_document(context, document)
+    return with_documents(context, document or {}, context.metadata.attributes)
 
 
-def reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
+def reshaped(context: ArrayContext, shape: Shape) -> ArrayContext:
     """With a shape that the store does not learn of, so that values can be written before the array grows."""
-    result = _reshaped(stored, shape)
+    result = _reshaped(context, shape)
     return replace(result, metadata=replace(result.metadata, is_stored=False))
 
 
-def _reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
-    metadata, grids = stored.metadata, stored.layout.grids
-    with naming(stored.name):
+def _reshaped(context: ArrayContext, shape: Shape) -> ArrayContext:
+    metadata, grids = context.metadata, context.layout.grids
+    with naming(context.name):
         document = metadata.document | {"shape": list(as_shape(list(shape), "shape"))}
     grid = extend_grid(metadata.grid, shape, grids[1].largest_shape if grids[1:] else (1,) * len(shape))
     if grid != metadata.grid or 0 in metadata.shape:  # an empty axis may have had chunks of no length
         document |= {"chunks": list(grid.largest_shape)} if metadata.format == 2 else {"chunk_grid": write_grid(grid)}
-    result = with_documents(stored, document, stored.metadata.attributes)
+    result = with_documents(context, document, context.metadata.attributes)
     if grid != metadata.grid:
         result.layout.check_writable()
     return result

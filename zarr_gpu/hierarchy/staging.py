@@ -10,17 +10,17 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from zarr_gpu.engine.cache.chunk_cache import changing
+from zarr_gpu.engine.cache import changing
 from zarr_gpu.engine.deletions import note_deletion
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, clear_debris, node_files_at
 from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.limits import MAX_METADATA_BYTES, GiB
 from zarr_gpu.metadata.fields import Document
-from zarr_gpu.stores.base import Writer
-from zarr_gpu.stores.keys import HIDDEN_SUFFIX
+from zarr_gpu.stores.base import HIDDEN_SUFFIX, Writer
 from zarr_gpu.stores.lease import Lease, Owner, is_alive, leased, parse_lease
-from zarr_gpu.stores.local import LocalStore, folders
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.local import writer as folders
 from zarr_gpu.stores.local.writer import reporting
 from zarr_gpu.stores.zip import ZipStore
 from zarr_gpu.threads import parallel_map

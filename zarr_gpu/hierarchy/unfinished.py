@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from zarr_gpu.errors import UnfinishedError
-from zarr_gpu.hierarchy.attributes import change_attributes, edit_attributes
+from zarr_gpu.hierarchy.node import change_attributes, edit_attributes
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, from_top
 from zarr_gpu.hierarchy.overlap import inputs_of, place_of
 from zarr_gpu.hierarchy.place import Place
@@ -75,13 +75,13 @@ def check_finished(sources: Iterable[Any]) -> None:
     inputs = (each for source in sources for each in inputs_of(source))
     places = [(getattr(each, "_place", None) or place_of(each), each) for each in inputs]
     check_places_finished(
-        (place, getattr(each, "_stored", each).metadata.zarr_format) for place, each in places if place
+        (place, getattr(each, "_context", each).metadata.zarr_format) for place, each in places if place
     )
 
 
 def check_finished_once(view: Any) -> None:
     """For a view that may be one of many. Its array is checked only until it has passed."""
-    if not (look := view._stored.last_look).was_finished:
+    if not (look := view._context.last_check).was_finished:
         check_finished([view])
         look.was_finished = True
 

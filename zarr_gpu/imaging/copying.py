@@ -1,24 +1,28 @@
 """`copy`: an array or a whole hierarchy into another store, format or layout."""
 
+import base64
 import os
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.copier import CopyJob
 from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.creation import format_for, group_node
-from zarr_gpu.hierarchy.new.array import plan_array
-from zarr_gpu.hierarchy.new.codecs import as_specs
-from zarr_gpu.hierarchy.new.sources import empty_like
+from zarr_gpu.hierarchy.new_array import empty_like, plan_array
+from zarr_gpu.hierarchy.new_layout import as_specs
 from zarr_gpu.hierarchy.overlap import is_same_node, place_of
-from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.hierarchy.unfinished import check_finished, without_marks
-from zarr_gpu.imaging.conventions import ome_in_v2, ome_in_v3, xarray_in_v2, xarray_in_v3, xarray_scalars
+from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import opened
@@ -33,9 +37,135 @@ from zarr_gpu.imaging.targets import (
     place_for,
     reopened,
 )
+from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
+
+#: By path: the attributes of groups, and the keywords with which the levels of images are created.
+Converted: TypeAlias = tuple[dict[str, Document], dict[str, dict[str, Any]]]
+
+_XARRAY_NAMES = "_ARRAY_DIMENSIONS"
+_OME_PARTS = ("multiscales", "plate", "well", "bioformats2raw.layout")
+# Ordinary words, which are OME's only beside one of those parts, or in the group of that name below one.
+_OME_COMPANIONS = ("omero", "image-label")
+_OME_VERSIONED = ("multiscales", "plate", "well", "image-label")
+_OME_LISTS = {"labels": "labels", "OME": "series"}
+
+
+def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any]) -> Document:
+    """The names of the axes leave the attributes, and the value to be masked, which was the fill value, joins them."""
+    if _XARRAY_NAMES not in attributes:
+        return attributes
+    moved = dict(attributes)
+    if keywords.get("dimension_names") is not None or not source.shape:
+        del moved[_XARRAY_NAMES]
+    fill, kind = source.fill_value, source.dtype.kind
+    if fill is not None and kind in "iuf" and fill == fill and keywords["dtype"] == source.dtype:
+        moved["_FillValue"] = base64.b64encode(struct.pack("<d", fill)).decode() if kind == "f" else int(fill)
+    return moved
+
+
+def xarray_in_v2(attributes: Document, keywords: Mapping[str, Any]) -> tuple[Document, dict[str, Any]]:
+    """With the new keywords. In v2 xarray masks the fill value, so that is `_FillValue`, or none in place of 0."""
+    names, dtype, fill = keywords.get("dimension_names"), np.dtype(keywords["dtype"]), keywords.get("fill_value")
+    if names is None or len(names) != len(keywords["shape"]):
+        return attributes, dict(keywords)
+    moved = attributes | {_XARRAY_NAMES: list(names)}
+    if "_FillValue" not in moved:
+        return moved, {**keywords, "fill_value": fill or None}
+    mark = moved.pop("_FillValue")
+    try:
+        return moved, {**keywords, "fill_value": _decoded_mark(mark, dtype)}
+    except (ValueError, TypeError, struct.error):
+        raise MetadataError(f"_FillValue {mark!r:.80} is not valid for {dtype}") from None
+
+
+def xarray_scalars(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+    """Keywords by path. In v2 even these need their names, which are none, if the arrays beside them have theirs."""
+    datasets = {path.rpartition("/")[0] for path, array in arrays.items() if array.dimension_names}
+    return {
+        path: {"dimension_names": ()}
+        for path, a in arrays.items()
+        if not a.ndim and path.rpartition("/")[0] in datasets
+    }
+
+
+def _decoded_mark(mark: Any, dtype: DType) -> Any:
+    if dtype.kind == "c" and isinstance(mark, list):
+        return complex(*(_decoded_mark(part, np.dtype(float)) for part in mark))
+    if dtype.kind in "fS" and isinstance(mark, str):
+        data = base64.b64decode(mark, validate=True)
+        return data if dtype.kind == "S" else struct.unpack("<d", data)[0]
+    return mark
+
+
+def ome_in_v2(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
+    """As OME-Zarr 0.4 if they are 0.5. Its levels have nested keys, and keep their fill value."""
+    parts = {path: attributes["ome"] for path, attributes in groups.items() if "ome" in attributes}
+    if not all(isinstance(part, dict) and part.get("version") == "0.5" for part in parts.values()):
+        return dict(groups), {}
+    paths = {level for path, part in parts.items() for level, _ in _levels(path, part)} & arrays.keys()
+    moved = {path: _as_0_4(groups[path]) for path in parts}
+    return {**groups, **moved}, {
+        path: {"dimension_separator": "/", "fill_value": arrays[path].fill_value} for path in paths
+    }
+
+
+def _as_0_4(attributes: Document) -> Document:
+    moved = {key: _with_version(part) if key in _OME_VERSIONED else part for key, part in attributes["ome"].items()}
+    del moved["version"]
+    return {key: value for key, value in attributes.items() if key != "ome"} | moved
+
+
+def _with_version(part: Any) -> Any:
+    if isinstance(part, list):
+        return [_with_version(item) for item in part]
+    return part | {"version": "0.4"} if isinstance(part, dict) else part
+
+
+def ome_in_v3(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
+    """As OME-Zarr 0.5 if they are 0.4. Its levels name their axes."""
+    names = {path: axes for group, attributes in groups.items() for path, axes in _levels(group, attributes)}
+    if not names or any(_is_older(attributes) for attributes in groups.values()):
+        return dict(groups), {}
+    fitting = [path for path, axes in names.items() if path in arrays and len(axes) == arrays[path].ndim]
+    named = {path: {"dimension_names": names[path]} for path in fitting}
+    return {path: _as_0_5(path, groups) for path in groups}, named
+
+
+def _multiscales(attributes: Document) -> list[Document]:
+    listed = attributes.get("multiscales")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
+def _is_older(attributes: Document) -> bool:
+    return any(each.get("version", "0.4") != "0.4" for each in _multiscales(attributes))
+
+
+def _levels(group: str, attributes: Document) -> Iterator[tuple[str, list[str]]]:
+    for multiscale in _multiscales(attributes):
+        with suppress(MetadataError):  # another convention uses the same word
+            axes = [axis.name for axis in ome.parse_axes(multiscale.get("axes"))]
+            for dataset in ome.parse_objects(multiscale.get("datasets"), "datasets"):
+                yield join(group, ome.parse_path(dataset.get("path"), "path")), axes
+
+
+def _as_0_5(path: str, groups: Mapping[str, Document]) -> Document:
+    attributes, (parent, _, name) = groups[path], path.rpartition("/")
+    keys = [*_OME_PARTS, *_OME_COMPANIONS] if attributes.keys() & _OME_PARTS else []
+    if name in _OME_LISTS and groups.get(parent, {}).keys() & _OME_PARTS:
+        keys.append(_OME_LISTS[name])
+    moved = {key: _without_version(value) for key, value in attributes.items() if key in keys}
+    rest = {key: value for key, value in attributes.items() if key not in moved}
+    return rest | ome.as_attributes("0.5", moved) if moved else attributes
+
+
+def _without_version(part: Any) -> Any:
+    if isinstance(part, list):
+        return [_without_version(item) for item in part]
+    return {key: value for key, value in part.items() if key != "version"} if isinstance(part, dict) else part
+
 
 _FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
 _OME_CONVERSIONS: dict[tuple[Format, Format], Any] = {(2, 3): ome_in_v3, (3, 2): ome_in_v2}
@@ -91,16 +221,16 @@ def run_copy(
     return reopened(place, options)
 
 
-def _copy_into(source: Any, stored: StoredArray, run: Run) -> None:
-    place = Place(stored.store, stored.path)
+def _copy_into(source: Any, context: ArrayContext, run: Run) -> None:
+    place = Place(context.store, context.path)
     if isinstance(source, Group):
         raise TypeError(f"a group cannot be copied into the array {place.name}")
     if (origin := place_of(source)) and is_same_node(origin, place):
         raise ValueError(f"the target {place.name} is its own source")
     values = block_source(source)
-    job = _job(values, stored, False, run, device_for([source], None, stored.options.device))
+    job = _job(values, context, False, run, device_for([source], None, context.options.device))
     moves_items = isinstance(values, StoredSource) and not values.is_whole
-    run.start([job], OpenTarget(stored, "a view that moves items" if moves_items else None), [source])
+    run.start([job], OpenTarget(context, "a view that moves items" if moves_items else None), [source])
 
 
 def _copy_array(
@@ -168,7 +298,7 @@ def _for_rank(layout: dict[str, Any], member: Array) -> dict[str, Any]:
 
 def _planned(
     source: Any, place: Place, zarr_format: Format, options: Options, layout: dict[str, Any]
-) -> tuple[NodeMetadata, StoredArray]:
+) -> tuple[NodeMetadata, ArrayContext]:
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
         attributes = without_marks(source.metadata.attributes)
@@ -188,7 +318,7 @@ def _check_has_v3_type(source: Any, place: Place) -> None:
         raise UnsupportedError(f"{place.name}: Zarr v3 has no type for the source's objects; pass zarr_format=2")
 
 
-def _job(source: Source, stored: StoredArray, is_new: bool, run: Run, device: str) -> CopyJob:
-    if source.shape != stored.metadata.shape:
-        raise ValueError(f"{stored.name} has shape {stored.metadata.shape}, and the source has {source.shape}")
-    return CopyJob(source, stored, is_new, device, run.room_bytes(device))
+def _job(source: Source, context: ArrayContext, is_new: bool, run: Run, device: str) -> CopyJob:
+    if source.shape != context.metadata.shape:
+        raise ValueError(f"{context.name} has shape {context.metadata.shape}, and the source has {source.shape}")
+    return CopyJob(source, context, is_new, device, run.room_bytes(device))

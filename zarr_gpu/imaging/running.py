@@ -1,6 +1,9 @@
 """Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped."""
 
+import itertools
 import math
+import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -13,10 +16,11 @@ from zarr_gpu.engine.blocks.sources import block_source
 from zarr_gpu.engine.blocks.tiling import shape_of
 from zarr_gpu.errors import MetadataError, NodeExistsError
 from zarr_gpu.hierarchy import staging
-from zarr_gpu.hierarchy.attributes import change_attributes
+from zarr_gpu.hierarchy.assignment import Update
 from zarr_gpu.hierarchy.building import Build, create_node, delete_node
 from zarr_gpu.hierarchy.consolidation import consolidate
 from zarr_gpu.hierarchy.deletion import survey
+from zarr_gpu.hierarchy.node import change_attributes
 from zarr_gpu.hierarchy.nodes import find_nodes
 from zarr_gpu.hierarchy.overlap import are_apart, is_opaque, is_same_node, place_of
 from zarr_gpu.hierarchy.unfinished import (
@@ -28,15 +32,86 @@ from zarr_gpu.hierarchy.unfinished import (
     stored_marks,
     with_attributes,
 )
-from zarr_gpu.hierarchy.updating import Update
-from zarr_gpu.imaging.cluster import stream_on_cluster
-from zarr_gpu.imaging.identity import OtherResultsError, compare_blocks, digest, source_state
-from zarr_gpu.imaging.journal import Journal, Progress, earlier_claim, is_done
+from zarr_gpu.imaging.journal import (
+    Journal,
+    OtherResultsError,
+    Progress,
+    compare_blocks,
+    digest,
+    earlier_claim,
+    is_done,
+    source_state,
+)
 from zarr_gpu.imaging.progress import Report, reporting
 from zarr_gpu.imaging.targets import NewTarget, OpenTarget
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.stores.lease import leased
-from zarr_gpu.threads import cleaning_up, letting_go
+from zarr_gpu.threads import cleaning_up, release_locks_on_interrupt
+
+# Within a task, reading, computing and writing overlap; a task that is lost is done again whole.
+_MOST_BLOCKS_PER_TASK = 8
+# So that no worker idles while the oldest task is waited for.
+_TASKS_PER_THREAD = 4
+
+
+class _Parcel:
+    """Opaque to dask, which would look through a list for futures. Each worker gets it once."""
+
+    def __init__(self, jobs: Sequence[BlockJob], memory_bytes: int | None) -> None:
+        self.jobs, self.memory_bytes = jobs, memory_bytes
+
+
+def _deliver(parcel: _Parcel) -> _Parcel:
+    """As a task's result it outlives a worker, which scattered data would not."""
+    return parcel
+
+
+def _run_task(parcel: _Parcel, blocks: list[tuple[Any, ...]]) -> None:
+    stream_blocks(parcel.jobs, itertools.starmap(Block, blocks), parcel.memory_bytes)
+
+
+def stream_on_cluster(
+    client: Any,
+    jobs: Sequence[BlockJob],
+    blocks: Iterator[Block],
+    count: int,
+    memory_bytes: int | None,
+    on_written: Callable[[Block], None],
+) -> None:
+    """As `stream_blocks`, for `count` blocks."""
+    name = f"zarr_gpu_blocks-{uuid.uuid4().hex}"
+    parcel = client.submit(_deliver, _Parcel(jobs, memory_bytes), key=f"{name}-job")
+    tasks = deque[tuple[Any, list[Block]]]()
+
+    def end_tasks(left: int) -> None:
+        while tasks and (len(tasks) > left or tasks[0][0].done()):
+            tasks[0][0].result()
+            for block in tasks.popleft()[1]:
+                on_written(block)
+
+    try:
+        while batch := list(itertools.islice(blocks, _task_size(count, window := _window(client)))):
+            arguments = [tuple(block) for block in batch]
+            tasks.append((client.submit(_run_task, parcel, arguments, key=f"{name}-{batch[0].number}"), batch))
+            end_tasks(window)
+        end_tasks(0)
+    except Exception:
+        for task, _ in tasks:  # a task that has started cannot be stopped, and must not write after we return
+            with suppress(Exception):
+                task.exception()
+        raise
+    except BaseException:
+        client.cancel([task for task, _ in tasks])
+        raise
+
+
+def _window(client: Any) -> int:
+    """Asked anew each time, as workers come and go."""
+    return _TASKS_PER_THREAD * max(sum(client.nthreads().values()), 1)
+
+
+def _task_size(count: int, window: int) -> int:
+    return min(max(count // window, 1), _MOST_BLOCKS_PER_TASK)
 
 
 @dataclass(frozen=True)
@@ -83,7 +158,7 @@ class Run:
                 target.place, target.nodes, target.overwrite, target.durable, target.is_consolidated
             )
         elif may_be_read:
-            stage = Update(target.stored)
+            stage = Update(target.context)
         else:
             return self._run_in_sight(jobs, target, sources)
         return stage.run(lambda: self.write([job.writing_to(stage.target) for job in jobs], _Tally(jobs)))
@@ -97,9 +172,9 @@ class Run:
         if self.client is None and jobs:
             resolve(jobs[0].device)  # a GPU that is not there is refused before the target changes
 
-    @letting_go()
+    @release_locks_on_interrupt()
     def _run_in_sight(self, jobs: Sequence[BlockJob], target: OpenTarget, sources: Sequence[Any]) -> None:
-        place, zarr_format, durable = target.place, target.stored.metadata.format, target.stored.options.durable
+        place, zarr_format, durable = target.place, target.context.metadata.format, target.context.options.durable
         was_whole, tally = not stored_marks(place), _Tally(jobs)
         try:
             set_mark(place, zarr_format, WHOLE_MARK, durable)
@@ -190,7 +265,7 @@ class _RecordedRun:
         self._claim = MARK_PREFIX + self._name
         self._is_own = False  # this call has begun the job, and no other rank takes part
 
-    @letting_go()
+    @release_locks_on_interrupt()
     def run(self) -> None:
         stage, journal = self._continue_or_begin()
         jobs, tally = self._moved(stage), _Tally(self._jobs)
@@ -230,7 +305,7 @@ class _RecordedRun:
         target = self._target
         if isinstance(target, OpenTarget):
             is_read = _may_be_read(target, self._sources)
-            return Update(target.stored, None, self._name, {self._claim: True}) if is_read else None
+            return Update(target.context, None, self._name, {self._claim: True}) if is_read else None
         build = Build(self._place, self._marked_nodes(), True, True, job=self._name)
         build.choose_stage()
         return build

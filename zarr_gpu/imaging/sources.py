@@ -4,10 +4,10 @@ from typing import Any
 
 from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
-from zarr_gpu.engine.replacement import shape_now
+from zarr_gpu.engine.coherence import shape_now
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.group import Group
-from zarr_gpu.hierarchy.new.sources import as_source
+from zarr_gpu.hierarchy.new_array import as_source
 from zarr_gpu.imaging.ome.reading import Image, Level
 
 
@@ -17,7 +17,7 @@ def opened(source: Any) -> Any:
         return source
     if isinstance(source, Level):
         return opened(source.array)
-    if isinstance(source, Array) and not source._stored.last_look.is_from_own_document:
+    if isinstance(source, Array) and not source._context.last_check.is_from_own_document:
         _check_shape(source)
     if hasattr(source, "shape") and hasattr(source, "dtype"):
         return as_source(source, None)
@@ -35,7 +35,7 @@ def opened(source: Any) -> Any:
 
 def _check_shape(array: Array) -> None:
     """For one that a consolidated copy has described."""
-    if (shape := shape_now(array._stored)) != array.shape:
+    if (shape := shape_now(array._context)) != array.shape:
         raise MetadataError(
             f"{array._place.name} has shape {shape}, and was opened with {array.shape}; open it by its own path"
         )

@@ -8,11 +8,11 @@ from zarr_gpu.api.creating import WRITABLE, place_in
 from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
-from zarr_gpu.engine.replacement import check_in_place
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.coherence import check_in_place
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.group import Group
-from zarr_gpu.hierarchy.handle import take_options
+from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.overlap import holds
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.metadata.model import NodeMetadata
@@ -30,13 +30,13 @@ class NewTarget:
 
 @dataclass(frozen=True)
 class OpenTarget:
-    stored: StoredArray
+    context: ArrayContext
     #: Why the job would go wrong if a source were this array, if it would.
     hazard: str | None = None
 
     @property
     def place(self) -> Place:
-        return Place(self.stored.store, self.stored.path)
+        return Place(self.context.store, self.context.path)
 
 
 def check_apart(sources: Iterable[Place | None], target: Place) -> None:
@@ -85,10 +85,10 @@ def reopened(place: Place, options: Options) -> Any:
     return open_node(place.store, "r+", path=place.path)._with_options(options)
 
 
-def opened_for_job(target: Array, creation: Mapping[str, Any], durable: bool) -> StoredArray:
+def opened_for_job(target: Array, creation: Mapping[str, Any], durable: bool) -> ArrayContext:
     """`creation` holds what the user has said about a new array."""
     if given := [name for name, value in creation.items() if value is not None and value is not False]:
         raise TypeError(f"{given[0]} is for a target that is to be created, and {target._place.name} is an open array")
-    check_writable(stored := target._stored)
-    check_in_place(stored)
-    return replace(stored, options=replace(stored.options, durable=True)) if durable else stored
+    check_writable(context := target._context)
+    check_in_place(context)
+    return replace(context, options=replace(context.options, durable=True)) if durable else context

@@ -13,16 +13,16 @@ from numpy.typing import DTypeLike
 from zarr_gpu.api.creating import WRITABLE, place_in
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, shape_of
-from zarr_gpu.engine.results import gpu_for
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.read.results import gpu_for
 from zarr_gpu.errors import UnsupportedError
+from zarr_gpu.hierarchy.assignment import Update
 from zarr_gpu.hierarchy.building import Build, create_node
-from zarr_gpu.hierarchy.handle import take_options
-from zarr_gpu.hierarchy.new.array import plan_array
+from zarr_gpu.hierarchy.new_array import plan_array
+from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.overlap import layer_readers
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import WHOLE_MARK, check_finished, remove_marks, with_attributes
-from zarr_gpu.hierarchy.updating import Update
 from zarr_gpu.imaging.targets import opened_for_job
 from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
@@ -76,7 +76,7 @@ class _Sliced:
 def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
     """An empty array of the kind that a read gives."""
     wanted = source.dtype if dtype is None else numpy_dtype(dtype)
-    gpu = gpu_for(source._stored, wanted)
+    gpu = gpu_for(source._context, wanted)
     return (np if gpu is None else gpu).empty((0,) * source.ndim, wanted)
 
 
@@ -100,7 +100,7 @@ def _whole_objects(shape: Shape, grid: ChunkGrid, item_bytes: int) -> Chunks:
 
 def _grid_of(source: Indexable) -> ChunkGrid:
     """How the stored objects cut an array or a view."""
-    grid, selection = source._stored.metadata.grid, source._selection or Selection.whole(source.shape)
+    grid, selection = source._context.metadata.grid, source._selection or Selection.whole(source.shape)
     axes: list[GridAxis] = [RegularAxis(1)] * source.ndim
     for line, axis in zip(selection.maps, grid.axes, strict=True):
         if isinstance(line, Line) and line.dim is not None and line.step and source.shape[line.dim]:
@@ -134,28 +134,28 @@ def from_dask(
     check_finished([values])
     stage: Build | Update
     if isinstance(target, Array):
-        stored = opened_for_job(target, creation, durable=False)
+        context = opened_for_job(target, creation, durable=False)
         box, array = _checked_region(region, target, values.shape), target
-        stage = Update(stored, box)
+        stage = Update(context, box)
     elif region is not None:
         raise TypeError("region is for a target that is an open array")
     else:
-        place, node, stored = _planned(target, {"shape": values.shape, "dtype": values.dtype} | creation)
-        box = _checked_region(None, array := Array(stored), values.shape)
-        stage = Build(place, {"": node}, bool(creation.get("overwrite")), stored.options.durable)
+        place, node, context = _planned(target, {"shape": values.shape, "dtype": values.dtype} | creation)
+        box = _checked_region(None, array := Array(context), values.shape)
+        stage = Build(place, {"": node}, bool(creation.get("overwrite")), context.options.durable)
         if not (compute or stage.check()):
             create_node(place, with_attributes(node, node.attributes | {WHOLE_MARK: True}), False, array.config.durable)
             unmark = partial(remove_marks, place, node.zarr_format, [WHOLE_MARK], array.config.durable)
             return _afterwards(store_blocks(values, array, box), unmark)
     if not compute:
         stage.choose_stage()
-        return _afterwards(store_blocks(values, Array(stage.target(stored)), box, stage.begin), stage.publish)
+        return _afterwards(store_blocks(values, Array(stage.target(context)), box, stage.begin), stage.publish)
     scheduler = {} if client is None else {"scheduler": client}
-    stage.run(lambda: dask.compute(store_blocks(values, Array(stage.target(stored)), box), **scheduler))
+    stage.run(lambda: dask.compute(store_blocks(values, Array(stage.target(context)), box), **scheduler))
     return array
 
 
-def _planned(store: Any, keywords: dict[str, Any]) -> tuple[Place, NodeMetadata, StoredArray]:
+def _planned(store: Any, keywords: dict[str, Any]) -> tuple[Place, NodeMetadata, ArrayContext]:
     """From the keywords of `create_array`."""
     name, path = keywords.pop("name", None), keywords.pop("path", None)
     if name is not None and path is not None:
@@ -218,10 +218,10 @@ class _Writer:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # so that dask never takes a write as done before
 
     def __setitem__(self, box: Box, values: Any) -> None:
-        name = self.part._stored.name
+        name = self.part._context.name
         if self.store_name.startswith("memory:") and (self.process, self.store_name) != (
             os.getpid(),
-            self.part._stored.store.name,
+            self.part._context.store.name,
         ):
             raise ValueError(f"{name} is in one process's memory, where a cluster's workers cannot write")
         if np.shape(values) != shape_of(box):  # it might be broadcast

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.engine.host_gather import PieceCopier
-from zarr_gpu.engine.target import Target, check_cast, working_dtype
+from zarr_gpu.engine.host_gather import ProjectionCopier
+from zarr_gpu.engine.job import Target, check_cast, working_dtype
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid
@@ -58,7 +58,7 @@ class Conversion:
             source = np.atleast_1d(values)
             plan = plan_selection(Selection.whole(source.shape), ChunkGrid.regular(source.shape))
             target = self.target(converted.reshape(plan.shape), values.dtype, source.shape)
-            PieceCopier(plan, target.values, target).gather(0, source)
+            ProjectionCopier(plan, target.values, target).gather(0, source)
         return converted
 
 

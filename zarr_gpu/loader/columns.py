@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.engine.job import Job
+from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.loader.arguments import on_host
-from zarr_gpu.loader.blocks import Blocks
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
-from zarr_gpu.loader.compressed import Compressed, is_sparse, sparse_rows
+from zarr_gpu.loader.order import Blocks
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
-from zarr_gpu.loader.several import Sources
-from zarr_gpu.loader.sources import Source, locate_rows, runs_of
-from zarr_gpu.loader.transposing import by_rows
+from zarr_gpu.loader.sources import Source, Sources, locate_rows, runs_of
+from zarr_gpu.loader.sparse import Compressed, by_rows, is_sparse, sparse_rows
 from zarr_gpu.tables import Table, Values, offsets_of
 from zarr_gpu.views import Indexable
 
@@ -57,7 +55,7 @@ class StoredColumn(Column):
         self.row_bytes = math.prod(self._row_shape) * sources[0].dtype.itemsize
 
     def request(self, rows: Table) -> Request:
-        def jobs(values: Any) -> Iterable[Job]:
+        def jobs(values: Any) -> Iterable[ReadJob]:
             (owner, runs), flat = runs_of(self.starts, rows.reshape(-1)), values.reshape(rows.size, *self._row_shape)
             return self._together.runs_jobs(owner, runs, flat)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zarr_gpu.cuda.arrays import consumer_stream
-from zarr_gpu.engine.results import check_destination
+from zarr_gpu.engine.read.results import check_destination
 from zarr_gpu.loader.arguments import as_indices, at_least, listed
 from zarr_gpu.loader.loader import check_sampler, epoch_seed
 from zarr_gpu.loader.requests import Sampler, destination_of, read_requests, requests_of

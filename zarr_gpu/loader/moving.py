@@ -11,7 +11,7 @@ import numpy as np
 from zarr_gpu.cuda.arrays import address_of, gpu_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.loader.blocks import ranges
+from zarr_gpu.loader.order import ranges
 from zarr_gpu.tables import Shape, Table
 
 _THREADS, _WARP = 256, 32

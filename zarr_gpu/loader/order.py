@@ -1,17 +1,220 @@
-"""Which samples make each batch of an epoch.
+"""Which samples make each batch of an epoch, on each rank."""
 
-An epoch is one sequence of all the samples, and each rank takes a stretch of it. Every position can be computed
-without those before it, so resuming replays nothing.
-"""
-
+import hashlib
+import math
+import os
+import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from zarr_gpu.loader.blocks import Blocks, ShuffledBlocks
-from zarr_gpu.loader.chance import key_of, random_order
-from zarr_gpu.tables import Table
+from zarr_gpu.loader.arguments import at_least
+from zarr_gpu.metadata.grid import VaryingAxis
+from zarr_gpu.tables import Table, Values, expand, offsets_of, run_starts
+
+# Any part can be computed alone, and the result is the same in every process and with every version of NumPy.
+
+# Up to here a permutation is a table: a Feistel network over a few values reaches only some of their orders.
+_LISTED_COUNT = 4096
+# Each changes both halves. Two such rounds make a strong permutation, and the third is margin.
+_DOUBLE_ROUNDS = 3
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MIXES = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+
+
+def key_of(*parts: int | str) -> int:
+    """64 bits that differ whenever a part does."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def random_integers(key: int, positions: Table) -> Table:
+    """63 bits for each position: SplitMix64's output there, started from `key`."""
+    bits = positions.astype(np.uint64)
+    bits *= _GAMMA
+    bits += np.uint64(key)
+    for shift, factor in _MIXES:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> 31
+    bits >>= 1
+    return bits.view(np.int64)
+
+
+def random_fractions(key: int, positions: Table) -> Values:
+    """From 0 to just under 1."""
+    return (random_integers(key, positions) >> 10) * 2.0**-53
+
+
+def random_order(key: int, count: int) -> Table:
+    return stable_order(random_integers(key, np.arange(count)))
+
+
+def stable_order(numbers: Table) -> Table:
+    """`numbers.argsort(kind="stable")`, ten times as quickly if they seldom agree in their high bits.
+
+    NumPy sorts values with vector instructions, so each number's place rides in its low bits.
+    """
+    bits = len(numbers).bit_length()
+    packed = numbers >> bits << bits | np.arange(len(numbers))
+    packed.sort()
+    order, high = packed & (1 << bits) - 1, packed >> bits
+    tied = np.flatnonzero(high[1:] == high[:-1])
+    tied = np.union1d(tied, tied + 1)
+    order[tied] = order[tied][numbers[order[tied]].argsort(kind="stable")]
+    return order
+
+
+class Permutation:
+    """Of `range(count)`, in constant memory.
+
+    A number is split into two digits, and each is moved by a hash of the other. The few results past `count`
+    go through again.
+    """
+
+    def __init__(self, key: int, count: int) -> None:
+        self._count, self._base = count, math.isqrt(count) + 1
+        self._listed = random_order(key, count) if count <= _LISTED_COUNT else None
+        self._rounds = [(number % 2, key_of(key, number)) for number in range(2 * _DOUBLE_ROUNDS)]
+
+    def at(self, places: Table) -> Table:
+        return self._walk(places, 1) if self._listed is None else self._listed[places]
+
+    def places_of(self, numbers: Table) -> Table:
+        return self._walk(numbers, -1) if self._listed is None else self._listed.argsort()[numbers]
+
+    def _walk(self, numbers: Table, direction: int) -> Table:
+        digits = list(np.divmod(numbers, self._base))
+        for digit, key in self._rounds[::direction]:
+            move = random_integers(key, digits[1 - digit]) >> 1
+            digits[digit] = (digits[digit] + direction * move) % self._base
+        moved = digits[0] * self._base + digits[1]
+        if (outside := moved >= self._count).any():
+            moved[outside] = self._walk(moved[outside], direction)
+        return moved
+
+
+class Blocks:
+    """Rows of (length, repeats), so that a regular grid takes a few rows however long it is."""
+
+    def __init__(self, runs: Any) -> None:
+        table = np.array(runs, np.int64).reshape(-1, 2)
+        self.runs: Table = table[(table > 0).all(axis=1)]
+        self.axis = VaryingAxis(cast(Any, self.runs))
+        self.count, self.longest = int(self.runs[:, 1].sum()), int(self.runs[:, 0].max(initial=0))
+
+    @classmethod
+    def of_lengths(cls, lengths: Table) -> "Blocks":
+        return cls(np.column_stack(_repeats(lengths)))
+
+    @classmethod
+    def of_labels(cls, labels: Table) -> "Blocks":
+        """Neighbours with equal labels share a block."""
+        return cls.of_lengths(_repeats(labels)[1])
+
+    @classmethod
+    def regular(cls, length: int, size: int) -> "Blocks":
+        return cls([(length, size // length), (size % length, 1)])
+
+    @classmethod
+    def joined(cls, parts: "list[Blocks]") -> "Blocks":
+        return cls(np.concatenate([part.runs for part in parts]))
+
+    def between(self, start: int, stop: int) -> "Blocks":
+        lengths, sizes = self.runs[:, 0], self.runs.prod(axis=1)
+        low, high = (np.clip(edge - offsets_of(sizes), 0, sizes) for edge in (start, stop))
+        head, ones = np.minimum(-low % lengths, high - low), np.ones_like(lengths)
+        whole, tail = np.divmod(high - low - head, lengths)
+        return Blocks(np.column_stack([head, ones, lengths, whole, tail, ones]))
+
+    def at_most(self, longest: int) -> "Blocks":
+        lengths = np.minimum(self.runs[:, 0], longest)
+        whole, tail = np.divmod(self.runs.prod(axis=1), lengths)
+        return Blocks(np.column_stack([lengths, whole, tail, np.ones_like(tail)]))
+
+    def block_start(self, position: int) -> int:
+        return int(self.axis.start_of(self.axis.chunk_at(np.array(position))))
+
+    def samples(self, begin: int, end: int) -> Table:
+        return np.arange(begin, end)
+
+
+def _repeats(values: Table) -> tuple[Table, Table]:
+    """Each segment of equal neighbours, as its value and its length."""
+    first = np.flatnonzero(run_starts(values))
+    return values[first], np.diff(first, append=len(values))
+
+
+class ShuffledBlocks:
+    """The blocks in a random order, back to back. Only those that lack the commonest length take memory."""
+
+    def __init__(self, blocks: Blocks, key: int) -> None:
+        self._blocks, self._order = blocks, Permutation(key_of(key, "blocks"), blocks.count)
+        self._turn_key = key_of(key, "turns")
+        lengths, repeats = blocks.runs.T
+        distinct, kind = np.unique(lengths, return_inverse=True)
+        usual = distinct[np.bincount(kind, repeats).argmax()]
+        run, within = expand(np.where(lengths == usual, 0, repeats))
+        places = self._order.places_of(offsets_of(repeats)[run] + within)
+        by_place = places.argsort()
+        gaps = np.diff(places[by_place], prepend=-1, append=blocks.count) - 1
+        odd = np.append(lengths[run][by_place], 0)
+        self._stream = Blocks(np.column_stack([np.full_like(gaps, usual), gaps, odd, np.ones_like(gaps)]))
+
+    def block_start(self, position: int) -> int:
+        return self._stream.block_start(position)
+
+    def samples(self, begin: int, end: int) -> Table:
+        """Those at these positions, sorted."""
+        first, last = self._stream.axis.chunk_at(np.array([begin, end - 1])).tolist()
+        chosen, axis = self._order.at(np.arange(first, last + 1)), self._blocks.axis
+        lengths = axis.length_of(chosen)
+        starts = self.block_start(begin) + offsets_of(lengths)
+        skipped = np.maximum(begin - starts, 0)
+        counts = np.minimum(end - starts, lengths) - skipped
+        # Each block starts at a random row, so that no sample is always the one left over.
+        turned = (random_integers(self._turn_key, chosen) % lengths + skipped) % lengths
+        wrapped, origins = np.maximum(turned + counts - lengths, 0), axis.start_of(chosen)
+        firsts, counts = np.append(origins, origins + turned), np.append(wrapped, counts - wrapped)
+        by_first = firsts.argsort()
+        return ranges(firsts[by_first], counts[by_first])
+
+
+def ranges(firsts: Table, counts: Table) -> Table:
+    """`counts[i]` numbers from each `firsts[i]` on, end to end."""
+    numbers = (firsts - offsets_of(counts)).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
+def rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """As given, or else from torch.distributed, or else from the variables that torchrun sets."""
+    if rank is None and world_size is None:
+        rank, world_size = _of_this_process()
+    elif rank is None and world_size == 1:
+        rank = 0
+    elif rank is None or world_size is None:
+        raise ValueError("give both rank and world_size, or neither")
+    rank, world_size = at_least(rank, 0, "rank"), at_least(world_size, 1, "world_size")
+    if rank >= world_size:
+        raise ValueError(f"rank must be below the world_size of {world_size}, not {rank}")
+    return rank, world_size
+
+
+def _of_this_process() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if size in (None, "", "1"):
+        return 0, 1
+    if not (rank and size and rank.isdecimal() and size.isdecimal()):
+        raise ValueError(f"the variables RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers")
+    return int(rank), int(size)
+
+
+# An epoch is one sequence of all the samples, and each rank takes a segment of it. Every position can be computed
+# without those before it, so resuming replays nothing.
 
 # Longer chunks are cut up and decoded more than once, since a buffer of one or two would hardly be a shuffle.
 _LEAST_MIXED_BLOCKS = 8

@@ -3,25 +3,119 @@
 Work is only ever added by the consumer, so no thread waits for it, and an abandoned epoch comes to rest by itself.
 """
 
+import math
 import os
 import sys
 import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from zarr_gpu.cuda.handover import Loan, Producer
 from zarr_gpu.engine.clock import clocked, stage_seconds
+from zarr_gpu.limits import MiB
 from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
-from zarr_gpu.loader.spares import Spares
-from zarr_gpu.loader.stats import shared_out
-from zarr_gpu.tables import Table
+from zarr_gpu.tables import Bytes, Shape, Table, Values
 from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, sharing_cores
+
+# Smaller memory is reused by malloc itself.
+LEAST_BYTES = MiB
+# Enough for the arrays of a few batches. More are idle only after the consumer has dropped a hoard.
+_MOST_IDLE = 16
+
+
+class BufferPool:
+    def __init__(self) -> None:
+        self._idle: deque[Bytes] = deque(maxlen=_MOST_IDLE)
+        self._lock, self._is_open = threading.Lock(), True
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Values:
+        size = math.prod(shape) * dtype.itemsize
+        if size < LEAST_BYTES or dtype.hasobject:
+            return np.empty(shape, dtype)
+        buffer = self._take(size)
+        # With a memoryview between them, every view holds `values` itself and not just `buffer`.
+        values = np.frombuffer(buffer.data, dtype)
+        weakref.finalize(values, self._give_back, buffer).atexit = False
+        return values.reshape(shape)
+
+    def close(self) -> None:
+        self._is_open = False
+        self._idle.clear()
+
+    def _take(self, size: int) -> Bytes:
+        """New memory displaces as much that is idle, so all of it stays within the most that was ever in use."""
+        with self._lock:
+            for _ in range(len(self._idle)):
+                if len(buffer := self._idle.popleft()) == size:
+                    return buffer
+                self._idle.append(buffer)
+            buffer, displaced = np.empty(size, np.uint8), 0
+            while self._idle and displaced < size:
+                displaced += len(self._idle.popleft())
+            return buffer
+
+    def _give_back(self, buffer: Bytes) -> None:
+        """Takes no lock, because the garbage collector may call it anywhere."""
+        if self._is_open:
+            self._idle.append(buffer)
+
+
+STAGES = ("plan", "fetch", "decode", "mix", "transform")
+
+
+def shared_out(seconds: float, weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {stage: seconds * weight / total for stage, weight in weights.items()} if total else {}
+
+
+@dataclass
+class Stats:
+    """Of one epoch. Nothing can be read ahead of its first batch, so that wait is counted apart."""
+
+    batches: int = 0
+    startup_seconds: float = 0.0
+    #: In the loop's body.
+    working_seconds: float = 0.0
+    #: For the later batches, by the stage that held them up.
+    waiting_by_stage: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+
+    @property
+    def waiting_seconds(self) -> float:
+        return sum(self.waiting_by_stage.values())
+
+    @property
+    def waiting_share(self) -> float:
+        """Of a step."""
+        return self.waiting_seconds and self.waiting_seconds / (self.waiting_seconds + self.working_seconds)
+
+    @property
+    def cause(self) -> str | None:
+        """The stage with the most waiting."""
+        return max(STAGES, key=self.waiting_by_stage.__getitem__) if self.waiting_seconds else None
+
+    def __str__(self) -> str:
+        cause = f", most of all for {self.cause}" if self.cause else ""
+        return (
+            f"{self.batches} batches; the first took {self.startup_seconds:.3f} s, and then the loop waited "
+            f"{self.waiting_seconds:.3f} s ({self.waiting_share:.1%} of its time){cause}"
+        )
+
+    def count(self, waited_seconds: float, stage_seconds: Mapping[str, float]) -> None:
+        if self.batches:
+            for stage, seconds in shared_out(waited_seconds, stage_seconds).items():
+                self.waiting_by_stage[stage] += seconds
+        else:
+            self.startup_seconds = waited_seconds
+        self.batches += 1
+
 
 # Other modules know our threads by the start of their names.
 _THREAD_PREFIX = "zarr_gpu"
@@ -60,7 +154,7 @@ class Pipeline:
     def __init__(
         self, sampler: Sampler, seed: int, destination: Destination, transform: Callable[[Any], Any] | None, lanes: int
     ) -> None:
-        self._sampler, self._seed, self._transform, self._spares = sampler, seed, transform, Spares()
+        self._sampler, self._seed, self._transform, self._spares = sampler, seed, transform, BufferPool()
         self.destination = replace(destination, on_host=self._spares.empty)
         self._unfinished: set[Loan] = set()  # one for each read
         self._producer = None if destination.gpu is None else Producer(destination.gpu, destination.framework)

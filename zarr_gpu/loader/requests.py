@@ -9,8 +9,8 @@ import numpy as np
 from zarr_gpu.cuda.arrays import export, gpu_of, import_framework
 from zarr_gpu.cuda.devices import Gpu, numbered, resolve
 from zarr_gpu.engine.clock import clocked
-from zarr_gpu.engine.job import Job
-from zarr_gpu.engine.read import read_jobs
+from zarr_gpu.engine.job import ReadJob
+from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.hierarchy.unfinished import check_finished_once
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.cast import UNCHANGED, Conversion, unwrap
@@ -85,7 +85,7 @@ def _dtype_in_jax(values: Any) -> np.dtype[Any]:
 
 
 class Reading(NamedTuple):
-    jobs: Sequence[Job]
+    jobs: Sequence[ReadJob]
     result: Callable[[], Any]  # once the jobs have run
 
 
@@ -127,7 +127,7 @@ def in_memory(values: Values, conversion: Conversion = UNCHANGED) -> Request:
     return Request(None, start)
 
 
-def from_sources(like: Source, shape: Shape, jobs: Callable[[Any], Iterable[Job]]) -> Request:
+def from_sources(like: Source, shape: Shape, jobs: Callable[[Any], Iterable[ReadJob]]) -> Request:
     """`jobs(values)` fill an array of this shape, which has the type and device of `like`."""
 
     def start(destination: Destination) -> Reading:
@@ -168,7 +168,7 @@ def _stacked(items: list[tuple[Any, Conversion]], name: str) -> Request:
     sources = [_checked_source(*item) for item in items]
     check_alike(((source.name, source.shape, source.dtype) for source in sources), name)
 
-    def jobs(values: Any) -> Iterable[Job]:
+    def jobs(values: Any) -> Iterable[ReadJob]:
         return (source.whole_job(values[place, ...]) for place, source in enumerate(sources))
 
     return from_sources(sources[0], (len(sources), *sources[0].shape), jobs)

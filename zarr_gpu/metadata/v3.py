@@ -18,7 +18,7 @@ from zarr_gpu.metadata.fields import (
     unsupported,
 )
 from zarr_gpu.metadata.fill import parse_fill
-from zarr_gpu.metadata.grid_json import parse_grid
+from zarr_gpu.metadata.grid import parse_grid
 from zarr_gpu.metadata.model import ArrayMetadata, CodecSpec, KeyEncoding, NodeMetadata
 
 COPY_FIELD = "consolidated_metadata"

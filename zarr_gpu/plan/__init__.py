@@ -1,1 +1,1 @@
-"""Selections to tables of chunks and pieces. NumPy only."""
+"""Selections to tables of chunks and projections. NumPy only."""

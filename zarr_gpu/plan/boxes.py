@@ -10,18 +10,19 @@ import numpy as np
 
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.plan.pieces import Plan, Run
-from zarr_gpu.plan.planner import empty_plan
-from zarr_gpu.plan.selection import Selection
-from zarr_gpu.plan.stretches import (
+from zarr_gpu.plan.planner import (
+    ChunkPlan,
+    Segments,
     Strand,
-    Stretches,
-    line_stretches,
-    point_stretches,
-    still_stretches,
+    Strided,
+    empty_plan,
+    line_segments,
+    point_segments,
+    still_segments,
     strand_coordinates,
     strands_of,
 )
+from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Table, expand, offsets_of, sort_rows
 
 # Further out, the sum of an origin and a length could overflow.
@@ -74,7 +75,7 @@ def _origins(origins: Any, rank: int) -> Table:
     return table.astype(np.int64)
 
 
-def plan_boxes(boxes: Boxes, grid: ChunkGrid) -> Plan:
+def plan_boxes(boxes: Boxes, grid: ChunkGrid) -> ChunkPlan:
     """The parts inside the array. The plan's first dimensions are those of the result."""
     strands = strands_of(boxes.selection)
     if any(len(strand.dims) > 1 for strand in strands):
@@ -83,39 +84,41 @@ def plan_boxes(boxes: Boxes, grid: ChunkGrid) -> Plan:
     inside = np.flatnonzero((boxes.high > boxes.low).all(axis=1))
     if not len(inside):
         return empty_plan(shape, len(grid.axes))
-    columns = [replace(still_stretches(np.ones_like(inside)), target=inside)]
-    columns += [_stretches(boxes, inside, strand, grid) for strand in strands]
+    columns = [replace(still_segments(np.ones_like(inside)), target=inside)]
+    columns += [_segments(boxes, inside, strand, grid) for strand in strands]
     chosen = _product(columns, len(inside))
     chunks = np.empty((len(chosen[0]), len(grid.axes)), np.int64)
     for column, rows in zip(columns, chosen, strict=True):
         for axis, coordinates in column.chunks.items():
             chunks[:, axis] = coordinates[rows]
     order, starts = sort_rows(list(chunks.T), len(chunks))
-    pieces = np.empty((3, len(order), len(columns)), np.int64)
+    projections = np.empty((3, len(order), len(columns)), np.int64)
     for dim, (column, rows) in enumerate(zip(columns, chosen, strict=True)):
-        pieces[..., dim] = np.array((column.start, column.count, column.target)).take(rows[order], axis=1)
-    return Plan(shape, tuple(column.dim for column in columns), chunks[order[starts]], starts.cumsum() - 1, *pieces)
+        projections[..., dim] = np.array((column.start, column.count, column.target)).take(rows[order], axis=1)
+    return ChunkPlan(
+        shape, tuple(column.dim for column in columns), chunks[order[starts]], starts.cumsum() - 1, *projections
+    )
 
 
-def _stretches(boxes: Boxes, inside: Table, strand: Strand, grid: ChunkGrid) -> Stretches:
+def _segments(boxes: Boxes, inside: Table, strand: Strand, grid: ChunkGrid) -> Segments:
     low, length, first = np.zeros_like(inside), np.ones_like(inside), np.zeros_like(inside)
     for dim in strand.dims:
         low = boxes.low[inside, dim]
         length, first = boxes.high[inside, dim] - low, boxes.origins[inside, dim] + low
     if strand.line is not None:
         (axis,), (start, step, _) = strand.axes, strand.line
-        found = line_stretches(grid.axes[axis], axis, start + step * first, step, length)
+        found = line_segments(grid.axes[axis], axis, start + step * first, step, length)
     elif strand.axes:
         box, within = expand(length)
         coordinates = [column[first[box] + within] for column in strand_coordinates(boxes.selection, strand)]
-        return point_stretches(grid, strand.axes, coordinates, (box, low[box] + within))
+        return point_segments(grid, strand.axes, coordinates, (box, low[box] + within))
     else:
-        found = still_stretches(length)
+        found = still_segments(length)
     return replace(found, target=found.target + low[found.owner])
 
 
-def _product(columns: list[Stretches], box_count: int) -> list[Table]:
-    """Every combination of one stretch of each dimension within a box, as rows of each dimension's stretches."""
+def _product(columns: list[Segments], box_count: int) -> list[Table]:
+    """Every combination of one segment of each dimension within a box, as rows of each dimension's segments."""
     counts = [np.bincount(column.owner, minlength=box_count) for column in columns]
     box, rest = expand(np.prod(counts, axis=0))
     chosen = []
@@ -125,8 +128,8 @@ def _product(columns: list[Stretches], box_count: int) -> list[Table]:
     return chosen[::-1]
 
 
-def plan_padding(boxes: Boxes, plan: Plan) -> Plan:
-    """The rest of `plan`'s result, as pieces of one chunk that is never read."""
+def plan_padding(boxes: Boxes, plan: ChunkPlan) -> ChunkPlan:
+    """The rest of `plan`'s result, as projections of one chunk that is never read."""
     count, rank = len(boxes.origins), len(plan.shape)
     if not math.prod(plan.shape):
         return empty_plan(plan.shape, 0)
@@ -142,4 +145,4 @@ def plan_padding(boxes: Boxes, plan: Plan) -> Plan:
     corners = np.concatenate(slabs, axis=1)
     target, stop = corners[:, (corners[1] > corners[0]).all(axis=1)]
     chunks, start = np.empty((min(len(target), 1), 0), np.int64), np.zeros_like(target)
-    return Plan(plan.shape, (Run(None),) * rank, chunks, start[:, 0], start, stop - target, target)
+    return ChunkPlan(plan.shape, (Strided(None),) * rank, chunks, start[:, 0], start, stop - target, target)

@@ -3,8 +3,9 @@
 Keys are relative and use "/". Stores can be pickled, shared by threads, and used after a fork.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,9 +14,47 @@ import numpy as np
 
 from zarr_gpu.errors import ReadOnlyError, StoreError
 from zarr_gpu.limits import MAX_CHUNK_BYTES
-from zarr_gpu.stores.keys import DOCUMENT_NAMES, LEASE_FILE
-from zarr_gpu.tables import Bytes, Flags, Table
+from zarr_gpu.tables import MISSING, Bytes, Flags, Table
 from zarr_gpu.threads import parallel_map
+
+#: The objects that make a folder an array or a group.
+DOCUMENT_NAMES = frozenset({"zarr.json", ".zarray", ".zgroup", "attributes.json"})
+
+#: Ends the names of what is no part of any node. tensorstore gives its own temporary files this ending, and leaves them
+#: out of its listings.
+HIDDEN_SUFFIX = ".__lock"
+LEASE_FILE = f".lease{HIDDEN_SUFFIX}"
+
+_ESCAPE = re.compile(r"/\.{0,2}/|\0")
+
+
+def is_hidden(key: str) -> bool:
+    """Whether it, or a folder above it, is."""
+    return f"{HIDDEN_SUFFIX}/" in f"{key}/"
+
+
+def check_keys(keys: Sequence[str]) -> None:
+    """Refuses keys that could name something outside a store, in one pass over all of them."""
+    if len(keys) and _ESCAPE.search(f"/{'/'.join(keys)}/"):
+        key = next(key for key in keys if _ESCAPE.search(f"/{key}/"))
+        raise ValueError(f'{key!r} is not a key: it has a part that is empty, "." or "..", or a NUL')
+
+
+def check_prefix(prefix: str) -> None:
+    if prefix:
+        check_keys([prefix.removesuffix("/")])
+
+
+def children(keys: Iterable[str], prefix: str) -> tuple[list[str], list[str]]:
+    """`Store.list_dir` for a store that is a flat list of keys."""
+    objects, folders = set[str](), set[str]()
+    for key in keys:
+        if key.startswith(prefix):
+            name, slash, _ = key[len(prefix) :].partition("/")
+            if name:
+                (folders if slash else objects).add(name)
+    return sorted(objects), sorted(folders)
+
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
 Parts: TypeAlias = Sequence[Buffer]
@@ -23,13 +62,12 @@ Guard: TypeAlias = Callable[[], None]
 
 WHOLE = -1  # as a request's size
 ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
-FOUND, MISSING, CHANGED, NO_ROOM = range(4)
 # Over a network. One more request in so many seconds costs a busy reader nothing.
 REMOTE_RECHECK_SECONDS = 3.0
 
 
 @dataclass(frozen=True, eq=False)
-class Requests:
+class ByteRanges:
     """A row is a range, a suffix (`start` is minus `size`) or a whole object (`start` 0, `size` WHOLE).
 
     A range of no bytes asks only for the object's status, size and version.
@@ -57,7 +95,7 @@ class Answers:
 
 class Reader(ABC):
     @abstractmethod
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         """Fills `buffer` from its start, without gaps, so ranges fit if their sizes' sum does.
 
         Rows may lie in any order. `threads` is how many cores the call may use; a slow store keeps its
@@ -189,7 +227,7 @@ class Store(Reader):
 
     def holds_any(self, keys: Sequence[str]) -> bool:
         nothing = np.zeros(len(keys), np.int64)
-        answers = self.fetch(Requests(keys, np.arange(len(keys)), nothing, nothing), np.empty(0, np.uint8))
+        answers = self.fetch(ByteRanges(keys, np.arange(len(keys)), nothing, nothing), np.empty(0, np.uint8))
         return bool((answers.status != MISSING).any())
 
     def __eq__(self, other: object) -> bool:

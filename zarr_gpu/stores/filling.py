@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Answers, Requests
-from zarr_gpu.tables import Bytes
+from zarr_gpu.stores.base import ANY_VERSION, WHOLE, Answers, ByteRanges
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID, Bytes
 from zarr_gpu.threads import parallel_map
 
 # A thread is worth waking for a copy of this size.
@@ -66,7 +66,7 @@ class Filling:
     It keeps lists, since a NumPy call costs more than a whole small read.
     """
 
-    def __init__(self, requests: Requests, buffer: Bytes) -> None:
+    def __init__(self, requests: ByteRanges, buffer: Bytes) -> None:
         keys, rows = len(requests.keys), len(requests.object)
         self._buffer = buffer
         self._limit = len(buffer) if requests.limit_bytes is None else requests.limit_bytes
@@ -109,7 +109,7 @@ class Filling:
                 if offset + size > len(self._buffer) or (asked == WHOLE and size > self._limit):
                     self._status[row], size = NO_ROOM, 0
                 else:
-                    self._status[row], self._offset[row] = FOUND, offset
+                    self._status[row], self._offset[row] = VALID, offset
                     self.used_bytes += size
             copies.append((start, self._buffer[offset : offset + size]))
         return copies

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.stores.base import Answers, Parts, Reader, Requests, Store, Writer, check_size
+from zarr_gpu.stores.base import Answers, ByteRanges, Parts, Reader, Store, Writer, check_size, children
 from zarr_gpu.stores.filling import Copy, Filling, copy_from_memory
-from zarr_gpu.stores.keys import children
 from zarr_gpu.stores.writers import LockingWriter
 from zarr_gpu.tables import Bytes
 
@@ -57,7 +56,7 @@ class MemoryStore(Store):
     def snapshot(self) -> AbstractContextManager[Reader]:
         return nullcontext(_Snapshot(self))
 
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         return _Snapshot(self).fetch(requests, buffer, threads)
 
     def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
@@ -100,7 +99,7 @@ class _Snapshot(Reader):
         self._store = store
         self._held: dict[str, tuple[bytes, int]] = {}
 
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         filling = Filling(requests, buffer)
         copies: list[tuple[Bytes, list[Copy]]] = []
         for index, key in enumerate(requests.keys):

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Self
 
-from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer
-from zarr_gpu.stores.keys import check_keys
+from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer, check_keys
 from zarr_gpu.threads import PerProcess
 
 

@@ -26,8 +26,7 @@ from zarr_gpu.codecs.device.steps import (
 )
 from zarr_gpu.codecs.device.streams import TABLE_BYTES, Decompressor, Load, Streams, decode_streams
 from zarr_gpu.codecs.device.zstd import Zstd
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Table
 
@@ -86,7 +85,7 @@ class BloscDecoder:
         listed = streams + (capacities - covered) // MIN_STREAM_BYTES
         return self.zstd.scratch_bound(streams, covered, covered) + STREAM_BYTES * listed
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_step(work, rows, capacities)
         layouts = work.allocate(LAYOUT.itemsize * rows.count)
         loads, any_shuffled = _survey(work, step, layouts)
@@ -98,7 +97,7 @@ class BloscDecoder:
         self._decompress(work, list(streams), loads, room)
         if any_shuffled:
             rearrange(work, final, layouts, forward=False, per_row=True)
-        return Rows(rows.count, final.targets, step.target_sizes, rows.statuses, capacities)
+        return DeviceBatch(rows.count, final.targets, step.target_sizes, rows.statuses, capacities)
 
     def _decompress(self, work: Workspace, streams: list[Streams], loads: list[Load], room: int) -> None:
         raw, lz4, zstd = loads

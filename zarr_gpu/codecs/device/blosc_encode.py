@@ -10,8 +10,7 @@ from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, cont
 from zarr_gpu.codecs.device.shuffle import LAYOUT, rearrange
 from zarr_gpu.codecs.device.steps import ROW_ALIGNMENT, allocate_rows, ceil_div, open_step
 from zarr_gpu.codecs.device.streams_encode import Streams
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Flags, Table, expand, offsets_of
 
@@ -73,7 +72,7 @@ class BloscEncoder:
         if not self._shuffle:
             return chunks
         count, table = len(chunks.sizes), work.upload(np.stack([chunks.addresses, chunks.sizes]))
-        rows = Rows(count, table, table + 8 * count, work.zeros(4 * count), chunks.sizes)
+        rows = DeviceBatch(count, table, table + 8 * count, work.zeros(4 * count), chunks.sizes)
         targets = allocate_rows(work, chunks.sizes)
         layout = work.upload(np.array([(self._block_bytes, self._item_bytes, self._shuffle)], LAYOUT))
         rearrange(work, open_step(work, rows, chunks.sizes, targets), layout, forward=True)

@@ -7,8 +7,7 @@ import numpy as np
 
 from zarr_gpu.codecs.device.steps import STEP_BYTES, Step, launch_threads, open_view, step_program, words
 from zarr_gpu.cuda import nvcomp
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import Table
 
 
@@ -30,7 +29,7 @@ class Crc32cDecoder:
     def scratch_bytes(self, capacities: Table) -> Table:
         return np.full_like(capacities, STEP_BYTES)
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_view(work, rows, capacities)
         launch_threads(work, _TRIM_CHECKSUMS, rows.count, step=step, at_start=self.at_start)
         computed = nvcomp.crc32c(work, rows.count, step.targets, step.target_sizes, int(rows.bounds.max()))

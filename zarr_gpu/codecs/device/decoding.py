@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from zarr_gpu.codecs.base import Codec, ElementCodec
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device.blosc_decode import COMPRESSORS, BloscDecoder
 from zarr_gpu.codecs.device.crc32c import Crc32cDecoder
 from zarr_gpu.codecs.device.filters import filter_decoder
@@ -16,8 +16,7 @@ from zarr_gpu.codecs.device.shuffle import MAX_ITEM_BYTES, ShuffleDecoder
 from zarr_gpu.codecs.device.steps import StageDecoder
 from zarr_gpu.codecs.device.streams import Decompressor, StreamDecoder
 from zarr_gpu.codecs.device.zstd import Zstd
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import Table
 
 
@@ -34,7 +33,7 @@ class DeviceDecoder:
             total += decoder.scratch_bytes(capacities)
         return total
 
-    def decode(self, work: Workspace, rows: Rows, decoded_bytes: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, decoded_bytes: Table) -> DeviceBatch:
         """Rows lie at any address. It is the gather that refuses those of another size than `decoded_bytes`."""
         if not rows.count:
             return rows
@@ -49,7 +48,7 @@ class DeviceDecoder:
             sizes = codec.encoded_bound(sizes)
 
 
-def device_decoder(chain: Chain, trusted: bool = False) -> DeviceDecoder | None:
+def device_decoder(chain: CodecChain, trusted: bool = False) -> DeviceDecoder | None:
     """None if a stage has no device form. `trusted` picks nvCOMP's zstd, which is not safe on damaged chunks."""
     stages = []
     for codec in chain.stages:

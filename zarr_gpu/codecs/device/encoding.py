@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from zarr_gpu.codecs.base import Codec
-from zarr_gpu.codecs.chain import Chain
+from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device.compressors import MAX_STREAM_BYTES
 from zarr_gpu.codecs.device.ranges_encode import RANGE_TABLE_BYTES, Ranges, back_to_back
 from zarr_gpu.codecs.device.streams_encode import (
@@ -34,7 +34,7 @@ class DeviceEncoder:
         return back_to_back(work, chunks), chunks.chunk_sizes
 
 
-def device_encoder(chain: Chain, largest_shape: Shape) -> DeviceEncoder | None:
+def device_encoder(chain: CodecChain, largest_shape: Shape) -> DeviceEncoder | None:
     """None if a stage has no device form, or none for chunks this large."""
     forms = chain.forms(largest_shape)
     stages: list[StageEncoder] = []

@@ -26,8 +26,7 @@ from zarr_gpu.codecs.device.steps import (
 )
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.program import Kernel
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import Table
 
 # Each part of a running sum adds up the sums of all parts before it.
@@ -73,7 +72,7 @@ class FilterDecoder:
     def scratch_bytes(self, capacities: Table) -> Table:
         return capacities + STEP_BYTES
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_step(work, rows, capacities)
         size_targets(work, step, self.source.itemsize, self.target.itemsize)
         types = {name: ElementType.of(getattr(self, name)) for name in ("source", "working", "target")}

@@ -25,8 +25,7 @@ from zarr_gpu.codecs.device.steps import (
     words,
 )
 from zarr_gpu.cuda.arrays import address_of
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import Table, sort_rows
 
 
@@ -46,7 +45,7 @@ class PluginDecoder:
     def scratch_bytes(self, capacities: Table) -> Table:
         return self.codec.encoded_bound(capacities) + capacities + (STEP_BYTES + 4 * ALLOCATION_BYTES + 16)
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_view(work, rows, capacities)
         order, starts = sort_rows([capacities], rows.count)
         chosen, firsts = work.upload(order), np.flatnonzero(starts).tolist()

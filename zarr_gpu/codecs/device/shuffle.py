@@ -15,8 +15,7 @@ from zarr_gpu.codecs.device.steps import (
     step_program,
     words,
 )
-from zarr_gpu.cuda.rows import Rows
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.tables import Table
 
 NO_SHUFFLE, BYTE_SHUFFLE, BIT_SHUFFLE = range(3)
@@ -50,7 +49,7 @@ class ShuffleDecoder:
     def scratch_bytes(self, capacities: Table) -> Table:
         return capacities + (STEP_BYTES + ALLOCATION_BYTES + LAYOUT.itemsize)
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_step(work, rows, capacities)
         size_targets(work, step)
         rearrange(work, step, work.upload(np.array([(0, self.item_bytes, BYTE_SHUFFLE)], LAYOUT)), forward=False)

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.cuda.rows import Rows, RowsArgument
-from zarr_gpu.cuda.workspace import PADDING_BYTES, Workspace
+from zarr_gpu.cuda.workspace import PADDING_BYTES, BatchArgument, DeviceBatch, Workspace
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Table, offsets_of
 
@@ -30,7 +29,7 @@ class StageDecoder(Protocol):
     def scratch_bytes(self, capacities: Table) -> Table:
         """The device memory that each row needs, its output included."""
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows: ...
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch: ...
 
 
 def words(*names: str) -> list[tuple[str, Any]]:
@@ -39,10 +38,10 @@ def words(*names: str) -> list[tuple[str, Any]]:
 
 
 class Step(ctypes.Structure):
-    _fields_ = (("rows", RowsArgument), *words("targets", "target_sizes"), ("parts", ctypes.c_uint32))
+    _fields_ = (("rows", BatchArgument), *words("targets", "target_sizes"), ("parts", ctypes.c_uint32))
 
-    def results(self, bounds: Table) -> Rows:
-        return Rows(self.rows.count, self.targets, self.target_sizes, self.rows.statuses, bounds)
+    def results(self, bounds: Table) -> DeviceBatch:
+        return DeviceBatch(self.rows.count, self.targets, self.target_sizes, self.rows.statuses, bounds)
 
 
 class Resizing(ctypes.Structure):
@@ -72,14 +71,14 @@ def allocate_rows(work: Workspace, capacities: Table) -> Table:
     return work.allocate(int(padded.sum())) + offsets_of(padded)
 
 
-def open_step(work: Workspace, rows: Rows, capacities: Table, targets: Table | None = None) -> Step:
+def open_step(work: Workspace, rows: DeviceBatch, capacities: Table, targets: Table | None = None) -> Step:
     """A step from `rows` to `targets`, which are allocated unless given."""
     table = work.upload(np.stack([allocate_rows(work, capacities) if targets is None else targets, capacities]))
     parts = count_parts(rows.count, int(capacities.max()), int(capacities.sum()))
     return Step(rows.argument, table, table + 8 * rows.count, parts)
 
 
-def open_view(work: Workspace, rows: Rows, sizes: Table) -> Step:
+def open_view(work: Workspace, rows: DeviceBatch, sizes: Table) -> Step:
     """A step whose kernel points the targets into the sources."""
     return open_step(work, rows, sizes, np.zeros_like(sizes))
 

@@ -16,8 +16,7 @@ from zarr_gpu.codecs.device.steps import (
     step_program,
     words,
 )
-from zarr_gpu.cuda.rows import Rows, RowsArgument
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.cuda.workspace import BatchArgument, DeviceBatch, Workspace
 from zarr_gpu.tables import Table
 
 # Every decompressor counts in 31 bits.
@@ -26,10 +25,10 @@ TABLE_BYTES = 36  # per stream
 
 
 class Streams(ctypes.Structure):
-    _fields_ = (*words("sources", "sizes", "targets", "capacities", "owners", "count"), ("rows", RowsArgument))
+    _fields_ = (*words("sources", "sizes", "targets", "capacities", "owners", "count"), ("rows", BatchArgument))
 
     @classmethod
-    def allocate(cls, work: Workspace, count: int, owners: Rows) -> "Streams":
+    def allocate(cls, work: Workspace, count: int, owners: DeviceBatch) -> "Streams":
         table = work.allocate(TABLE_BYTES * count) if count else 0
         return cls(*(table + 8 * count * column for column in range(5)), count, owners.argument)
 
@@ -96,10 +95,10 @@ class StreamDecoder:
         tables = STEP_BYTES + ALLOCATION_BYTES + TABLE_BYTES
         return capacities + tables + self.decompressor.scratch_bound(1, capacities, capacities)
 
-    def decode(self, work: Workspace, rows: Rows, capacities: Table) -> Rows:
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_step(work, rows, capacities)
         streams = Streams.allocate(work, rows.count, rows)
         launch_threads(work, _LIST_ROWS, rows.count, step=step, streams=streams, prefixed=self.prefixed)
         load = Load(rows.count, int(capacities.sum()), min(int(capacities.max()), MAX_STREAM_BYTES))
         decode_streams(work, self.decompressor, streams, load, exact=False)
-        return Rows(rows.count, step.targets, streams.capacities, rows.statuses, capacities)
+        return DeviceBatch(rows.count, step.targets, streams.capacities, rows.statuses, capacities)

@@ -18,16 +18,15 @@ from zarr_gpu.cuda.arrays import consumer_stream
 from zarr_gpu.cuda.devices import Gpu, resolve
 from zarr_gpu.engine.blocks.sources import Source, new_block
 from zarr_gpu.engine.blocks.tiling import Box, Tiling, shape_of
-from zarr_gpu.engine.stored import StoredArray
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write import write_selection
-from zarr_gpu.limits import GiB, MiB
+from zarr_gpu.limits import GiB
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.threads import cancellable, check_cancelled, submit_or_run
+from zarr_gpu.threads import cancellable, check_cancelled, submit
+from zarr_gpu.tuning import tuning
 
 # For the blocks in flight, where there is no GPU to take a budget from.
 DEFAULT_ROOM_BYTES = 2 * GiB
-# A full wave of the device route, and its halo.
-_BLOCK_BYTES = 160 * MiB
 # Blocks being read, and blocks being written. With two, one's first and last steps hide behind the other.
 _DEPTH = 2
 # What is held at that depth: three blocks on their way in, three on their way out, and copies of their parts.
@@ -40,11 +39,11 @@ def room_bytes(memory_bytes: int | None, gpu: Gpu | None) -> int:
 
 
 def usual_block_bytes(room: int) -> int:
-    return min(_BLOCK_BYTES, room // _BLOCKS_IN_ROOM)
+    return min(tuning.block_bytes, room // _BLOCKS_IN_ROOM)
 
 
 class Write(NamedTuple):
-    stored: StoredArray
+    context: ArrayContext
     box: Box
     values: Any
 
@@ -53,11 +52,11 @@ class BlockJob(ABC):
     tiling: Tiling
     item_bytes: int  # written for each item of the tiling
     device: str
-    targets: Sequence[StoredArray]
+    targets: Sequence[ArrayContext]
     identity: Any = None  # beside its sources, its targets and its results, what tells it from another job
     framework: str | None = None  # whose stream the computing is done on
 
-    def writing_to(self, target: Callable[[StoredArray], StoredArray]) -> Self:
+    def writing_to(self, target: Callable[[ArrayContext], ArrayContext]) -> Self:
         """The same job, with each of its arrays in another place."""
         moved = copy.copy(self)
         moved.targets = [target(stored) for stored in self.targets]
@@ -168,8 +167,8 @@ class _Pipeline:
         self._before_write()
 
         def write() -> None:
-            for stored, box, result in writes:
-                write_selection(stored, numpy_index((*box, ...), stored.metadata.shape), result)
+            for context, box, result in writes:
+                write_selection(context, numpy_index((*box, ...), context.metadata.shape), result)
             writes.clear()  # before the caller learns that there is room again
 
         self._writes.append((block, self._in_background(write)))
@@ -181,14 +180,14 @@ class _Pipeline:
 
     def _in_background(self, work: Callable[[], None]) -> Future[None]:
         gpu = self._gpu
-        ready = None if gpu is None else gpu.mark()
+        ready = None if gpu is None else gpu.record_event()
 
         def run() -> None:
             with nullcontext() if gpu is None else _side_stream(gpu, ready):
                 work()
 
         with cancellable(self._stop):
-            return submit_or_run(run)
+            return submit(run)
 
 
 # By device. Kept because CuPy's pool holds memory for each stream that has ever allocated; also in a forked child,

@@ -1,5 +1,7 @@
 """What blocks are read from: an array or view of ours, or anything else that can be sliced."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -7,22 +9,60 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.engine.blocks.boxes import cell_shape, is_strided
-from zarr_gpu.engine.blocks.tiling import Box
+from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.job import Field, field_dtype
-from zarr_gpu.engine.results import prepare_selection
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.casts import assign
+from zarr_gpu.engine.read.results import prepare_selection
+from zarr_gpu.engine.write.values import assign
 from zarr_gpu.metadata.dtypes import DType, native
+from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Line, Selection
 from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.tables import Shape
 
 
+def is_strided(selection: Selection) -> bool:
+    """It has no index array, so it names no item twice."""
+    return all(isinstance(line, Line) for line in selection.maps)
+
+
+def cell_shape(selection: Selection, grid: ChunkGrid) -> Shape:
+    """How many successive items along each dimension come from one cell of the grid."""
+    lengths = [1] * len(selection.shape)
+    for line, length in zip(selection.maps, grid.largest_shape, strict=True):
+        if isinstance(line, Line) and line.dim is not None and line.step:
+            lengths[line.dim] = max(1, length // abs(line.step))
+    return tuple(lengths)
+
+
+def boxes_of(
+    selection: Selection, grid: ChunkGrid, items: int, source_chunks: Shape | None = None, most_parts: int = 1
+) -> Iterator[Box]:
+    """In C order, of whole cells of the grid where that can be. A cell of more `items` has up to `most_parts`.
+
+    Boxes grow to several times `items` where that saves much decoding of `source_chunks`.
+    """
+    units, rank = list(cell_shape(selection, grid)), len(selection.shape)
+    leads = [0] * rank  # the items of the first cell that lie before the selection
+    for line in selection.maps:
+        if isinstance(line, Line) and line.dim is not None and line.step == 1:
+            leads[line.dim] = line.start % units[line.dim]
+    while most_parts > 1 and math.prod(units) > items:
+        longest = units.index(max(units))
+        units[longest], most_parts = -(-units[longest] // 2), most_parts // 2
+    shape = tuple(map(int.__add__, selection.shape, leads))
+    cells = ChunkGrid.regular(tuple(units))
+    for _, box in choose_tiling(shape, cells, source_chunks or (1,) * rank, (0,) * rank, items, 8 * items).boxes():
+        if all(part.stop > lead for part, lead in zip(box, leads, strict=True)):
+            yield tuple(
+                slice(max(part.start - lead, 0), part.stop - lead) for part, lead in zip(box, leads, strict=True)
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class StoredSource:
-    stored: StoredArray
+    context: ArrayContext
     selection: Selection
     field: Field
 
@@ -32,20 +72,20 @@ class StoredSource:
 
     @property
     def dtype(self) -> DType:
-        return field_dtype(self.stored.metadata.dtype, self.field)
+        return field_dtype(self.context.metadata.dtype, self.field)
 
     @property
     def chunks(self) -> Shape:
-        return cell_shape(self.selection, self.stored.layout.grid)
+        return cell_shape(self.selection, self.context.layout.grid)
 
     @property
     def is_whole(self) -> bool:
-        whole, maps = Selection.whole(self.stored.metadata.shape), self.selection.maps
+        whole, maps = Selection.whole(self.context.metadata.shape), self.selection.maps
         return self.shape == whole.shape and is_strided(self.selection) and maps == whole.maps
 
     def read(self, box: Box, out: Any) -> None:
         selection = self.selection.then(numpy_index((*box, ...), self.shape))
-        prepare_selection(self.stored, selection, self.field, out).run()
+        prepare_selection(self.context, selection, self.field, out).run()
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +119,8 @@ Source: TypeAlias = StoredSource | SlicedSource
 
 
 def block_source(data: Any) -> Source:
-    if hasattr(data, "_stored"):
-        return StoredSource(data._stored, data._selection or Selection.whole(data.shape), data._field)
+    if hasattr(data, "_context"):
+        return StoredSource(data._context, data._selection or Selection.whole(data.shape), data._field)
     return SlicedSource(data)
 
 

@@ -7,131 +7,203 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.engine.cache.chunk_cache import changing
+from zarr_gpu.codecs.chain import CodecChain
+from zarr_gpu.cuda.arrays import gpu_of, is_device_array
+from zarr_gpu.cuda.devices import Gpu, resolve
+from zarr_gpu.engine import waves
+from zarr_gpu.engine.cache import changing
+from zarr_gpu.engine.coherence import ArrayGrewError, ShapeWatch, writing_in_place
+from zarr_gpu.engine.context import ArrayContext, out_of_memory
 from zarr_gpu.engine.inventory import occupancy
 from zarr_gpu.engine.job import Field
-from zarr_gpu.engine.replacement import writing_in_place
-from zarr_gpu.engine.stored import StoredArray, out_of_memory
-from zarr_gpu.engine.write.casts import assign
-from zarr_gpu.engine.write.chunks import ChunkEditor, keeps_empty_chunks
-from zarr_gpu.engine.write.growth import ArrayGrewError, ShapeWatch
-from zarr_gpu.engine.write.job import Job, make_job
-from zarr_gpu.engine.write.rehearsal import Rehearsal, may_refuse_values, refusing_codecs
-from zarr_gpu.engine.write.sink import Sink
-from zarr_gpu.engine.write.values import assignable, broadcast, distinct, field_values, reshaped
+from zarr_gpu.engine.route import choose_encoder
+from zarr_gpu.engine.write.chunks import ArraySource, ChunkEditor, FieldSource, keeps_empty_chunks
+from zarr_gpu.engine.write.device import WaveMaker, WaveWriter
+from zarr_gpu.engine.write.host import write_on_host
+from zarr_gpu.engine.write.job import WriteJob, make_write_job
+from zarr_gpu.engine.write.sink import ObjectSink
+from zarr_gpu.engine.write.values import assign, assignable, broadcast, distinct, field_values, reshaped, whole_on_host
 from zarr_gpu.errors import ReadOnlyError, ZarrError
-from zarr_gpu.plan.parts import split_selection
-from zarr_gpu.plan.pieces import Plan
-from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.planner import ChunkPlan, plan_selection, split_selection
 from zarr_gpu.plan.selection import Selection
-from zarr_gpu.stores.base import Writer
-from zarr_gpu.threads import letting_go
-
-Route = Callable[[Job, Sink], None]
-
-
-def check_writable(stored: StoredArray) -> None:
-    if stored.metadata.format == "n5":
-        raise ReadOnlyError(f"{stored.name} is an N5 data set, which can only be read")
-    if stored.options.read_only:
-        raise ReadOnlyError(f'{stored.name} is open for reading; open it with mode "r+" to write')
+from zarr_gpu.stores.base import Buffer, Parts, Store, Upload, Writer
+from zarr_gpu.tables import Values
+from zarr_gpu.threads import release_locks_on_interrupt
+from zarr_gpu.tuning import tuning
 
 
-def write_selection(stored: StoredArray, selection: Selection, values: Any, field: Field = None) -> None:
+def may_refuse_values(context: ArrayContext) -> bool:
+    """An array of objects takes anything, and only its codec finds out whether it can be stored."""
+    return context.metadata.dtype.kind == "O" or context.layout.chain.may_refuse_values
+
+
+def refusing_codecs(context: ArrayContext) -> CodecChain:
+    """Without the compressors that follow them, which take most of the time."""
+    chain = context.layout.chain
+    if context.metadata.dtype.kind == "O":
+        return chain
+    last = max(position for position, stage in enumerate(chain.stages) if stage.may_refuse_values)
+    return CodecChain(chain.axes, chain.stored_dtype, chain.stages[: last + 1])
+
+
+class DryRunWriter(Writer, Upload):
+    """Stores nothing. Old values are read, since a difference from them may be what is refused."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store.uncached
+
+    def begin(self, key: str, head_bytes: int = 0) -> Upload:
+        return self
+
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        change(*self._store.read([key], limit_bytes))
+
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    replace = append = commit = abort = _ignore
+
+
+# Values this much smaller than a wave cross the bus in one copy.
+_SMALL_VALUES_SHARE = 8
+
+
+def write_fields(fields: dict[str, Values], job: WriteJob, sink: ObjectSink) -> None:
+    write_on_host(job, sink, FieldSource(job, fields), 0, len(job.shapes))
+
+
+def write_values(values: Any, job: WriteJob, sink: ObjectSink) -> None:
+    """`values` is a NumPy or CuPy array of the plan's shape."""
+    on_device = is_device_array(values)
+    encoder = choose_encoder(job, values, on_device)
+    if encoder is not None and (gpu := resolve(job.context.options.device)) is not None:
+        gpu = gpu_of(values) if on_device else gpu
+        # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
+        numbers = values.view(np.uint8) if values.dtype == job.context.metadata.dtype == np.bool_ else values
+        if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
+            return WaveWriter(gpu, maker, sink).run()
+    is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > tuning.wave_bytes
+    if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):
+        return WaveWriter(gpu_of(values), maker, sink).run()
+    source = ArraySource(job, whole_on_host(values) if on_device else values)
+    return write_on_host(job, sink, source, 0, len(job.shapes))
+
+
+def _fits(gpu: Gpu, maker: WaveMaker) -> bool:
+    return waves.fits(gpu, int(maker.costs.device_bytes.max()), int(maker.costs.pinned_bytes.max()))
+
+
+WriteStep = Callable[[WriteJob, ObjectSink], None]
+
+
+def check_writable(context: ArrayContext) -> None:
+    if context.metadata.format == "n5":
+        raise ReadOnlyError(f"{context.name} is an N5 data set, which can only be read")
+    if context.options.read_only:
+        raise ReadOnlyError(f'{context.name} is open for reading; open it with mode "r+" to write')
+
+
+def write_selection(context: ArrayContext, selection: Selection, values: Any, field: Field = None) -> None:
     """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
-    check_writable(stored)
-    with naming_target(stored):
-        _assign(stored, selection, values, field)
+    check_writable(context)
+    with naming_target(context):
+        _assign(context, selection, values, field)
 
 
 @contextmanager
-def naming_target(stored: StoredArray) -> Iterator[None]:
+def naming_target(context: ArrayContext) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise out_of_memory(stored, error) from error.__cause__
+        raise out_of_memory(context, error) from error.__cause__
     except (TypeError, ValueError, OverflowError) as error:
         if not isinstance(error, ZarrError):
-            error.add_note(f"while writing to {stored.name}")  # NumPy's and the codecs' errors keep their class
+            error.add_note(f"while writing to {context.name}")  # NumPy's and the codecs' errors keep their class
         raise
 
 
-@letting_go()
-def _assign(stored: StoredArray, selection: Selection, values: Any, field: Field) -> None:
-    from zarr_gpu.engine.write.routes import write_fields, write_values  # a reader never loads the encoders
+@release_locks_on_interrupt()
+def _assign(context: ArrayContext, selection: Selection, values: Any, field: Field) -> None:
+    pass
 
-    dtype, shape = stored.metadata.dtype, selection.shape
+    dtype, shape = context.metadata.dtype, selection.shape
     if field is None:
         values = broadcast(assignable(values, dtype, selection), shape)
     else:
         values = field_values(values, dtype, field, selection)
 
-    def planned(box: tuple[slice, ...], part: Selection) -> tuple[Plan, Route]:
-        plan = plan_selection(part, stored.layout.grid)
+    def planned(box: tuple[slice, ...], part: Selection) -> tuple[ChunkPlan, WriteStep]:
+        plan = plan_selection(part, context.layout.grid)
         if field is None:
             return plan, partial(write_values, reshaped(values[box] if box else values, plan.shape))
         columns = {name: each[(*box, ...)].reshape(plan.shape + dtype[name].shape) for name, each in values.items()}
         return plan, partial(write_fields, columns)
 
-    def each_part() -> Iterator[tuple[Plan, Route]]:
+    def each_part() -> Iterator[tuple[ChunkPlan, WriteStep]]:
         """Where nothing is stored, the fill value need not be written."""
-        is_needed = occupancy(stored) if field is None and _is_only_fill(stored, values) else lambda _: True
-        parts = split_selection(selection, stored.layout.grids) or ()
+        is_needed = occupancy(context) if field is None and _is_only_fill(context, values) else lambda _: True
+        parts = split_selection(selection, context.layout.grids) or ()
         return (planned(box, part) for box, part in parts if is_needed(part))
 
     if selection.size:
-        with writing_in_place(stored, selection) if stored.has_document else nullcontext():
-            if split_selection(selection, stored.layout.grids) is None:
-                _write(stored, *planned((), selection), whole_items=field is None)
+        with writing_in_place(context, selection) if context.has_document else nullcontext():
+            if split_selection(selection, context.layout.grids) is None:
+                _write(context, *planned((), selection), whole_items=field is None)
             else:
-                _write_parts(stored, each_part, whole_items=field is None)
+                _write_parts(context, each_part, whole_items=field is None)
 
 
-def _is_only_fill(stored: StoredArray, values: Any) -> bool:
-    item, fill = distinct(values), stored.metadata.fill
-    if keeps_empty_chunks(stored) or not isinstance(item, np.ndarray) or item.size > 1 or fill.dtype.hasobject:
+def _is_only_fill(context: ArrayContext, values: Any) -> bool:
+    item, fill = distinct(values), context.metadata.fill
+    if keeps_empty_chunks(context) or not isinstance(item, np.ndarray) or item.size > 1 or fill.dtype.hasobject:
         return False
     assign(stack := np.empty(1, fill.dtype), item.reshape(1))
     return stack.tobytes() == fill.tobytes()
 
 
-def _is_rehearsed(stored: StoredArray) -> bool:
-    return may_refuse_values(stored) and not stored.label  # a staged array goes if a write fails
+def _needs_dry_run(context: ArrayContext) -> bool:
+    return may_refuse_values(context) and not context.label  # a staged array goes if a write fails
 
 
-def _rehearse(job: Job, route: Route) -> bool:
+def _dry_run(job: WriteJob, route: WriteStep) -> bool:
     """Returns whether the write itself then need not check its chunks again."""
-    stored, encoder = job.stored, refusing_codecs(job.stored)
-    with closing(Sink(job, Rehearsal(stored.store), ShapeWatch(stored), ChunkEditor(stored, encoder))) as sink:
+    context, encoder = job.context, refusing_codecs(job.context)
+    with closing(
+        ObjectSink(job, DryRunWriter(context.store), ShapeWatch(context), ChunkEditor(context, encoder))
+    ) as sink:
         try:
             route(job, sink)
         except ArrayGrewError:  # a merge has met an append; the write plans again, and checks for itself
             return False
-    untried = stored.layout.chain.stages[len(encoder.stages) :]
+    untried = context.layout.chain.stages[len(encoder.stages) :]
     return bool(job.covered[0].all()) and not any(stage.is_checked for stage in untried)
 
 
-def _write(stored: StoredArray, plan: Plan, route: Route, whole_items: bool) -> None:
-    job = make_job(stored, plan, stored.metadata.shape, whole_items)
-    is_tried = len(job.keys) > 1 and _is_rehearsed(stored) and _rehearse(job, route)
-    with changing(stored.name, plan.chunks), stored.store.writing(stored.options.durable) as writer:
+def _write(context: ArrayContext, plan: ChunkPlan, route: WriteStep, whole_items: bool) -> None:
+    job = make_write_job(context, plan, context.metadata.shape, whole_items)
+    is_tried = len(job.keys) > 1 and _needs_dry_run(context) and _dry_run(job, route)
+    with changing(context.name, plan.chunks), context.store.writing(context.options.durable) as writer:
         _store(job, route, writer, whole_items, is_tried)
 
 
-def _write_parts(stored: StoredArray, parts: Callable[[], Iterator[tuple[Plan, Route]]], whole_items: bool) -> None:
-    for plan, route in parts() if _is_rehearsed(stored) else ():
-        _rehearse(make_job(stored, plan, stored.metadata.shape, whole_items), route)
-    with changing(stored.name), stored.store.writing(stored.options.durable) as writer:
+def _write_parts(
+    context: ArrayContext, parts: Callable[[], Iterator[tuple[ChunkPlan, WriteStep]]], whole_items: bool
+) -> None:
+    for plan, route in parts() if _needs_dry_run(context) else ():
+        _dry_run(make_write_job(context, plan, context.metadata.shape, whole_items), route)
+    with changing(context.name), context.store.writing(context.options.durable) as writer:
         for plan, route in parts():
-            _store(make_job(stored, plan, stored.metadata.shape, whole_items), route, writer, whole_items, False)
+            _store(
+                make_write_job(context, plan, context.metadata.shape, whole_items), route, writer, whole_items, False
+            )
 
 
-def _store(job: Job, route: Route, writer: Writer, whole_items: bool, is_tried: bool) -> None:
-    stored, watch = job.stored, ShapeWatch(job.stored)
+def _store(job: WriteJob, route: WriteStep, writer: Writer, whole_items: bool, is_tried: bool) -> None:
+    context, watch = job.context, ShapeWatch(job.context)
     # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
     while True:
         if job.overhangs.any() and (bounds := watch.bounds()) != job.bounds:
-            job, is_tried = make_job(stored, job.plan, bounds, whole_items), False
-        editor = ChunkEditor(stored, checks=not is_tried)
-        with suppress(ArrayGrewError), closing(Sink(job, writer, watch, editor)) as sink:
+            job, is_tried = make_write_job(context, job.plan, bounds, whole_items), False
+        editor = ChunkEditor(context, checks=not is_tried)
+        with suppress(ArrayGrewError), closing(ObjectSink(job, writer, watch, editor)) as sink:
             return route(job, sink)

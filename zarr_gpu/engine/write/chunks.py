@@ -1,41 +1,102 @@
-"""Chunks on the host: filled or decoded, and encoded. A stack is chunks of one shape along a further first axis."""
+"""Chunks on the host: filled or decoded, given their new values, and encoded.
+
+A stack is chunks of one shape along a further first axis.
+"""
 
 import math
 import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from zarr_gpu.codecs.chain import Chain
-from zarr_gpu.engine.placement import describe_chunk
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.engine.write.encoded import NOT_STORED, Encoded, OldChunks
+from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.chain import CodecChain
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.host_gather import ProjectionCopier
+from zarr_gpu.engine.job import castable, describe_chunk
+from zarr_gpu.engine.write.job import WriteJob
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values
+
+NOT_STORED = -1  # as a size
+_NOTHING = np.empty(0, np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """The stored bytes of some chunks, back to back."""
+
+    data: Bytes
+    sizes: Table  # NOT_STORED for a chunk that has no bytes here
+
+    @classmethod
+    def of(cls, chunks: Sequence[Bytes | None]) -> "Encoded":
+        parts = [chunk for chunk in chunks if chunk is not None]
+        sizes = np.array([NOT_STORED if chunk is None else len(chunk) for chunk in chunks], np.int64)
+        return cls(parts[0] if len(parts) == 1 else np.concatenate([_NOTHING, *parts]), sizes)
+
+    @cached_property
+    def offsets(self) -> Table:
+        """Where each chunk starts, and where the last one ends."""
+        offsets = np.zeros(len(self.sizes) + 1, np.int64)
+        np.maximum(self.sizes, 0).cumsum(out=offsets[1:])
+        return offsets
+
+    @property
+    def parts(self) -> list[Bytes]:
+        return [self.data] if len(self.data) else []
+
+    def parts_of(self, row: int) -> list[Bytes] | None:
+        low, high = self.offsets.item(row), self.offsets.item(row + 1)
+        return [self.data[low:high]] if low < high else None
+
+    def rows(self, begin: int, end: int) -> "Encoded":
+        if end - begin == len(self.sizes):
+            return self
+        low, high = self.offsets.item(begin), self.offsets.item(end)
+        return Encoded(self.data[low:high] if low < high else _NOTHING, self.sizes[begin:end])
+
+    def spread(self, present: Flags) -> "Encoded":
+        """With these chunks in the places that are `present`."""
+        sizes = np.full(len(present), NOT_STORED)
+        sizes[present] = self.sizes
+        return Encoded(self.data, sizes)
+
+
+def batch_of(chunks: Sequence[Bytes | bytes | None]) -> ChunkBatch:
+    """Stored chunks in one buffer. One that is absent has the size NOT_STORED."""
+    joined = Encoded.of([None if chunk is None else np.frombuffer(chunk, np.uint8) for chunk in chunks])
+    return ChunkBatch(joined.data, joined.offsets[:-1], joined.sizes)
+
 
 # Ordinary chunks differ from the fill within their first items; the rest is compared in steps that stay in the cache.
 _GLANCE_ITEMS, _COMPARE_BYTES = 64, 256 * KiB
 
 
-def has_null_fill(stored: StoredArray) -> bool:
+def has_null_fill(context: ArrayContext) -> bool:
     """Other readers then leave the content of a missing chunk undefined."""
-    return stored.metadata.document.get("fill_value") is None
+    return context.metadata.document.get("fill_value") is None
 
 
-def keeps_empty_chunks(stored: StoredArray) -> bool:
-    return stored.options.write_empty_chunks or has_null_fill(stored)
+def keeps_empty_chunks(context: ArrayContext) -> bool:
+    return context.options.write_empty_chunks or has_null_fill(context)
 
 
 class ChunkEditor:
     """Each thread has one stack at a time, whose memory is used again for its next."""
 
-    def __init__(self, stored: StoredArray, encoder: Chain | None = None, checks: bool = True) -> None:
+    def __init__(self, context: ArrayContext, encoder: CodecChain | None = None, checks: bool = True) -> None:
         """`encoder` stands in for the array's codecs in `encode`. Without `checks`, the chunks have been tried."""
-        self._stored, self._chain, self._fill = stored, stored.layout.chain, stored.metadata.fill
+        self._context, self._chain, self._fill = context, context.layout.chain, context.metadata.fill
         self._encoder, self._checks = encoder or self._chain, checks
-        self._keeps_empty = keeps_empty_chunks(stored)
+        self._keeps_empty = keeps_empty_chunks(context)
         self._glance = np.frombuffer(b"" if self._fill.dtype.hasobject else self._fill.tobytes() * _GLANCE_ITEMS, "u1")
         self._local = threading.local()
 
@@ -47,7 +108,7 @@ class ChunkEditor:
             stack = self._local.stack = self._chain.stacked(flat, shape)
         return stack[:count]
 
-    def opened(self, old: OldChunks, shape: Shape, coordinates: Table) -> Values:
+    def opened(self, old: ChunkBatch, shape: Shape, coordinates: Table) -> Values:
         stack, present = self.blank(len(old.sizes), shape), np.flatnonzero(old.sizes != NOT_STORED)
         if len(present) < len(stack):
             stack[...] = self._fill
@@ -59,10 +120,10 @@ class ChunkEditor:
             try:
                 chunk[...] = self._chain.decode(data, shape, None if stack.dtype.hasobject else _memory_of(chunk)[0])
             except CorruptChunkError as error:
-                raise CorruptChunkError(f"{describe_chunk(self._stored, coordinates[at])}: {error}") from error
+                raise CorruptChunkError(f"{describe_chunk(self._context, coordinates[at])}: {error}") from error
         return stack
 
-    def _decode_together(self, old: OldChunks, present: Table, stack: Values) -> Values:
+    def _decode_together(self, old: ChunkBatch, present: Table, stack: Values) -> Values:
         is_whole = len(present) == len(stack)
         scratch = _memory_of(stack) if is_whole else np.empty((len(present), stack[0].nbytes), np.uint8)
         chunks = self._chain.decode_many(old.buffer, old.offsets[present], old.sizes[present], stack.shape[1:], scratch)
@@ -108,3 +169,118 @@ def _memory_of(stack: Values) -> Bytes:
 
 def _all_items_are(chunk: Values, fill: Any) -> bool:
     return isinstance(fill, str | bytes) and all(type(item) is type(fill) and item == fill for item in chunk.flat)
+
+
+# Copying a smaller stack takes less of the interpreter's time than finding out that it need not be copied.
+_IN_PLACE_BYTES = 256 * KiB
+
+
+class ScatterSource(ABC):
+    def __init__(self, job: WriteJob) -> None:
+        self._job = job
+
+    @abstractmethod
+    def scatter(self, rows: Table, stack: Values) -> None:
+        """Writes the rows' new values into their chunks, and leaves the other items."""
+
+    def scatter_covered(self, rows: Table, stack: Values) -> Values:
+        """Pads them too."""
+        if (padded := self._job.needs_fill[rows]).any():
+            stack[... if padded.all() else padded] = self._job.context.metadata.fill
+        self.scatter(rows, stack)
+        return stack
+
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        stack = self.scatter_covered(rows, editor.blank(len(rows), self._job.shape_of(rows[0])))
+        return editor.encode(stack, self._job.inside[rows])
+
+    def lasting(self, rows: Table) -> "ScatterSource":
+        """A painter of these rows that stays valid after their wave."""
+        return self
+
+
+class ArraySource(ScatterSource):
+    """From a NumPy array of the plan's shape."""
+
+    def __init__(self, job: WriteJob, values: Values) -> None:
+        super().__init__(job)
+        self._copier, self._values = ProjectionCopier(job.plan, values), values
+        self._may_hold_chunks = self._copier.may_hold_chunks(job.context.metadata.dtype)
+        self._is_constant = not any(values.strides) and job.context.layout.grid.is_regular
+        self._constants: dict[Shape, Bytes | None] = {}  # by a chunk's extent inside the array
+
+    def scatter(self, rows: Table, stack: Values) -> None:
+        self._copier.scatter(rows, stack)
+
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        # The edges make up to 2 ** rank kinds of chunk, which are kept only if they are small.
+        if self._is_constant and (self._job.stack_rows() > 1 or not self._job.needs_fill[rows].any()):
+            return self._encode_constant(rows, editor)
+        stack = self._in_place(rows)
+        return super().encode_covered(rows, editor) if stack is None else editor.encode(stack, self._job.inside[rows])
+
+    def _encode_constant(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        """One value makes the same bytes of all chunks that are alike."""
+        kinds = list(map(tuple, self._job.inside[rows].tolist()))
+        for at, kind in enumerate(kinds):
+            if kind not in self._constants:
+                encoded = super().encode_covered(rows[at : at + 1], editor)
+                self._constants[kind] = encoded.data if encoded.parts else None
+        return Encoded.of([self._constants[kind] for kind in kinds])
+
+    def _in_place(self, rows: Table) -> Values | None:
+        """The part of the values that is, byte for byte, the stack, if any is."""
+        job, first = self._job, rows.item(0)
+        if not self._may_hold_chunks or job.decoded_bytes[first] * len(rows) < _IN_PLACE_BYTES:
+            return None
+        shape, chain = job.shape_of(first), job.context.layout.chain
+        if job.needs_fill[rows].any() or (place := self._copier.place_of(first, shape, chain.axes)) is None:
+            return None
+        if len(rows) > 1 and (np.diff(job.plan.target[rows] @ self._values.strides) != len(place)).any():
+            return None
+        memory = as_strided(place, (len(rows), len(place)), (len(place), 1), writeable=False)
+        return chain.stacked(memory.view(self._values.dtype), shape)
+
+
+class FieldSource(ScatterSource):
+    """From an array for each of some record fields."""
+
+    def __init__(self, job: WriteJob, fields: dict[str, Values]) -> None:
+        super().__init__(job)
+        self._copiers = {name: ProjectionCopier(job.plan, values) for name, values in fields.items()}
+
+    def scatter(self, rows: Table, stack: Values) -> None:
+        for name, copier in self._copiers.items():
+            copier.scatter(rows, stack[name])
+
+
+class ChunkSource(ScatterSource):
+    """From images: chunks that the device scattered values into, each a stack of one. Other items are undefined."""
+
+    def __init__(self, job: WriteJob, images: dict[int, Values]) -> None:
+        super().__init__(job)
+        self._images = images
+        self._marker = ProjectionCopier(job.plan, np.broadcast_to(True, job.plan.shape))
+
+    def scatter(self, rows: Table, stack: Values) -> None:
+        written: Values | bool = True
+        if self._job.needs_fill[rows].any():
+            written = np.zeros_like(stack, bool)
+            self._marker.scatter(rows, written)
+        with np.errstate(all="ignore"):
+            np.copyto(stack, castable(self._stack_of(rows), stack.dtype), "unsafe", written)
+
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+        if self._images[rows.item(0)].dtype != self._job.context.metadata.dtype or self._job.needs_fill[rows].any():
+            return super().encode_covered(rows, editor)
+        return editor.encode(self._stack_of(rows), self._job.inside[rows])
+
+    def _stack_of(self, rows: Table) -> Values:
+        images = [self._images[row] for row in rows.tolist()]
+        if len(images) == 1:
+            return images[0]
+        flat = np.empty((len(images), images[0].size), images[0].dtype)
+        return np.concatenate(images, out=self._job.context.layout.chain.stacked(flat, images[0].shape[1:]))
+
+    def lasting(self, rows: Table) -> ScatterSource:
+        return ChunkSource(self._job, {row: self._images[row].copy("K") for row in rows.tolist()})

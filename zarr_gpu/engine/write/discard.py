@@ -7,16 +7,14 @@ from itertools import islice
 
 import numpy as np
 
-from zarr_gpu.engine.cache.chunk_cache import changing
+from zarr_gpu.engine.cache import changing
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.inventory import objects_among
-from zarr_gpu.engine.stored import StoredArray
 from zarr_gpu.engine.write.assign import check_writable
-from zarr_gpu.engine.write.chunks import ChunkEditor
-from zarr_gpu.engine.write.encoded import OldChunks
+from zarr_gpu.engine.write.chunks import ChunkEditor, batch_of
 from zarr_gpu.engine.write.host import thread_count
 from zarr_gpu.engine.write.job import fitting_in_memory
-from zarr_gpu.engine.write.merging import update_object
-from zarr_gpu.engine.write.shards import ShardEdit, joined
+from zarr_gpu.engine.write.shards import ShardEdit, joined, update_object
 from zarr_gpu.stores.base import Guard, Writer
 from zarr_gpu.tables import Bytes, Shape, Table
 from zarr_gpu.threads import parallel_map
@@ -28,36 +26,36 @@ _LISTED_PER_TRIED = 10
 _UNCUT = np.iinfo(np.int64).max
 
 
-def discard_outside(stored: StoredArray, new_shape: Shape, guard: Guard) -> None:
-    """`stored` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts.
+def discard_outside(context: ArrayContext, new_shape: Shape, guard: Guard) -> None:
+    """`context` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts.
 
     `guard` is called before each change, in turn with the object's other writers, and stops it by raising.
     """
-    check_writable(stored)
-    old_shape = stored.metadata.shape
+    check_writable(context)
+    old_shape = context.metadata.shape
     if not all(old_shape) or all(new >= old for new, old in zip(new_shape, old_shape, strict=True)):
         return
     cut = np.where(np.less(new_shape, old_shape), new_shape, _UNCUT)
-    threads = min(thread_count(stored), fitting_in_memory(stored, 0))
-    with changing(stored.name), stored.store.writing(stored.options.durable) as writer:
-        trimmer = _Trimmer(stored, writer, cut, guard)
-        for objects in _affected(stored, cut):
+    threads = min(thread_count(context), fitting_in_memory(context, 0))
+    with changing(context.name), context.store.writing(context.options.durable) as writer:
+        trimmer = _Trimmer(context, writer, cut, guard)
+        for objects in _affected(context, cut):
             parallel_map(trimmer.trim_object, list(objects), threads)
 
 
-def _affected(stored: StoredArray, cut: Table) -> Iterator[Table]:
+def _affected(context: ArrayContext, cut: Table) -> Iterator[Table]:
     """Batches of objects that reach past the cut: those that exist, or all, whichever is quicker to find."""
-    grid = stored.metadata.grid
-    counts = grid.counts(stored.metadata.shape)
-    intact = np.where(cut == _UNCUT, counts, grid.chunks_at(np.minimum(cut, stored.metadata.shape)[None])[0]).tolist()
-    listing = stored.store.list_keys(stored.prefix)
+    grid = context.metadata.grid
+    counts = grid.counts(context.metadata.shape)
+    intact = np.where(cut == _UNCUT, counts, grid.chunks_at(np.minimum(cut, context.metadata.shape)[None])[0]).tolist()
+    listing = context.store.list_keys(context.prefix)
     room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
     found: list[Table] = []
     while room > 0:
         listed = list(islice(listing, min(room, _BATCH)))
         if not listed:
             return iter(found)
-        objects = objects_among(stored, listed)
+        objects = objects_among(context, listed)
         found.append(objects[(objects >= intact).any(axis=1)])
         room -= len(listed)
     return _enumerated(counts, intact)
@@ -80,13 +78,13 @@ class _NothingToTrimError(Exception):
 class _Trimmer:
     """What needs no change keeps its bytes: `_trimmed` then returns the very array that it was given."""
 
-    def __init__(self, stored: StoredArray, writer: Writer, cut: Table, guard: Guard) -> None:
-        self._stored, self._writer, self._cut, self._guard = stored, writer, cut, guard
-        self._editor = ChunkEditor(stored)
+    def __init__(self, context: ArrayContext, writer: Writer, cut: Table, guard: Guard) -> None:
+        self._context, self._writer, self._cut, self._guard = context, writer, cut, guard
+        self._editor = ChunkEditor(context)
 
     def trim_object(self, coordinates: Table) -> None:
-        stored, grid = self._stored, self._stored.metadata.grid
-        (key,) = stored.keys(coordinates[None])
+        context, grid = self._context, self._context.metadata.grid
+        (key,) = context.keys(coordinates[None])
         (origin,), (shape,) = grid.starts_of(coordinates[None]), grid.shapes_of(coordinates[None])
         if (origin >= self._cut).any():
             return self._writer.replace(key, None, self._guard)
@@ -98,10 +96,10 @@ class _Trimmer:
             return None if new is None else [new]
 
         with suppress(_NothingToTrimError):
-            update_object(stored, self._writer, key, tuple(shape.tolist()), change)
+            update_object(context, self._writer, key, tuple(shape.tolist()), change)
 
     def _trimmed(self, depth: int, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
-        layout = self._stored.layout
+        layout = self._context.layout
         if depth == len(layout.levels):
             return self._trimmed_chunk(origin, shape, old)
         inner, axes = np.array(layout.grids[depth + 1].largest_shape), list(layout.levels[depth].axes)
@@ -120,13 +118,13 @@ class _Trimmer:
         return joined(edit.parts()) if changed else old
 
     def _trimmed_chunk(self, origin: Table, shape: Table, old: Bytes) -> Bytes | None:
-        coordinates = self._stored.layout.grid.chunks_at(origin[None])
-        stack = self._editor.opened(OldChunks.of([old]), tuple(shape.tolist()), coordinates)
+        coordinates = self._context.layout.grid.chunks_at(origin[None])
+        stack = self._editor.opened(batch_of([old]), tuple(shape.tolist()), coordinates)
         kept = (self._cut - origin).tolist()
         margins = [stack[(slice(None),) * axis + (slice(length, None),)] for axis, length in enumerate(kept, 1)]
         if all(self._editor.is_fill(margin)[0] for margin in margins):
             return old
         for margin in margins:
-            margin[...] = self._stored.metadata.fill
+            margin[...] = self._context.metadata.fill
         encoded = self._editor.encode(stack, None)
         return encoded.data if encoded.parts else None

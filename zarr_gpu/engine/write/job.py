@@ -8,30 +8,25 @@ from itertools import pairwise
 
 import numpy as np
 
-from zarr_gpu.engine.placement import Placement, place_chunks
-from zarr_gpu.engine.stored import StoredArray
-from zarr_gpu.limits import GiB, MiB
-from zarr_gpu.plan.pieces import Picks, Plan
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.job import Job
+from zarr_gpu.limits import GiB
+from zarr_gpu.plan.planner import ChunkPlan, Indexed
 from zarr_gpu.tables import Flags, Shape, Table, expand, run_starts, sort_rows
+from zarr_gpu.tuning import tuning
 
 # Decoded size of the chunks being encoded, or the shards being merged, at one time. Each is in memory about twice.
 HOST_BYTES = 2 * GiB
-# Small chunks are painted and encoded in stacks that fit a core's cache, with no Python for each.
-STACK_BYTES = 1 * MiB
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class WriteJob(Job):
     """A row is a chunk. Lists have an item per depth: stored objects first, then inner shards, chunks last.
 
     A chunk or shard is covered if the write gives every item of it that lies within `bounds`.
     """
 
-    stored: StoredArray
     bounds: Shape
-    plan: Plan
-    placement: Placement
-    shapes: Table
     inside: Table  # each chunk's extent within `bounds`
     firsts: list[Table]  # the first row of each unit of that depth, and the number of rows
     covered: list[Flags]  # per row: whether its unit of that depth is covered
@@ -39,26 +34,26 @@ class Job:
 
     @cached_property
     def keys(self) -> list[str]:
-        return self.stored.keys(self.placement.objects[self.firsts[0][:-1]])
-
-    @cached_property
-    def chunk_bytes(self) -> Table:
-        return self.shapes.prod(axis=1) * self.stored.metadata.dtype.itemsize
+        return self.context.keys(self.placement.objects[self.firsts[0][:-1]])
 
     @cached_property
     def needs_fill(self) -> Flags:
         """The write leaves some of the chunk's items out, if only those past the array's edge."""
         return ~self.covered[-1] | (self.inside < self.shapes).any(axis=1)
 
-    def stack_rows(self, most_bytes: int = STACK_BYTES) -> int:
+    def stack_rows(self, most_bytes: int = HOST_BYTES) -> int:
         """How many chunks may share a stack."""
-        return max(1, min(most_bytes, STACK_BYTES) // self.chunk_bytes.item(0)) if self.stored.can_stack_chunks else 1
+        return (
+            max(1, min(most_bytes, tuning.stack_bytes) // self.decoded_bytes.item(0))
+            if self.context.can_stack_chunks
+            else 1
+        )
 
     def shape_of(self, row: int) -> Shape:
         return tuple(self.shapes[row].tolist())
 
     def object_shape(self, row: int) -> Shape:
-        grid = self.stored.metadata.grid
+        grid = self.context.metadata.grid
         if grid.is_regular:
             return grid.largest_shape
         return tuple(grid.shapes_of(self.placement.objects[row : row + 1])[0].tolist())
@@ -75,16 +70,19 @@ class Job:
             yield number, first, last
 
 
-def fitting_in_memory(stored: StoredArray, depth: int) -> int:
+def fitting_in_memory(context: ArrayContext, depth: int) -> int:
     """How many chunks or shards of that depth the host may work on at once."""
-    return max(1, HOST_BYTES // (math.prod(stored.layout.grids[depth].largest_shape) * stored.metadata.dtype.itemsize))
+    return max(
+        1, HOST_BYTES // (math.prod(context.layout.grids[depth].largest_shape) * context.metadata.dtype.itemsize)
+    )
 
 
-def make_job(stored: StoredArray, plan: Plan, bounds: Shape, whole_items: bool) -> Job:
-    """`plan` has one piece in each chunk. Without `whole_items` only some record fields are written."""
-    layout, limit = stored.layout, np.array(bounds, np.int64)
-    plan, placement = _in_stored_order(stored, plan)
-    origins, shapes = layout.grid.starts_of(plan.chunks), layout.grid.shapes_of(plan.chunks)
+def make_write_job(context: ArrayContext, plan: ChunkPlan, bounds: Shape, whole_items: bool) -> WriteJob:
+    """`plan` has one projection in each chunk. Without `whole_items` only some record fields are written."""
+    layout, limit = context.layout, np.array(bounds, np.int64)
+    job = _in_stored_order(Job(context, plan))
+    plan, placement = job.plan, job.placement
+    origins, shapes = layout.grid.starts_of(plan.chunks), job.shapes
     inside = np.minimum(shapes, limit - origins)
     chunk_covered = _covers(plan, inside) & whole_items
     overhangs = (inside < shapes) & chunk_covered[:, None]
@@ -100,24 +98,25 @@ def make_job(stored: StoredArray, plan: Plan, bounds: Shape, whole_items: bool) 
         firsts.append(np.append(first, len(origins)))
         covered.append(whole.repeat(counts))
     firsts.append(np.arange(len(origins) + 1))
-    return Job(stored, bounds, plan, placement, shapes, inside, firsts, [*covered, chunk_covered], overhangs)
+    write = WriteJob(context, plan, bounds, inside, firsts, [*covered, chunk_covered], overhangs)
+    vars(write).update(placement=placement, shapes=shapes)  # the cached properties that are known already
+    return write
 
 
-def _in_stored_order(stored: StoredArray, plan: Plan) -> tuple[Plan, Placement]:
-    placement = place_chunks(stored.layout, plan.chunks)
-    if not placement.entries or len(plan.chunks) == 1:
-        return plan, placement
-    order, _ = sort_rows([*placement.objects.T, *placement.entries], len(plan.chunks))
-    plan = plan.take(order)
-    return plan, place_chunks(stored.layout, plan.chunks)
+def _in_stored_order(job: Job) -> Job:
+    placement, count = job.placement, len(job.plan.chunks)
+    if not placement.entries or count == 1:
+        return job
+    order, _ = sort_rows([*placement.objects.T, *placement.entries], count)
+    return Job(job.context, job.plan.take(order))
 
 
-def _covers(plan: Plan, inside: Table) -> Flags:
-    """Whether each piece has as many distinct items as its chunk has `inside` the array."""
+def _covers(plan: ChunkPlan, inside: Table) -> Flags:
+    """Whether each projection has as many distinct items as its chunk has `inside` the array."""
     covered = np.ones(len(inside), bool)
     picked = []
     for dim, kind in enumerate(plan.dims):
-        if isinstance(kind, Picks):
+        if isinstance(kind, Indexed):
             picked.append((dim, kind, inside[:, list(kind.axes)].prod(axis=1)))
             covered &= plan.count[:, dim] >= picked[-1][2]
         elif kind.axis is not None:
@@ -128,9 +127,9 @@ def _covers(plan: Plan, inside: Table) -> Flags:
     return covered
 
 
-def _distinct_points(picks: Picks, start: Table, count: Table) -> Table:
-    starts, leaders, stretch_of_piece = np.unique(start, return_index=True, return_inverse=True)
-    stretch, within = expand(count[leaders])
-    points = starts[stretch] + within
-    order, is_new = sort_rows([stretch, *(column[points] for column in picks.local)], len(points))
-    return np.bincount(stretch[order[is_new]], minlength=len(starts))[stretch_of_piece]
+def _distinct_points(picks: Indexed, start: Table, count: Table) -> Table:
+    starts, leaders, segment_of_projection = np.unique(start, return_index=True, return_inverse=True)
+    segment, within = expand(count[leaders])
+    points = starts[segment] + within
+    order, is_new = sort_rows([segment, *(column[points] for column in picks.local)], len(points))
+    return np.bincount(segment[order[is_new]], minlength=len(starts))[segment_of_projection]

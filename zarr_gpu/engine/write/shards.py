@@ -1,15 +1,22 @@
-"""Packs chunks into shards, for both routes: in the order of their index, without gaps."""
+"""Packs chunks into shards, and merges new chunks and values into the objects that a store holds."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.layout import Layout
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
-from zarr_gpu.engine.write.encoded import NOT_STORED, OldChunks
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.write.chunks import NOT_STORED, ChunkEditor, Encoded, ScatterSource
+from zarr_gpu.engine.write.job import WriteJob
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.limits import GiB
+from zarr_gpu.limits import GiB, KiB
+from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Upload, Writer
 from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
+from zarr_gpu.threads import core_count, parallel_map
 
 # Writers that append to a shard leave dead bytes in it, so a sound one can be much larger than its chunks.
 _DEAD_BYTES_FACTOR, _DEAD_BYTES = 4, GiB
@@ -78,9 +85,9 @@ class ShardEdit:
         offset, size = self._offset[entry], self._size[entry]
         return None if size == NOT_STORED else self._buffers[self._buffer[entry]][offset : offset + size]
 
-    def old_chunks(self, entries: Table) -> OldChunks:
+    def old_chunks(self, entries: Table) -> ChunkBatch:
         """Entries that have not been changed."""
-        return OldChunks(self._buffers[0], self._offset[entries], self._size[entries])
+        return ChunkBatch(self._buffers[0], self._offset[entries], self._size[entries])
 
     def put_ranges(self, entries: Column, buffers: list[Bytes], buffer: Column, offset: Column, size: Column) -> None:
         self._buffer[entries], self._offset[entries], self._size[entries] = len(self._buffers) + buffer, offset, size
@@ -108,3 +115,141 @@ class ShardEdit:
         parts = [self._buffers[number][begin:end] for number, begin, end in ranges]
         index = packed_index(self._level, self._counts, self._size)
         return [index, *parts] if self._level.index_at_start else [*parts, index]
+
+
+# Decoding and encoding this much outweighs waking a thread.
+_BYTES_PER_THREAD = 128 * KiB
+
+Change = Callable[[Bytes | None], list[Bytes] | None]
+
+
+class Merged(NamedTuple):
+    """What a chunk becomes, if its stored bytes are still `old`."""
+
+    old: bytes | None
+    new: list[Bytes] | None
+
+
+def update_object(context: ArrayContext, writer: Writer, key: str, shape: Shape, change: Change) -> None:
+    """Replaces a chunk or shard of `shape` by `change(old)`, losing no other writer's change."""
+
+    def change_buffer(old: Buffer | None) -> list[Bytes] | None:
+        return change(None if old is None else np.frombuffer(old, np.uint8))
+
+    limit = stored_limit(context.layout, 0, shape)
+    try:
+        writer.update(key, change_buffer, limit)
+    except (ObjectTooLargeError, DamagedIndexError) as error:
+        cause = error if isinstance(error, DamagedIndexError) else f"is larger than {limit} bytes, the most it can need"
+        kind = "shard" if context.layout.levels else "chunk"
+        raise CorruptChunkError(f"{context.name}, {kind} {key.removeprefix(context.prefix)}: {cause}") from error
+
+
+def merged(job: WriteJob, editor: ChunkEditor, source: ScatterSource, rows: Table, old: ChunkBatch) -> Encoded:
+    stack = editor.opened(old, job.shape_of(rows[0]), job.plan.chunks[rows])
+    source.scatter(rows, stack)
+    return editor.encode(stack, job.inside[rows])
+
+
+class Draft:
+    """What is new in rows `begin` to `end`, which lie in one shard, kept in memory until it is whole."""
+
+    def __init__(self, job: WriteJob, editor: ChunkEditor, begin: int, end: int) -> None:
+        self._job, self._editor, self._begin = job, editor, begin
+        self._buffers: list[Bytes] = []
+        self._ranges = np.empty((3, end - begin), np.int64)  # each row's buffer, offset and size
+        self._uncovered: dict[ScatterSource, list[Table]] = {}  # rows
+
+    def add(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+        end = begin + len(chunks.sizes)
+        ranges = self._ranges[:, begin - self._begin : end - self._begin]
+        ranges[0], ranges[1], ranges[2] = len(self._buffers), chunks.offsets[:-1], chunks.sizes
+        self._buffers.append(chunks.data.copy())  # a wave's memory is used again
+        uncovered = begin + np.flatnonzero(~self._job.covered[-1][begin:end])
+        if len(uncovered):
+            self._uncovered.setdefault(source.lasting(uncovered), []).append(uncovered)
+
+    def shard(self, depth: int, begin: int, end: int, old: Bytes | None) -> list[Bytes] | None:
+        """The shard of that depth which holds these rows. Entries that they do not touch keep their bytes."""
+        job = self._job
+        layout, entries = job.context.layout, job.placement.entries[depth]
+        edit = ShardEdit(layout, depth, job.index_shape(depth, begin), None if job.covered[depth][begin] else old)
+        if depth + 1 == len(layout.levels):
+            self._put_chunks(edit, begin, end)
+        else:
+            for _, first, last in job.units(depth + 1, begin, end):
+                edit.put(entries[first], joined(self.shard(depth + 1, first, last, edit.get(entries[first]))))
+        return edit.parts()
+
+    def _put_chunks(self, edit: ShardEdit, begin: int, end: int) -> None:
+        job, entries = self._job, self._job.placement.entries[-1]
+        covered = begin + np.flatnonzero(job.covered[-1][begin:end])
+        if len(covered):
+            edit.put_ranges(entries[covered], self._buffers, *self._ranges[:, covered - self._begin])
+
+        def merge(stack: tuple[ScatterSource, Table]) -> Encoded:
+            source, rows = stack
+            return merged(job, self._editor, source, rows, edit.old_chunks(entries[rows]))
+
+        work_bytes = (end - begin - len(covered)) * job.decoded_bytes.item(begin)
+        threads = min(core_count(), work_bytes // _BYTES_PER_THREAD + 1)
+        stacks = list(self._stacks(begin, end, job.stack_rows(-(-work_bytes // threads))))
+        for (_, rows), chunks in zip(stacks, parallel_map(merge, stacks, threads), strict=True):
+            edit.put_ranges(entries[rows], [chunks.data], 0, chunks.offsets[:-1], chunks.sizes)
+
+    def _stacks(self, begin: int, end: int, step: int) -> Iterator[tuple[ScatterSource, Table]]:
+        """Of the rows from `begin` to `end` that are not covered."""
+        for source, tables in self._uncovered.items():
+            if len(tables) > 1:
+                tables[:] = [np.concatenate(tables)]
+            rows = tables[0][slice(*tables[0].searchsorted([begin, end]))]
+            yield from ((source, rows[at : at + step]) for at in range(0, len(rows), step))
+
+
+class ShardStream:
+    """Rows come in order. Of nested shards, one inner shard at a time is held in memory."""
+
+    def __init__(self, job: WriteJob, editor: ChunkEditor, writer: Writer, number: int) -> None:
+        first = int(job.firsts[0][number])
+        self._job, self._editor, self._writer, self._key = job, editor, writer, job.keys[number]
+        self._level, self._counts = job.context.layout.levels[0], job.index_shape(0, first)
+        self._sizes = np.full(job.placement.entry_counts[0][first], NOT_STORED)
+        self._upload: Upload | None = None
+        self._inner: Draft | None = None
+
+    def add(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+        if len(self._job.placement.entries) > 1:
+            self._add_nested(begin, chunks, source)
+        else:
+            self._sizes[self._job.placement.entries[0][begin : begin + len(chunks.sizes)]] = chunks.sizes
+            self._append(chunks.parts)
+
+    def _add_nested(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+        job = self._job
+        for number, low, high in job.units(1, begin, begin + len(chunks.sizes)):
+            first, end = job.firsts[1][number : number + 2].tolist()
+            inner = self._inner = self._inner or Draft(job, self._editor, first, end)
+            inner.add(low, chunks.rows(low - begin, high - begin), source)
+            if high == end:
+                self._inner = None
+                if parts := inner.shard(1, first, end, None):
+                    self._sizes[job.placement.entries[0][first]] = sum(map(len, parts))
+                    self._append(parts)
+
+    def _append(self, parts: list[Bytes]) -> None:
+        if parts:
+            self._upload = self._upload or self._writer.begin(self._key, head_bytes(self._level, len(self._sizes)))
+            self._upload.append(parts)
+
+    def commit(self, guard: Callable[[], None] | None) -> None:
+        if self._upload is None:
+            return self._writer.replace(self._key, None, guard)
+        index = packed_index(self._level, self._counts, self._sizes)
+        if self._level.index_at_start:
+            return self._upload.commit(index, guard)
+        self._upload.append([index])
+        self._upload.commit(b"", guard)
+
+    def abort(self) -> None:
+        if self._upload is not None:
+            self._upload.abort()

@@ -12,10 +12,9 @@ from zarr_gpu.array import Array
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_in
+from zarr_gpu.integrations.xarray.decoding import placed, stored_variable, without_netcdf
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS
 from zarr_gpu.integrations.xarray.growing import settled_arrays
-from zarr_gpu.integrations.xarray.placing import placed
-from zarr_gpu.integrations.xarray.variables import stored_variable, without_netcdf
 
 
 class _Contents(AbstractDataStore):
@@ -61,9 +60,9 @@ def dataset_of(
 
 def _decodable(array: Array) -> Array:
     """Its reads fail once the attributes that say what its numbers mean have changed."""
-    stored = array._opened
-    look = replace(stored.last_look, stamp=None, document=(None, ()))
-    return Array(replace(stored, fixed_attributes=(*PACKING_KEYS, "units", "calendar"), last_look=look))
+    context = array._opened
+    look = replace(context.last_check, stamp=None, document=(None, ()))
+    return Array(replace(context, fixed_attributes=(*PACKING_KEYS, "units", "calendar"), last_check=look))
 
 
 def _choice(option: bool | Mapping[str, bool], name: str) -> bool:

@@ -12,24 +12,23 @@ from typing import Any
 import xarray as xr
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.replacement import check_in_place
-from zarr_gpu.engine.turns import turn
+from zarr_gpu.engine.coherence import check_in_place, node_lock
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
-from zarr_gpu.hierarchy.attributes import change_attributes
 from zarr_gpu.hierarchy.consolidation import refreshing_once
+from zarr_gpu.hierarchy.node import change_attributes
 from zarr_gpu.hierarchy.unfinished import APPENDING_KEY
-from zarr_gpu.integrations.xarray.storing import store_values
-from zarr_gpu.integrations.xarray.variables import dimensions_of
+from zarr_gpu.integrations.xarray.decoding import dimensions_of
+from zarr_gpu.integrations.xarray.encoding import store_values
 from zarr_gpu.stores.lease import Lease
 from zarr_gpu.tables import Shape
-from zarr_gpu.threads import cleaning_up, letting_go
+from zarr_gpu.threads import cleaning_up, release_locks_on_interrupt
 
 
 def _with_shape(array: Array, shape: Shape) -> Array:
     """A handle only: the store does not change."""
-    return Array(resizing.reshaped(array._stored, shape))
+    return Array(resizing.reshaped(array._context, shape))
 
 
 def settled_arrays(group: Group) -> dict[str, Array]:
@@ -71,13 +70,13 @@ def cut_back(group: Group) -> None:
         del group.attrs[APPENDING_KEY]
 
 
-@letting_go()
+@release_locks_on_interrupt()
 def grow(group: Group, parts: list[tuple[Array, xr.Variable]], dim: str, length: int) -> None:
     """`length` is that of the arrays now."""
     in_order = sorted(parts, key=lambda part: part[0].path)  # so that two appends never wait for each other
     growths = [_Growth(array, values, values.dims.index(dim)) for array, values in in_order]
     with ExitStack() as stack:
-        leases = [stack.enter_context(resizing.reshaping(array._stored)) for array, _ in in_order]
+        leases = [stack.enter_context(resizing.reshaping(array._context)) for array, _ in in_order]
         for growth in growths:
             growth.check_length()
         try:
@@ -127,22 +126,22 @@ class _Growth:
         self.region = (*[slice(None)] * axis, slice(length, None))
         self.must_precede_values = array.store.hides_outside_shape  # Icechunk takes no chunk outside the shape
         if self.longer.metadata.grid != array.metadata.grid:  # the stored document does not have the new chunks yet
-            self.longer = Array(replace(self.longer._stored, has_document=False))
+            self.longer = Array(replace(self.longer._context, has_document=False))
 
     def check_length(self) -> None:
-        if check_in_place(self._array._stored) != self._array.shape:
+        if check_in_place(self._array._context) != self._array.shape:
             raise self._resized()
 
     def _resized(self) -> ValueError:
         return ValueError(f"{self._array._place.name} was resized by another writer during this append")
 
     def show(self) -> None:
-        shape = resizing.reserve(self._array._stored, self.values.shape, self._axis).metadata.shape
+        shape = resizing.reserve(self._array._context, self.values.shape, self._axis).metadata.shape
         if shape != self.longer.shape:
             raise self._resized()
 
     def undo(self) -> None:
-        with turn(self._array.store, self._array.path):
-            resizing.resize(self.longer._stored, self._array.shape)
+        with node_lock(self._array.store, self._array.path):
+            resizing.resize(self.longer._context, self._array.shape)
         if not self.must_precede_values:
-            discard_outside(self.longer._stored, self._array.shape, lambda: None)
+            discard_outside(self.longer._context, self._array.shape, lambda: None)

@@ -1,6 +1,5 @@
 """A store that is a folder of files."""
 
-from zarr_gpu.stores.local.direct import GpuDirectStore
-from zarr_gpu.stores.local.store import LocalStore
+from zarr_gpu.stores.local.store import GpuDirectStore, LocalStore
 
 __all__ = ["GpuDirectStore", "LocalStore"]

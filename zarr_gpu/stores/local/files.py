@@ -124,13 +124,13 @@ def check_link(path: str) -> None:
         raise OSError(errno.ENOENT, f"{path} is a link to nothing")
 
 
-def absent_folder_of(path: str, root: str, sound_folders: set[str]) -> str | None:
+def absent_folder_of(path: str, root: str, known_folders: set[str]) -> str | None:
     """The outermost one above a file that was not found, with its slash. Raises if a link to nothing is the cause.
 
-    `root`, unless empty, has to exist. `sound_folders` remembers the folders that do.
+    `root`, unless empty, has to exist. `known_folders` remembers the folders that do.
     """
     absent, folder = None, path.rpartition("/")[0]
-    while folder and folder not in sound_folders:
+    while folder and folder not in known_folders:
         try:
             is_link = stat.S_ISLNK(os.lstat(folder).st_mode)
         except FileNotFoundError:
@@ -140,7 +140,7 @@ def absent_folder_of(path: str, root: str, sound_folders: set[str]) -> str | Non
             continue
         if is_link:
             check_link(folder)
-        sound_folders.add(folder)
+        known_folders.add(folder)
     return absent
 
 

@@ -1,16 +1,16 @@
-"""Locks that order the writers of one file, across threads and processes, and leave nothing on disk.
-
-The lock is `flock`, which belongs to the open file description, on the file that is about to be replaced.
-That alone loses updates, since a waiter wakes up holding a file that has lost its name. So the holder checks
-that the name still leads to its file, whose inode cannot be reused while it is open, and otherwise starts again.
-"""
+"""Locks that order the writers of a file or a folder, across threads and processes, and leave nothing on disk."""
 
 import errno
 import fcntl
 import os
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
+
+# The lock is `flock`, which belongs to the open file description, on the file that is about to be replaced.
+# That alone loses updates, since a waiter wakes up holding a file that has lost its name. So the holder checks
+# that the name still leads to its file, whose inode cannot be reused while it is open, and otherwise starts again.
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -104,3 +104,38 @@ def locked(path: str, wait: bool = True) -> Iterator[Held | None]:
             lock_descriptors.close(owner)
         finally:
             lock_descriptors.close(owner)  # Ctrl-C may have cut the first short
+
+
+# A mark is a shared lock on one byte, held by an open file description. Setting it never waits, it needs no right to
+# write, and it has nothing to do with `flock`, which a script may hold on the same folder.
+
+# struct flock: type, whence, start, length, pid.
+_LOCK = struct.Struct("hhqqi4x")
+
+
+class FolderMarks:
+    """Has no effect where the folder is absent or unreadable, or the system has no such locks."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._descriptor = folder, -1
+
+    def open(self) -> None:
+        if hasattr(fcntl, "F_OFD_SETLK"):
+            with suppress(OSError):
+                self._descriptor = lock_descriptors.open(self, self._folder, os.O_RDONLY | os.O_DIRECTORY)
+
+    def set(self, mark: int) -> None:
+        self._call("F_OFD_SETLK", fcntl.F_RDLCK, mark)
+
+    def is_set_by_another(self, mark: int) -> bool:
+        return self._call("F_OFD_GETLK", fcntl.F_WRLCK, mark) != fcntl.F_UNLCK
+
+    def _call(self, command: str, kind: int, mark: int) -> int:
+        if self._descriptor >= 0:
+            with suppress(OSError):
+                answer = fcntl.fcntl(self._descriptor, getattr(fcntl, command), _LOCK.pack(kind, 0, mark, 1, 0))
+                return int(_LOCK.unpack(answer)[0])
+        return fcntl.F_UNLCK
+
+    def close(self) -> None:
+        lock_descriptors.close(self)

@@ -4,20 +4,95 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from typing import Self
+from contextlib import nullcontext, suppress
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from zarr_gpu.stores.base import ANY_VERSION, CHANGED, FOUND, MISSING, NO_ROOM, WHOLE, Answers, Reader, Requests
-from zarr_gpu.stores.filling import Copy, Filling
-from zarr_gpu.stores.keys import check_keys
-from zarr_gpu.stores.local import files
-from zarr_gpu.stores.local.ahead import Sample, look_ahead
+from zarr_gpu.limits import KiB
+from zarr_gpu.stores.base import ANY_VERSION, WHOLE, Answers, ByteRanges, Reader, check_keys
+from zarr_gpu.stores.filling import Copy, Filling, clip
+from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
-from zarr_gpu.stores.local.wholes import fetch_wholes
-from zarr_gpu.tables import Bytes, offsets_of
+from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID, Bytes, offsets_of
 from zarr_gpu.threads import PerProcess, parallel_map, serialized
+
+# Longer reads keep the disk busy by themselves.
+_ANNOUNCED_BYTES = 512 * KiB
+
+
+class Sample(NamedTuple):
+    """Of one row, which stands for all."""
+
+    size: int | None = None
+    is_in_memory: bool | None = None
+
+
+def look_ahead(root: str, requests: ByteRanges) -> Sample:
+    """Judges by the middle row. Starts the reads if they are short, and its bytes are not in memory."""
+    row = len(requests.object) // 2
+    with suppress(OSError):
+        if file := files.open_file(f"{root}/{requests.keys[requests.object[row]]}"):
+            try:
+                start, size = clip(int(requests.start[row]), int(requests.size[row]), file.size)
+                is_in_memory = linux.is_in_memory(file.descriptor, start)
+                if size <= _ANNOUNCED_BYTES and is_in_memory is False:
+                    _announce(root, requests)
+                return Sample(size, is_in_memory)
+            finally:
+                os.close(file.descriptor)
+    return Sample()
+
+
+def _announce(root: str, requests: ByteRanges) -> None:
+    rows = zip(requests.object.tolist(), requests.start.tolist(), requests.size.tolist(), strict=True)
+    for index, own_rows in groupby(rows, itemgetter(0)):
+        if file := files.open_file(f"{root}/{requests.keys[index]}"):
+            try:
+                for _, start, size in own_rows:
+                    start, size = clip(start, size, file.size)
+                    if size:  # none would mean all
+                        os.posix_fadvise(file.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(file.descriptor)
+
+
+_ABSENT = MISSING, 0, 0, ANY_VERSION, False
+
+
+def fetch_wholes(root: str, requests: ByteRanges, buffer: Bytes, known_folders: set[str]) -> Answers:
+    """For requests with one row a key, and no versions."""
+    room, used, rows = buffer.data, 0, []
+    limit = len(room) if requests.limit_bytes is None else requests.limit_bytes
+    # Keys mostly come in order, so those under an absent folder follow each other.
+    absent_folder = "\0"
+    try:
+        for key in requests.keys:
+            path = f"{root}/{key}"
+            if path.startswith(absent_folder):
+                rows.append(_ABSENT)
+            elif (descriptor := files.open_descriptor(path)) is None:
+                rows.append(_ABSENT)
+                absent_folder = files.absent_folder_of(path, root, known_folders) or "\0"
+            else:
+                try:
+                    size, _, version, unsettled_ns = files.facts_of(descriptor)
+                    if size > limit or used + size > len(room):
+                        rows.append((NO_ROOM, 0, size, version, not unsettled_ns))
+                        continue
+                    if size > files.MAX_CALL_BYTES or os.preadv(descriptor, [room[used : used + size]], 0) < size:
+                        files.read_into(descriptor, 0, buffer[used : used + size])
+                finally:
+                    os.close(descriptor)
+                rows.append((VALID, used, size, version, not unsettled_ns))
+                used += size
+    except OSError as error:
+        raise files.failure(path, error) from None
+    status, offset, sizes, versions, settled = np.array(rows, np.int64).reshape(-1, 5).T.copy()
+    return Answers(status, offset, sizes, sizes.copy(), versions, settled.astype(bool))
+
 
 # Several times what a small file in memory takes, and little beside one on a network.
 _SMALL_FILE_SECONDS = 25e-6
@@ -42,7 +117,7 @@ class LocalReader(Reader):
         self._root = root
         self._held: dict[str, OpenFile] = {}
         self._holding = False
-        self._sound_folders: set[str] = set()
+        self._known_folders: set[str] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -57,7 +132,7 @@ class LocalReader(Reader):
             _held_in_process().discard(file.descriptor)
             os.close(file.descriptor)
 
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         keys, rows = requests.keys, len(requests.object)
         row_bytes, is_in_memory = look_ahead(self._root, requests) if rows > _FEW_ROWS else Sample()
@@ -72,7 +147,7 @@ class LocalReader(Reader):
         if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
             are_small = rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES
             with serialized(rows * _SMALL_FILE_SECONDS) if are_small else nullcontext():
-                return fetch_wholes(self._root, requests, buffer, self._sound_folders)
+                return fetch_wholes(self._root, requests, buffer, self._known_folders)
         filling = Filling(requests, buffer)
         if threads <= 1 or len(keys) <= 1:
             for index, key in enumerate(keys):
@@ -92,7 +167,7 @@ class LocalReader(Reader):
             return file, False
         path = f"{self._root}/{key}"
         if (file := files.open_file(path)) is None:
-            files.absent_folder_of(path, self._root, self._sound_folders)
+            files.absent_folder_of(path, self._root, self._known_folders)
             return None, False
         if not (ranged and self._holding):
             return file, True
@@ -143,7 +218,7 @@ class LocalReader(Reader):
         for start, target in copies:
             files.read_into(descriptor, start, target)
 
-    def _fetch_table(self, requests: Requests, buffer: Bytes, threads: int) -> Answers:
+    def _fetch_table(self, requests: ByteRanges, buffer: Bytes, threads: int) -> Answers:
         """With no Python for each row. This thread opens the files, and others help to read them."""
         table = _RangeTable(requests, buffer)
         opened: list[OpenFile | None] = []
@@ -174,7 +249,7 @@ class LocalReader(Reader):
 class _RangeTable:
     """What `Filling` does, for the rows of many keys at once."""
 
-    def __init__(self, requests: Requests, buffer: Bytes) -> None:
+    def __init__(self, requests: ByteRanges, buffer: Bytes) -> None:
         keys = len(requests.keys)
         self._requests, self._buffer, self._used = requests, buffer, 0
         self._limit_bytes = len(buffer) if requests.limit_bytes is None else requests.limit_bytes
@@ -193,7 +268,7 @@ class _RangeTable:
 
         rows = slice(*requests.object.searchsorted([keys.start, keys.stop]))
         owner = requests.object[rows] - first_key
-        status = np.where(changed, CHANGED, np.where(descriptors < 0, MISSING, FOUND))[owner]
+        status = np.where(changed, CHANGED, np.where(descriptors < 0, MISSING, VALID))[owner]
         end, start = np.where(changed, 0, sizes)[owner], requests.start[rows]
         start = np.where(start < 0, np.maximum(end + start, 0), start)
         is_whole = requests.size[rows] == WHOLE

@@ -1,16 +1,29 @@
-"""The store itself: small reads, listings and deletion."""
+"""A store that is a folder of files, and its variant for GPUDirect Storage."""
 
 import copy
 import errno
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
+from zarr_gpu.cuda.storage import DeviceBytes, read_ranges, write_range
 from zarr_gpu.limits import KiB
-from zarr_gpu.stores.base import Answers, Reader, Requests, Store, Writer
-from zarr_gpu.stores.keys import DOCUMENT_NAMES, HIDDEN_SUFFIX, check_keys, check_prefix
+from zarr_gpu.stores.base import (
+    DOCUMENT_NAMES,
+    HIDDEN_SUFFIX,
+    Answers,
+    ByteRanges,
+    Parts,
+    Reader,
+    Store,
+    Writer,
+    check_keys,
+    check_prefix,
+)
+from zarr_gpu.stores.filling import Copy, Filling
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.reader import LocalReader
 from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
@@ -55,20 +68,20 @@ class LocalStore(Store):
     def snapshot(self) -> AbstractContextManager[Reader]:
         return LocalReader(self._root)
 
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         return LocalReader(self._root).fetch(requests, buffer, threads)
 
     def read(self, keys: Sequence[str], limit_bytes: int) -> list[bytes | None]:
         check_keys(keys)
-        sound_folders: set[str] = set()
-        return [self._read(key, limit_bytes, sound_folders) for key in keys]
+        known_folders: set[str] = set()
+        return [self._read(key, limit_bytes, known_folders) for key in keys]
 
-    def _read(self, key: str, limit_bytes: int, sound_folders: set[str]) -> bytes | None:
+    def _read(self, key: str, limit_bytes: int, known_folders: set[str]) -> bytes | None:
         """Unlike a chunk, a document is looked for where there may be no store, or under a stray file."""
         path = f"{self._root}/{key}"
         try:
             if (descriptor := files.open_descriptor(path)) is None:
-                files.absent_folder_of(path, "", sound_folders)
+                files.absent_folder_of(path, "", known_folders)
                 return None
             try:
                 return files.read_whole(descriptor, key, limit_bytes)
@@ -166,3 +179,47 @@ def _empty(folder: str, threads: int) -> None:
 
     parallel_map(remove, [entry for entry in entries if entry.name in DOCUMENT_NAMES], 1)
     parallel_map(remove, [entry for entry in entries if entry.name not in DOCUMENT_NAMES], threads)
+
+
+class GpuDirectStore(LocalStore):
+    """A `LocalStore` that uses GPUDirect Storage, through kvikio, for what the GPU decodes or encodes."""
+
+    takes_device_bytes = True
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return _DirectReader(self._root)
+
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
+        return _DirectReader(self._root).fetch(requests, buffer, threads)
+
+    def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
+        return _DirectWriter(self._root, durable)
+
+
+class _DirectReader(LocalReader):
+    def fetch(self, requests: ByteRanges, buffer: Bytes | DeviceBytes, threads: int = 1) -> Answers:
+        if not isinstance(buffer, DeviceBytes):
+            return super().fetch(requests, buffer, threads)
+        keys = requests.keys
+        check_keys(keys)
+        filling, each = Filling(requests, cast(Bytes, buffer)), -(-threads // max(len(keys), 1))
+        parallel_map(lambda index: self._fetch_key(keys[index], index, filling, each), range(len(keys)), threads)
+        return filling.answers()
+
+    def _copy(self, descriptor: int, copies: Sequence[tuple[int, Any]], threads: int) -> None:
+        if isinstance(copies[0][1], DeviceBytes):
+            read_ranges(descriptor, copies, threads)
+        else:
+            super()._copy(descriptor, cast(Sequence[Copy], copies), threads)
+
+
+class _DirectWriter(LocalWriter):
+    def write_at(self, descriptor: int, parts: Parts, position: int) -> int:
+        for on_device, run in groupby(parts, lambda part: isinstance(part, DeviceBytes)):
+            if not on_device:
+                position = super().write_at(descriptor, list(run), position)
+                continue
+            for part in run:
+                write_range(descriptor, position, cast(DeviceBytes, part))
+                position += len(part)
+        return position

@@ -12,12 +12,11 @@ from email.utils import formatdate
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.etree.ElementTree import Element
 
-from zarr_gpu.stores.remote import credentials
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.remote.bucket import Bucket, Listed, checked_endpoint, with_query
-from zarr_gpu.stores.remote.connections import Body
-from zarr_gpu.stores.remote.flight import LocalToProcess
-from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.reply import Reply
+from zarr_gpu.stores.remote.client import StorageOptions
+from zarr_gpu.stores.remote.tasks import LocalToProcess
+from zarr_gpu.stores.remote.transport import Body, Reply
 
 _VERSION = "2023-11-03"
 _SCOPE = "https://storage.azure.com/.default"
@@ -73,7 +72,7 @@ class AzureContainer(Bucket):
         if account_host := options.take("account_host") or host.replace(".dfs.", ".blob."):
             self._endpoint = f"https://{account_host}"
         self._endpoint = checked_endpoint(options.take("endpoint_url", "endpoint") or self._endpoint)
-        self._bearer = LocalToProcess[credentials.BearerToken]()
+        self._bearer = LocalToProcess[bucket.BearerToken]()
         super().__init__("az", container + slash + root, self._endpoint, options.take_settings())
 
     def _read_account(self, given: dict[str, str]) -> None:
@@ -101,7 +100,7 @@ class AzureContainer(Bucket):
     def _renew(self) -> tuple[str, float]:
         credential = self._credential
         if credential is None:
-            identity = credentials.library("azure.identity", "azure-identity", self.name)
+            identity = bucket.library("azure.identity", "azure-identity", self.name)
             principal = self._principal
             credential = (
                 identity.ClientSecretCredential(*principal) if all(principal) else identity.DefaultAzureCredential()
@@ -120,9 +119,7 @@ class AzureContainer(Bucket):
                 method, url, headers, len(body or b""), self._account, self._key
             )
         elif not self._anonymous:
-            headers["Authorization"] = self._bearer.get(
-                lambda: credentials.BearerToken(self.name, self._renew)
-            ).header()
+            headers["Authorization"] = self._bearer.get(lambda: bucket.BearerToken(self.name, self._renew)).header()
         return url, headers
 
     def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[Listed], list[str], str]:

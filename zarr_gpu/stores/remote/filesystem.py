@@ -9,12 +9,21 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cached_property, partial
 from typing import Any
 
-from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store
-from zarr_gpu.stores.keys import check_prefix, is_hidden
-from zarr_gpu.stores.remote.flight import Flight, LocalToProcess
-from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat
-from zarr_gpu.stores.remote.listing import Listing, has_own_find, is_a, listing_under, unless_absent, walk
+from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store, check_prefix, is_hidden
+from zarr_gpu.stores.remote.foreign import (
+    ForeignStore,
+    Listing,
+    Pause,
+    Span,
+    Stat,
+    has_own_find,
+    is_a,
+    listing_under,
+    unless_absent,
+    walk,
+)
 from zarr_gpu.stores.remote.secrets import digest, public
+from zarr_gpu.stores.remote.tasks import LocalToProcess, TaskGroup
 from zarr_gpu.stores.writers import key_lock
 
 # What the file systems call the fields of `info` that change with an object's content.
@@ -138,9 +147,9 @@ class FileSystemStore(ForeignStore):
         with lock:
             yield filesystem, root + key
 
-    def flight(self) -> Flight:
+    def flight(self) -> TaskGroup:
         filesystem, _ = self._ready()
-        return Flight(1) if _takes_one_thread(filesystem) else super().flight()
+        return TaskGroup(1) if _takes_one_thread(filesystem) else super().flight()
 
     def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]:
         return [self.call(key, partial(self._stat, key), pause) for key in keys]

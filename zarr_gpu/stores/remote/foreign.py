@@ -1,10 +1,10 @@
 """The batched interface over another library's store, which gives sizes and bytes by separate calls."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,18 +16,17 @@ from zarr_gpu.stores.base import (
     WHOLE,
     Answers,
     Buffer,
+    ByteRanges,
     DeniedError,
     Parts,
-    Requests,
     Store,
     Writer,
+    check_keys,
     check_size,
 )
 from zarr_gpu.stores.filling import Filling
-from zarr_gpu.stores.keys import check_keys
-from zarr_gpu.stores.remote.flight import Flight
-from zarr_gpu.stores.remote.retry import PASSING_STATUSES, RETRY_SECONDS, PassingError, retrying, sleep
 from zarr_gpu.stores.remote.secrets import describe
+from zarr_gpu.stores.remote.tasks import RETRY_SECONDS, TRANSIENT_STATUSES, TaskGroup, TransientError, retrying, sleep
 from zarr_gpu.stores.writers import LockingWriter
 from zarr_gpu.tables import Bytes
 
@@ -56,7 +55,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def _may_pass(error: BaseException) -> bool:
     return any(
         isinstance(cause, ConnectionError | TimeoutError)
-        or getattr(cause, "status", None) in PASSING_STATUSES
+        or getattr(cause, "status", None) in TRANSIENT_STATUSES
         or type(cause).__name__ in _BROKEN_TRANSFERS
         for cause in causes(error)
     )
@@ -99,8 +98,8 @@ class ForeignStore(Store):
     def lock_name(self, key: str) -> Hashable:
         """The same for every store object through which the key's object may be written."""
 
-    def flight(self) -> Flight:
-        return Flight(self.concurrency // self.group_size)
+    def flight(self) -> TaskGroup:
+        return TaskGroup(self.concurrency // self.group_size)
 
     def groups(self, items: Sequence[T]) -> list[Sequence[T]]:
         return [items[at : at + self.group_size] for at in range(0, len(items), self.group_size)]
@@ -129,12 +128,12 @@ class ForeignStore(Store):
                 text = describe(error, self._options)
                 connected = not any(isinstance(cause, ConnectionRefusedError) for cause in causes(error))
                 kind = DeniedError if _is_denial(error) else StoreError
-                failure = PassingError(text, connected=connected) if _may_pass(error) else kind(f"{name}: {text}")
+                failure = TransientError(text, connected=connected) if _may_pass(error) else kind(f"{name}: {text}")
             raise failure
 
         return retrying(attempt, name, RETRY_SECONDS, pause, known_host=False)
 
-    def fetch(self, requests: Requests, buffer: Bytes, threads: int = 1) -> Answers:
+    def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         for _ in range(_ATTEMPTS):
             fetch = _Fetch(self, requests, buffer)
@@ -183,7 +182,7 @@ class _Copy(NamedTuple):
 class _Fetch:
     """Ranges are of one version if the object has the same size and version before and after them."""
 
-    def __init__(self, store: ForeignStore, requests: Requests, buffer: Bytes) -> None:
+    def __init__(self, store: ForeignStore, requests: ByteRanges, buffer: Bytes) -> None:
         self._store, self._keys, self._flight = store, requests.keys, store.flight()
         self.filling = Filling(requests, buffer)
         self._limit_bytes = MAX_CHUNK_BYTES if requests.limit_bytes is None else requests.limit_bytes
@@ -243,3 +242,61 @@ class _Fetch:
     def _tear(self, index: int) -> None:
         self._torn.add(index)
         self.filling.changed(index)
+
+
+#: The `info` of each name.
+Listing: TypeAlias = dict[str, Mapping[str, Any]]
+
+# Each with the attribute that holds the file system within it.
+_WRAPPERS = {"AsyncFileSystemWrapper": "sync_fs", "CachingFileSystem": "fs", "DirFileSystem": "fs"}
+
+
+@cache
+def _names_of(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def is_a(filesystem: object, class_name: str) -> bool:
+    return class_name in _names_of(type(filesystem))  # type: ignore[arg-type]
+
+
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """fsspec's HTTP turns every failure into FileNotFoundError; only one with no other cause is believed."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        for cause in causes(error.__cause__):
+            of_network = isinstance(cause, ConnectionError | TimeoutError) or "aiohttp" in type(cause).__module__
+            if of_network and getattr(cause, "status", None) != 404:
+                raise
+
+
+def has_own_find(filesystem: Any) -> bool:
+    """The inherited one goes from folder to folder, and leaves out those that it fails to list."""
+    for wrapper, attribute in _WRAPPERS.items():
+        if is_a(filesystem, wrapper):
+            return has_own_find(getattr(filesystem, attribute))
+    kinds = (kind for kind in type(filesystem).__mro__ if kind.__module__ not in ("fsspec.spec", "fsspec.asyn"))
+    return any("find" in vars(kind) or "_find" in vars(kind) for kind in kinds)
+
+
+def listing_under(path: str, ask: Callable[..., Iterable[Mapping[str, Any]]], filesystem: Any) -> Listing:
+    """By name from `path` on. `ask` takes what `ls` takes."""
+    folder, start = path.rstrip("/") or path, path.lstrip("/")
+    filesystem.invalidate_cache(folder)
+    with unless_absent():
+        names = ((info["name"].lstrip("/"), info) for info in ask(folder, detail=True))
+        return {
+            rest: info for name, info in names if name.startswith(start) and (rest := name[len(start) :].rstrip("/"))
+        }
+    return {}
+
+
+def walk(list_folder: Callable[[str], Listing], prefix: str) -> Iterator[tuple[str, int]]:
+    """The key and size of each file that is listed for `prefix`, or for a folder in it."""
+    for name, info in sorted(list_folder(prefix).items()):
+        if info["type"] == "directory":
+            yield from walk(list_folder, f"{prefix}{name}/")
+        else:
+            yield prefix + name, int(info.get("size") or 0)

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from datetime import UTC
 from typing import Any
 
-from zarr_gpu.stores.remote import credentials
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.remote.bucket import Bucket, checked_endpoint
-from zarr_gpu.stores.remote.connections import Body
-from zarr_gpu.stores.remote.flight import LocalToProcess
-from zarr_gpu.stores.remote.options import StorageOptions
+from zarr_gpu.stores.remote.client import StorageOptions
+from zarr_gpu.stores.remote.tasks import LocalToProcess
+from zarr_gpu.stores.remote.transport import Body
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
 _DEFAULT_LOGINS = (None, "google_default", "cloud")
@@ -36,7 +36,7 @@ class GoogleBucket(Bucket):
         payer = options.take("requester_pays")
         payer = options.take("project") if payer is True else payer
         self._headers = {"x-goog-user-project": payer} if payer else {}
-        self._bearer = LocalToProcess[credentials.BearerToken]()
+        self._bearer = LocalToProcess[bucket.BearerToken]()
         options.take("access")
         super().__init__("gs", path, self._endpoint, options.take_settings())
 
@@ -47,7 +47,7 @@ class GoogleBucket(Bucket):
         return {"x-goog-if-generation-match": tag or "0"}
 
     def _login(self) -> Any:
-        token, auth = self._token, credentials.library("google.auth", "google-auth", self.name)
+        token, auth = self._token, bucket.library("google.auth", "google-auth", self.name)
         if token in _DEFAULT_LOGINS:
             return auth.default(scopes=_SCOPES)[0]
         if isinstance(token, Mapping):
@@ -63,8 +63,8 @@ class GoogleBucket(Bucket):
             return token, math.inf
         login = self._login()
         if not login.valid:
-            transport = credentials.library("google.auth.transport.urllib3", "google-auth", self.name)
-            login.refresh(transport.Request(credentials.library("urllib3", "urllib3", self.name).PoolManager()))
+            transport = bucket.library("google.auth.transport.urllib3", "google-auth", self.name)
+            login.refresh(transport.Request(bucket.library("urllib3", "urllib3", self.name).PoolManager()))
         return login.token, login.expiry.replace(tzinfo=UTC).timestamp() if login.expiry else math.inf
 
     def authorized(
@@ -72,7 +72,5 @@ class GoogleBucket(Bucket):
     ) -> tuple[str, dict[str, str]]:
         headers = {**headers, **self._headers}
         if not self._anonymous:
-            headers["Authorization"] = self._bearer.get(
-                lambda: credentials.BearerToken(self.name, self._renew)
-            ).header()
+            headers["Authorization"] = self._bearer.get(lambda: bucket.BearerToken(self.name, self._renew)).header()
         return url, headers

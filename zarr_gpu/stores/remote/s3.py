@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from xml.sax.saxutils import escape
 
-from zarr_gpu.stores.remote import credentials
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.remote.bucket import MAX_PAGE_BYTES, Bucket, checked_endpoint, with_query
-from zarr_gpu.stores.remote.connections import Body
-from zarr_gpu.stores.remote.flight import LocalToProcess
-from zarr_gpu.stores.remote.options import StorageOptions
-from zarr_gpu.stores.remote.reply import Reply
+from zarr_gpu.stores.remote.client import StorageOptions
+from zarr_gpu.stores.remote.tasks import LocalToProcess
+from zarr_gpu.stores.remote.transport import Body, Reply
 
 _REGION = re.compile(r"[a-z0-9-]+")
 # An XML parser would change these, and so name another key.
@@ -117,21 +116,21 @@ class S3Bucket(Bucket):
         if not (keys or self._profile) and key and secret:
             keys = Keys(key, secret, _environment("AWS_SESSION_TOKEN"))
         if not (keys or self._anonymous):
-            return credentials.obtain(self.name, lambda: self._ask_botocore(self._find_keys))
+            return bucket.obtain(self.name, lambda: self._ask_botocore(self._find_keys))
         account = _Account(None if self._anonymous or not keys else lambda: keys)
         # botocore is slow to import, so it is asked only where its file could name another server.
         config = os.path.expanduser(_environment("AWS_CONFIG_FILE") or "~/.aws/config")
         if self._endpoint or not (os.path.exists(config) and importlib.util.find_spec("botocore")):
             return account
-        return credentials.obtain(self.name, lambda: self._ask_botocore(lambda _: account.keys))
+        return bucket.obtain(self.name, lambda: self._ask_botocore(lambda _: account.keys))
 
     def _find_keys(self, session: Any) -> Callable[[], Keys]:
         if (found := session.get_credentials()) is None:
             raise LookupError("none in the environment, AWS's files or an instance role")
-        return lambda: Keys(*credentials.obtain(self.name, found.get_frozen_credentials)[:3])
+        return lambda: Keys(*bucket.obtain(self.name, found.get_frozen_credentials)[:3])
 
     def _ask_botocore(self, find_keys: Callable[[Any], Callable[[], Keys] | None]) -> _Account:
-        session = credentials.library("botocore.session", "botocore", self.name).Session(profile=self._profile)
+        session = bucket.library("botocore.session", "botocore", self.name).Session(profile=self._profile)
         profile = session.get_scoped_config()
         service = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
         endpoint = service.get("endpoint_url") or profile.get("endpoint_url")

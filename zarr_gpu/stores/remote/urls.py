@@ -8,9 +8,8 @@ from typing import Any
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.remote.azure import AzureContainer
-from zarr_gpu.stores.remote.client import Client
+from zarr_gpu.stores.remote.client import Client, StorageOptions
 from zarr_gpu.stores.remote.gcs import LOGINS_OF_GCSFS, GoogleBucket
-from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.s3 import BUCKETS_OF_S3FS, S3Bucket
 from zarr_gpu.stores.remote.store import RemoteStore
 from zarr_gpu.stores.remote.web import WebClient

@@ -7,10 +7,9 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
-from zarr_gpu.stores.remote.client import Client
-from zarr_gpu.stores.remote.connections import Body, basic_login, login_in
-from zarr_gpu.stores.remote.options import StorageOptions
+from zarr_gpu.stores.remote.client import Client, StorageOptions
 from zarr_gpu.stores.remote.secrets import digest, unsigned
+from zarr_gpu.stores.remote.transport import Body, basic_login, login_in
 
 # What may stand in a URL's path as it is; "%" too, since the user's URL may be encoded already.
 _PATH_CHARACTERS = "/%:@!$&'()*+,;="

@@ -17,13 +17,21 @@ from zarr.storage import FsspecStore, MemoryStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import memory
-from zarr_gpu.stores.base import Buffer, Parts, Store, Writer, check_size
-from zarr_gpu.stores.keys import DOCUMENT_NAMES, check_keys, check_prefix
-from zarr_gpu.stores.remote.bucket_writer import until_won
-from zarr_gpu.stores.remote.flight import Flight
-from zarr_gpu.stores.remote.foreign import ForeignStore, ForeignWriter, Pause, Span, Stat
-from zarr_gpu.stores.remote.listing import Listing, has_own_find, listing_under, walk
+from zarr_gpu.stores.base import DOCUMENT_NAMES, Buffer, Parts, Store, Writer, check_keys, check_prefix, check_size
+from zarr_gpu.stores.remote.bucket import until_won
+from zarr_gpu.stores.remote.foreign import (
+    ForeignStore,
+    ForeignWriter,
+    Listing,
+    Pause,
+    Span,
+    Stat,
+    has_own_find,
+    listing_under,
+    walk,
+)
 from zarr_gpu.stores.remote.secrets import public
+from zarr_gpu.stores.remote.tasks import TaskGroup
 from zarr_gpu.threads import PerProcess
 
 T = TypeVar("T")
@@ -211,7 +219,7 @@ class ZarrAdapter(ForeignStore):
             folders = {name for name, info in listing.items() if info["type"] == "directory"}
             return sorted(listing.keys() - folders), sorted(folders)
         names = sorted({name.strip("/") for name in self._names(self._store.list_dir, self._prefix + prefix)} - {""})
-        is_object = Flight(self.concurrency).map(lambda name: self._is_object(prefix + name), names)
+        is_object = TaskGroup(self.concurrency).map(lambda name: self._is_object(prefix + name), names)
         objects = list(itertools.compress(names, is_object))
         return objects, sorted(set(names).difference(objects))
 

@@ -1,1 +1,0 @@
-"""Stored chunks that are kept on a GPU or on the host."""

@@ -1,0 +1,393 @@
+"""Keeps open arrays in step with their stores, which other threads, processes and libraries may change."""
+
+import itertools
+import math
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zarr_gpu.codecs.layout import Layout, bind_layout
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.deletions import deletion_count, may_be_deleted
+from zarr_gpu.engine.job import ReadJob
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnsupportedError
+from zarr_gpu.limits import MAX_METADATA_BYTES
+from zarr_gpu.metadata.fields import Document, load_document
+from zarr_gpu.metadata.grid import GridAxis, RegularAxis
+from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
+from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, V2_GROUP_FILE, V3_FILE, parse_array
+from zarr_gpu.metadata.v2 import may_have_nested_keys
+from zarr_gpu.plan.selection import Selection
+from zarr_gpu.stores.base import DeniedError, Store
+from zarr_gpu.stores.lease import parse_lease
+from zarr_gpu.stores.local import LocalStore
+from zarr_gpu.stores.local.locks import FolderMarks
+from zarr_gpu.tables import Flags, Shape
+from zarr_gpu.threads import PerProcess, check_cancelled, parallel_map, submit
+
+# That holds among a process's threads in every store, and among a machine's processes in a folder. Each side shows its
+# mark before it looks for the other's, so they cannot miss each other. Turns must not be nested.
+
+_CHANGING, _DELETING = range(2)
+# The longest pause between looks. Pauses vary, so that two who would delete the same node get out of step.
+_PAUSE_SECONDS = 0.005
+
+
+class _NodeLock:
+    def __init__(self, store: Store, path: str, mark: int) -> None:
+        store = store.uncached
+        name = f"{store.name}/{path}" if path else store.name
+        self.prefix, self.mark = f"{name}/", mark
+        self._folders: list[FolderMarks] = []
+        # For the node and each group around it: the folders that bear its marks, and where in them.
+        self._places: list[list[tuple[FolderMarks, int]]] = []
+        if isinstance(store, LocalStore):
+            line = [name.rsplit("/", up)[0] for up in range(path.count("/") + bool(path))]
+            line += with_groups_around(store.name)
+            self._folders = list(map(FolderMarks, [*line, os.path.dirname(line[-1])]))
+            pairs = zip(line, itertools.pairwise(self._folders), strict=True)
+            self._places = [[(own, 0), (parent, _place_in_parent(folder))] for folder, (own, parent) in pairs]
+            if mark == _DELETING and name.startswith(f"{os.path.realpath(name)}/"):
+                del self._places[0][0]  # a link to a group around it, where it would wait for its own mark
+
+    def open(self) -> None:
+        for folder in self._folders:
+            folder.open()
+
+    def show(self) -> None:
+        _shown().add(self)
+        for height, places in enumerate(self._places):
+            for folder, start in places:
+                folder.set(start + (_CHANGING if height else self.mark))
+
+    def close(self) -> None:
+        _shown().discard(self)
+        for folder in self._folders:
+            folder.close()
+
+    def _others(self) -> set["_NodeLock"]:
+        return _shown() - {self}
+
+    def meets_deletion(self) -> bool:
+        """Of this node, or of a group around it."""
+        here = any(other.mark == _DELETING and self.prefix.startswith(other.prefix) for other in self._others())
+        return here or self._is_marked(_DELETING, len(self._places))
+
+    def meets_change(self) -> bool:
+        """Of this node, or of anything in it."""
+        here = any(other.prefix.startswith(self.prefix) for other in self._others())
+        return here or self._is_marked(_CHANGING, 1)
+
+    def _is_marked(self, mark: int, heights: int) -> bool:
+        return any(folder.is_set_by_another(start + mark) for each in self._places[:heights] for folder, start in each)
+
+
+_shown = PerProcess(set[_NodeLock])
+
+
+def _place_in_parent(folder: str) -> int:
+    """Marks there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links."""
+    return 2 * (1 + zlib.crc32(os.fsencode(os.path.basename(folder))))
+
+
+def with_groups_around(folder: str) -> list[str]:
+    """The folder, and then each parent for as long as that is a node."""
+    folders = [folder]
+    while (parent := os.path.dirname(folders[-1])) != folders[-1] and _is_node(parent):
+        folders.append(parent)
+    return folders
+
+
+def _is_node(folder: str) -> bool:
+    return os.access(f"{folder}/{V3_FILE}", os.F_OK) or os.access(f"{folder}/{V2_GROUP_FILE}", os.F_OK)
+
+
+@contextmanager
+def node_lock(store: Store, path: str, to_delete: bool = False) -> Iterator[None]:
+    """Any number may change a node together."""
+    for attempt in itertools.count():
+        own = _NodeLock(store, path, _DELETING if to_delete else _CHANGING)
+        try:
+            own.open()
+            # The brief marks of many who wait would keep the deletion from ever starting.
+            if not (attempt and own.meets_deletion()):
+                own.show()
+                if not own.meets_deletion():
+                    while to_delete and own.meets_change():
+                        _pause()
+                    yield
+                    return
+        finally:
+            try:
+                own.close()
+            finally:
+                own.close()  # Ctrl-C may have cut the first short
+        _pause()
+
+
+def _pause() -> None:
+    check_cancelled()
+    time.sleep(_PAUSE_SECONDS * os.urandom(1)[0] / 255)
+
+
+_name: ContextVar[str | None] = ContextVar("unreadable", default=None)
+
+
+@contextmanager
+def unreadable(target: ArrayContext) -> Iterator[None]:
+    """A staged target has the name of the array that it will replace, which stays whole."""
+    token = _name.set(None if target.label else target.name)
+    try:
+        yield
+    finally:
+        _name.reset(token)
+
+
+def check_readable(context: ArrayContext) -> None:
+    if (name := _name.get()) is not None and name == context.name:
+        raise ValueError(
+            f"the function reads its own target {name}, which holds old values in some blocks and new ones in "
+            "others; read what it needs beforehand, or pass the array as a source"
+        )
+
+
+# A write that covers an edge chunk replaces it unread. If another writer has meanwhile appended to the array, that
+# chunk holds their data too. They hold the array's lease until they have stored the new shape, so a look at the lease
+# and then at the shape, while the chunk is locked, settles it.
+
+
+class ArrayGrewError(Exception):
+    """The write must be planned again for the larger shape. Never reaches the user."""
+
+
+class ShapeWatch:
+    def __init__(self, context: ArrayContext) -> None:
+        self._context = context
+        self._key = context.document_key
+        self._lease = context.store.uncached.lease_key(context.prefix)
+        self._seen: tuple[bytes | None, Shape] = (None, context.metadata.shape)
+
+    def bounds(self) -> Shape:
+        """On each axis, the larger of the handle's length and the one that is stored now or is about to be."""
+        store, key = self._lease
+        if self._context.has_document and (note := parse_lease(*store.read([key], MAX_METADATA_BYTES))[1]):
+            return tuple(map(max, self._stored_bounds(), self._within_reach(note.get("shape"))))
+        return self._stored_bounds()
+
+    def _within_reach(self, shape: object) -> Shape:
+        own = self._context.metadata.shape
+        if not isinstance(shape, list) or [type(length) for length in shape] != [int] * len(own):
+            return own
+        return tuple(min(max(pair), np.iinfo(np.int64).max) for pair in zip(own, shape, strict=True))
+
+    def _stored_bounds(self) -> Shape:
+        (text,) = self._context.store.uncached.read([self._key], MAX_METADATA_BYTES)
+        seen_text, bounds = self._seen
+        if text is not None and text != seen_text:
+            bounds = self._within_reach(load_document(text, f"{self._context.store.name}/{self._key}").get("shape"))
+            self._seen = (text, bounds)
+        return bounds
+
+    def check(self, assumed: Shape, axes: Flags) -> None:
+        if (np.greater(self.bounds(), assumed) & axes).any():
+            raise ArrayGrewError
+
+
+# Its document has a version, as a shard has. A write looks before and after. A read looks when it ends: by a `stat` on
+# a
+# disk, and over a network by a request beside its others, every few seconds.
+
+_NO_ATTRIBUTES: Document = {"attributes": None}
+# Of the objects that a read wants, so many are looked for where an array has no document.
+_PROBED_KEYS = 16
+
+
+def check_in_place(context: ArrayContext) -> Shape:
+    """Takes one small read, and returns the shape that is stored now."""
+    look, store, key = context.last_check, context.store.uncached, context.document_key
+    deletions, now, stamp = deletion_count(), time.monotonic(), store.stamp(key)
+    (text,) = store.read([key], MAX_METADATA_BYTES)
+    seen_hash, shape = look.document
+    if text is None or hash(text) != seen_hash:
+        document = None if text is None else load_document(text, f"{store.name}/{key}")
+        shape = check_document(context, document)
+        if context.metadata.format == 3:
+            _check_attributes(context, (document or {}).get("attributes") or {})
+    if context.fixed_attributes and context.metadata.format == 2:
+        (attributes,) = store.read([key := context.prefix + V2_ATTRIBUTES_FILE], MAX_METADATA_BYTES)
+        _check_attributes(context, load_document(attributes or b"{}", f"{store.name}/{key}"))
+    look.document, look.deletions, look.time, look.stamp = (hash(text), shape), deletions, now, stamp
+    return shape
+
+
+def _check_attributes(context: ArrayContext, attributes: Document) -> None:
+    for name in context.fixed_attributes:
+        old, new = context.metadata.attributes.get(name), attributes.get(name)
+        if old != new and repr(old) != repr(new):  # NaN equals itself as text
+            raise MetadataError(f"{context.name} had {name} {old!r} when it was opened, and now {new!r}; open it again")
+
+
+def shape_now(context: ArrayContext, some_keys: Callable[[], list[str]] = list) -> Shape:
+    """As `check_in_place`, for a reader. Some stores hold a consolidated copy and chunks, and no other document."""
+    if math.isinf(context.store.recheck_seconds):
+        return context.metadata.shape
+    look = context.last_check
+    try:
+        return check_in_place(context)
+    except (NodeNotFoundError, DeniedError, MetadataError) as error:
+        if look.document[0] is not None or (look.is_from_own_document and not isinstance(error, DeniedError)):
+            raise
+        if isinstance(error, MetadataError) or not (isinstance(error, DeniedError) or _has_chunks(context, some_keys)):
+            error.add_note("If it was opened through consolidated metadata, that is stale: run consolidate_metadata.")
+            raise
+    look.time, look.deletions = time.monotonic(), deletion_count()
+    return context.metadata.shape
+
+
+def _has_chunks(context: ArrayContext, some_keys: Callable[[], list[str]]) -> bool:
+    """And nobody is deleting or replacing them."""
+    store, lease = context.store.uncached.lease_key(context.prefix)
+    with suppress(DeniedError):
+        if store.read([lease], MAX_METADATA_BYTES) != [None]:
+            return False
+    first = context.keys(np.zeros((1, len(context.metadata.shape)), np.int64))
+    if context.store.holds_any(list({*first, *some_keys()})):
+        return True
+    with suppress(UnsupportedError, DeniedError):
+        return any(context.store.list_keys(context.prefix))
+    return False
+
+
+@contextmanager
+def writing_in_place(context: ArrayContext, selection: Selection) -> Iterator[None]:
+    """Around a write. Chunks that are written in the old way would damage whatever is there now."""
+    with node_lock(context.store, context.path):
+        _check_within(context, selection.end_along, check_in_place(context), "write")
+        yield
+        try:
+            check_in_place(context)  # other libraries and machines do not wait for their turn
+        except (MetadataError, NodeNotFoundError) as error:
+            error.add_note("That happened during this write, whose chunks may now lie there, and be misread.")
+            raise
+
+
+def _check_within(context: ArrayContext, end_along: Callable[[int], int], shape: Shape, verb: str) -> None:
+    """Nobody would see values outside the array, and a read would take the fill value there for data."""
+    for axis, (length, known) in enumerate(zip(shape, context.metadata.shape, strict=True)):
+        if length < known and context.metadata.is_stored and end_along(axis) > length:
+            raise IndexError(
+                f"{context.name} has shrunk from {context.metadata.shape} to {shape} since it was opened, "
+                f"and this {verb} reaches outside it; open it again"
+            )
+
+
+class MetadataCheck:
+    """Made before a read, to find out after it whether the chunks that it found may be another array's."""
+
+    def __init__(self, jobs: Sequence[ReadJob]) -> None:
+        self._jobs, self._deletions = jobs, deletion_count()
+        self._fetches = [job.context.last_check.fetches for job in jobs]
+        due = [job for job in jobs if job.context.store.recheck_seconds and job.context.cache is None and _is_due(job)]
+        self._request = submit(partial(_look, due)) if due else None  # over a network, beside the read's own
+
+    def explain_failure(self) -> None:
+        """Raise a better error if an array has been replaced or deleted."""
+        with suppress(StoreError):
+            _look([job for job in self._jobs if job.context.has_document])
+
+    def holds(self) -> bool:
+        """False if the read must be made again. Raises if an array is no longer the one that was opened."""
+        if self._request:
+            self._request.result()
+        for job, fetches in zip(self._jobs, self._fetches, strict=True):
+            context, last = job.context, job.context.last_check
+            if (context.cache is None or last.fetches != fetches) and _is_due(job):
+                _look([job])
+            if last.document[0] is not None and last.document[1] != context.metadata.shape:
+                _check_within(context, job.end_along, last.document[1], "read")
+        # An array of the same kind may have taken its place, and chunks were absent meanwhile.
+        known = self._deletions
+        return known == deletion_count() or not any(may_be_deleted(job.context.name, known) for job in self._jobs)
+
+
+def _is_due(job: ReadJob) -> bool:
+    context, look = job.context, job.context.last_check
+    if not context.has_document:
+        return False
+    if not (seconds := context.store.recheck_seconds):
+        return look.stamp is None or look.stamp != context.store.uncached.stamp(context.document_key)
+    if (deletions := deletion_count()) != look.deletions:
+        if may_be_deleted(context.name, look.deletions):
+            return True
+        look.deletions = deletions
+    return time.monotonic() - look.time > seconds
+
+
+def _look(jobs: Sequence[ReadJob]) -> None:
+    def look(job: ReadJob) -> None:
+        try:
+            shape_now(job.context, lambda: job.context.keys(job.placement.objects[:_PROBED_KEYS]))
+        except (MetadataError, NodeNotFoundError):
+            if job.context.cache is not None:
+                job.context.cache.forget()  # it may have taken in another array's chunks
+            raise
+
+    if len(jobs) == 1:
+        look(jobs[0])
+    elif distinct := list({id(job.context.last_check): job for job in jobs}.values()):
+        parallel_map(look, distinct, max(job.context.store.concurrency for job in distinct) or 1)
+
+
+def check_document(context: ArrayContext, document: Document | None) -> Shape:
+    """Returns its shape. That and the attributes may differ, and another library may have spelled the rest anew."""
+    if document is None:
+        raise NodeNotFoundError(f"{context.name} has been deleted since it was opened")
+    old = context.metadata
+    if document | _NO_ATTRIBUTES == old.document | _NO_ATTRIBUTES:
+        return old.shape
+    if document.get("node_type") != "group":
+        new = parse_array(NodeMetadata(old.format, "array", document, {}), context.name)
+        if _is_alike(context, new):
+            return new.shape
+    raise replaced(context.name)
+
+
+def replaced(node_name: str) -> MetadataError:
+    return MetadataError(f"{node_name} has been replaced by another node since it was opened; open it again")
+
+
+def _is_alike(context: ArrayContext, new: ArrayMetadata) -> bool:
+    old = context.metadata
+    return (
+        _items(old) == _items(new)
+        and (old.key_encoding == new.key_encoding or may_have_nested_keys(new))
+        and all(map(_has_same_chunks, old.grid.axes, new.grid.axes, old.shape))
+        and _coding(context.layout) == _coding(bind_layout(new, context.name))
+    )
+
+
+def _items(metadata: ArrayMetadata) -> tuple[Any, ...]:
+    fill = metadata.fill
+    return len(metadata.shape), metadata.stored_dtype, repr(fill.item()) if fill.dtype.hasobject else fill.tobytes()
+
+
+def _coding(layout: Layout) -> tuple[Any, ...]:
+    levels = [(level.axes, level.index_at_start, level.index_format) for level in layout.levels]
+    return layout.grids[1:], levels, layout.chain.signature
+
+
+def _has_same_chunks(old: GridAxis, new: GridAxis, size: int) -> bool:
+    """Over the first `size` places. Growing adds chunks to a rectilinear axis, and gives an empty one a length."""
+    if not size or old == new:
+        return True
+    runs = [axis.runs for axis in (old, new) if not isinstance(axis, RegularAxis)]
+    firsts = np.concatenate([[0], *(np.cumsum([repeats for _, repeats in each]) for each in runs)])
+    firsts = firsts[firsts <= old.chunk_at(np.array(size - 1))]
+    return bool((old.length_of(firsts) == new.length_of(firsts)).all())

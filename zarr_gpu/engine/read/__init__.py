@@ -1,0 +1,1 @@
+"""Reading: selection -> plan -> locate -> fetch -> decode -> gather."""

@@ -1,0 +1,274 @@
+"""The host route: each thread fetches a few chunks, decodes them and hands them on."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from zarr_gpu.engine.clock import clocked
+from zarr_gpu.engine.host_gather import ProjectionCopier
+from zarr_gpu.engine.job import ReadJob, SharedJob
+from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks
+from zarr_gpu.engine.scratch import host_scratch
+from zarr_gpu.errors import CorruptChunkError
+from zarr_gpu.limits import GiB
+from zarr_gpu.tables import MISSING, NO_ROOM, VALID, Bytes, Shape, Table, Values, cut_by_weight, rows_where
+from zarr_gpu.threads import Semaphore, core_count, core_share, parallel_map
+from zarr_gpu.tuning import tuning
+
+
+class ChunkSink:
+    """Takes the chunks of one job, from several threads. Their memory is reused when a call returns."""
+
+    def place_of(self, row: int, shape: Shape) -> Bytes | None:
+        """Memory that the chunk is to be decoded straight into, instead of being handed to `take`."""
+        return None
+
+    def take(self, row: int, chunk: Values) -> None:
+        pass
+
+    def take_many(self, rows: Table, chunks: Values) -> None:
+        for slot, row in enumerate(rows.tolist()):
+            self.take(row, chunks[slot, ...])
+
+    def absent(self, rows: Table) -> None:
+        pass
+
+    def tolerates(self, row: int, damage: CorruptChunkError) -> bool:
+        return False
+
+
+class ResultSink(ChunkSink):
+    """Gathers into a NumPy result."""
+
+    def __init__(self, job: ReadJob) -> None:
+        self._chain, self._field = job.context.layout.chain, job.field
+        self._fill = self._selected(job.context.metadata.fill)
+        self._copier = ProjectionCopier(job.plan, job.target.values, job.target)
+        self._may_be_direct = job.field is None and self._copier.may_hold_chunks(self._chain.stored_dtype)
+
+    def _selected(self, values: Values) -> Values:
+        return values if self._field is None else values[self._field]
+
+    def place_of(self, row: int, shape: Shape) -> Bytes | None:
+        return self._copier.place_of(row, shape, self._chain.axes) if self._may_be_direct else None
+
+    def take(self, row: int, chunk: Values) -> None:
+        self._copier.gather(row, self._selected(chunk))
+
+    def take_many(self, rows: Table, chunks: Values) -> None:
+        self._copier.gather_many(rows, self._selected(chunks))
+
+    def absent(self, rows: Table) -> None:
+        self._copier.fill(rows, self._fill)
+
+
+class SharedSink(ChunkSink):
+    """Gathers each chunk into all the results that want it."""
+
+    def __init__(self, job: SharedJob) -> None:
+        self._takers: list[list[tuple[ResultSink, int]]] = [[] for _ in job.plan.chunks]
+        for output, rows in job.outputs:
+            sink = ResultSink(output)
+            for own_row, row in enumerate(rows.tolist()):
+                self._takers[row].append((sink, own_row))
+
+    def take(self, row: int, chunk: Values) -> None:
+        for sink, own_row in self._takers[row]:
+            sink.take(own_row, chunk)
+
+    def absent(self, rows: Table) -> None:
+        for row in rows.tolist():
+            for sink, own_row in self._takers[row]:
+                sink.absent(np.array([own_row]))
+
+
+def sink_for(job: ReadJob) -> ChunkSink:
+    return SharedSink(job) if isinstance(job, SharedJob) else ResultSink(job)
+
+
+# Batches shrink to this share of that as the work runs out, so that the cores finish together.
+LAST_BATCH_SHARE = 4
+# In a long read of a slow store's shards they grow this many times, since each request costs both sides time.
+LONG_BATCH_FACTOR = 4
+# A core decodes about as much as this many connections to an object store carry.
+BATCHES_PER_CORE = 4
+# Fewer threads work on chunks so large that all of them together would hold more.
+SCRATCH_BYTES = 2 * GiB
+
+
+class Pace(NamedTuple):
+    """The bounds of a batch's decoded bytes, how many batches are under way at once, and how many cores decode them."""
+
+    least_bytes: int
+    most_bytes: int
+    threads: int
+    cores: int
+
+    def batch_bytes(self, left_bytes: int, done_bytes: float) -> float:
+        return max(self.least_bytes, min(self.most_bytes, (left_bytes - done_bytes) / (2 * self.threads - 1)))
+
+
+def cut_batches(parts: Sequence[Part]) -> tuple[Pace, list[list[Part]]]:
+    """The batches of each part."""
+    weights = list(map(_weights, parts))
+    part_bytes = [int(own.sum()) for own in weights]
+    left_bytes = sum(part_bytes)
+    pace, batches = _pace(parts, left_bytes), []
+    for part, own, own_bytes in zip(parts, weights, part_bytes, strict=True):
+        is_one_batch = own_bytes <= pace.least_bytes
+        batches.append([part] if is_one_batch else _cut(part, own, partial(pace.batch_bytes, left_bytes)))
+        left_bytes -= own_bytes
+    return pace, batches
+
+
+def _weights(part: Part) -> Table:
+    """The bytes that each chunk counts for. With text, or the gap before it, it can take more stored than decoded."""
+    located, decoded_bytes = part.located, part.located.job.decoded_bytes[part.rows]
+    if isinstance(located.within, ChunkRanges) and len(decoded_bytes) > 1:
+        return np.maximum(decoded_bytes, located.room_bytes[part.rows])
+    return decoded_bytes
+
+
+def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
+    largest_bytes = max(part.located.job.largest_bytes(part.rows) for part in parts)
+    in_flight = max(part.located.job.context.store.concurrency for part in parts)
+    cores = max(1, min(core_count() if in_flight else core_share(), total_bytes // tuning.thread_bytes))
+    if total_bytes < tuning.thread_bytes * len(parts):
+        cores = 1  # the time is Python's, and threads would only fight for the interpreter
+    core_bytes = total_bytes // cores + largest_bytes - 1
+    if in_flight:
+        # A slow store keeps the requests of one fetch in flight together, so only the cores need batches enough.
+        enough = BATCHES_PER_CORE * cores
+        may_merge = any(isinstance(part.located.within, ChunkRanges) for part in parts)
+        long_bytes = min(total_bytes // enough, tuning.host_batch_bytes * LONG_BATCH_FACTOR) if may_merge else 0
+        least = most = max(min(tuning.host_batch_bytes, core_bytes), long_bytes)
+        # Fewer long batches keep as many bytes in flight.
+        threads = max(
+            cores,
+            min(in_flight, max(in_flight * tuning.host_batch_bytes // max(most, tuning.host_batch_bytes), enough)),
+        )
+    elif len(parts) == 1 and total_bytes <= tuning.host_batch_bytes // LAST_BATCH_SHARE:
+        # Threads that each make a few short reads hand the interpreter to and fro, for longer than one takes for all.
+        least, most, threads = total_bytes, total_bytes, 1
+    else:
+        least, most, threads = (
+            min(tuning.host_batch_bytes // LAST_BATCH_SHARE, core_bytes),
+            tuning.host_batch_bytes,
+            cores,
+        )
+    affordable = SCRATCH_BYTES // (max(largest_bytes, most) + largest_bytes)
+    return Pace(least, most, max(1, min(threads, affordable)), max(1, min(cores, affordable)))
+
+
+def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
+    """Never within a shard that is fetched whole."""
+    bounds: Sequence[int] = range(part.begin, part.end + 1)
+    if isinstance(part.located.within, ShardEntries):
+        firsts = np.flatnonzero(part.located.opens_request[part.rows])
+        bounds, weights = [*(part.begin + firsts).tolist(), part.end], np.add.reduceat(weights, firsts)
+    return [Part(part.located, bounds[begin], bounds[end]) for begin, end in cut_by_weight(weights, limit)]
+
+
+def pad_on_host(jobs: Sequence[ReadJob]) -> None:
+    """Fill the parts of boxes that lie outside their arrays."""
+    for job in jobs:
+        if job.padding is not None and len(job.padding.plan.chunks):
+            ProjectionCopier(job.padding.plan, job.target.values).fill(np.zeros(1, np.int64), job.padding.value)
+
+
+def read_on_host(jobs: Sequence[Located]) -> None:
+    """Fetch, decode and gather the chunks into their jobs' NumPy arrays."""
+    decode_on_host([(Part(located, 0, len(located.object)), sink_for(located.job)) for located in jobs])
+
+
+def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
+    pace, cuts = cut_batches([part for part, _ in parts])
+    batches = [(batch, sink) for own, (_, sink) in zip(cuts, parts, strict=True) for batch in own]
+    # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
+    core_permits = Semaphore(pace.cores) if pace.threads > pace.cores else nullcontext()
+    cores = max(1, pace.cores // pace.threads)
+    parallel_map(lambda batch: _read_batch(*batch, core_permits, cores), batches, pace.threads)
+
+
+def _read_batch(
+    part: Part, sink: ChunkSink, core_permits: AbstractContextManager[object], cores: int, room_bytes: int | None = None
+) -> None:
+    located, count = part.located, part.end - part.begin
+    room_bytes = part.first_room_bytes() if room_bytes is None else room_bytes
+    cores = min(cores, count)
+    group = min(_group_size(located.job), -(-count // cores))
+    group = group if room_bytes and group >= tuning.least_group_chunks else 1
+    chunk_bytes = located.job.largest_bytes(part.rows) if room_bytes else 0
+    with host_scratch(cores * group * chunk_bytes + room_bytes) as memory:
+        scratch = memory[: cores * group * chunk_bytes].reshape(cores, group, chunk_bytes)
+        buffer = memory[scratch.size :] if room_bytes else memory[:0]
+        fetched = fetch_part(part, buffer)
+        if isinstance(located.within, ShardEntries):
+            fetched = find_chunks(part, located.within, fetched, buffer)
+        found = rows_where(fetched.status == VALID)
+        chunks = _Chunks(found + part.begin, fetched.offset[found], fetched.size[found], buffer)
+        with core_permits, clocked("decode"):
+            parallel_map(lambda i: _decode(located, chunks.share(i, cores), sink, scratch[i]), range(cores), cores)
+            if len(found) < count and len(absent := part.begin + rows_where(fetched.status == MISSING)):
+                located.check_may_be_absent(absent[0])
+                sink.absent(absent)
+    if len(found) < count:
+        for row in (part.begin + rows_where(fetched.status == NO_ROOM)).tolist():
+            located.check_stored_size(row, size := int(fetched.size[row - part.begin]))
+            _read_batch(Part(located, row, row + 1), sink, core_permits, 1, size)
+
+
+class _Chunks(NamedTuple):
+    """Rows of a job, and their stored bytes."""
+
+    rows: Table
+    offsets: Table
+    sizes: Table
+    buffer: Bytes
+
+    def part(self, begin: int, end: int) -> "_Chunks":
+        return _Chunks(self.rows[begin:end], self.offsets[begin:end], self.sizes[begin:end], self.buffer)
+
+    def share(self, number: int, count: int) -> "_Chunks":
+        return self.part(len(self.rows) * number // count, len(self.rows) * (number + 1) // count)
+
+
+def _group_size(job: ReadJob) -> int:
+    """How many of the job's chunks are decoded together."""
+    is_grouped = job.context.can_stack_chunks and job.largest_bytes() <= tuning.small_chunk_bytes
+    return tuning.group_bytes // job.largest_bytes() if is_grouped else 1
+
+
+def _decode(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) -> None:
+    """`scratch` has a row for each chunk of a group."""
+    if min(len(chunks.rows), len(scratch)) < tuning.least_group_chunks:
+        _decode_each(located, chunks, sink, scratch[0])
+        return
+    layout = located.job.context.layout
+    for begin in range(0, len(chunks.rows), len(scratch)):
+        rows, offsets, sizes, buffer = group = chunks.part(begin, begin + len(scratch))
+        try:
+            decoded = layout.chain.decode_many(buffer, offsets, sizes, layout.grid.largest_shape, scratch[: len(rows)])
+        except CorruptChunkError:
+            _decode_each(located, group, sink, scratch[0])
+        else:
+            sink.take_many(rows, decoded)
+
+
+def _decode_each(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) -> None:
+    chain, item_bytes = located.job.context.layout.chain, located.job.context.metadata.dtype.itemsize
+    columns = chunks.rows.tolist(), chunks.offsets.tolist(), chunks.sizes.tolist(), located.job.shapes_at(chunks.rows)
+    for row, offset, size, shape in zip(*columns, strict=False):
+        data = chunks.buffer[offset : offset + size]
+        try:
+            if (place := sink.place_of(row, shape)) is not None:
+                chain.decode_into(data, shape, place)
+            else:
+                sink.take(row, chain.decode(data, shape, scratch[: math.prod(shape) * item_bytes]))
+        except CorruptChunkError as error:
+            if not sink.tolerates(row, error):
+                raise located.damage(row, error) from None

@@ -1,1 +1,0 @@
-"""From the keywords of `create_array` to a new array."""

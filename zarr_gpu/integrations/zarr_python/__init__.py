@@ -1,1 +1,0 @@
-"""A codec pipeline that gives zarr-python's arrays this engine."""
