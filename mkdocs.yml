@@ -15,6 +15,7 @@ nav:
   - Tasks:
       - training.md
       - imaging.md
+      - ome-zarr.md
       - xarray.md
       - dask.md
       - command-line.md
