@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any, TypedDict
 
 _CHOICES = {
     "decode": ("auto", "device", "host", "nvcomp"),
@@ -26,3 +27,15 @@ class Options:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The keywords that every call which opens or creates a node takes. None leaves an option as it is."""
+
+    device: str | None
+    decode: str | None
+    encode: str | None
+    missing: str | None
+    durable: bool | None
+    write_empty_chunks: bool | None
+    config: Any
