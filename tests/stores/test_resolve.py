@@ -36,6 +36,17 @@ def test_every_spelling_of_a_zip_file_is_one_store(tmp_path):
     assert open_store(path / "new") == LocalStore(path / "new")
 
 
+def test_an_ozx_file_is_a_zip_file_anywhere(tmp_path):
+    put(store := open_store(tmp_path / "new.OZX"), {"in side/key": b"1"})
+    assert store == ZipStore(tmp_path / "new.OZX")
+    assert open_store(tmp_path / "new.OZX/in side").read(["key"], LIMIT) == [b"1"]
+    fsspec.filesystem("memory").pipe_file(path := f"{tmp_path}/a.ozx", (tmp_path / "new.OZX").read_bytes())
+    with serve(tmp_path) as server:
+        for url in f"{server.url}/new.OZX?v=1", f"{server.url}/new.OZX/", f"memory://{path}":
+            assert open_store(url).read(["in side/key"], LIMIT) == [b"1"]
+        assert open_store(f"{server.url}/new.OZX/in%20side?v=1").read(["key"], LIMIT) == [b"1"]
+
+
 def test_a_chain_reaches_into_a_remote_zip_file(tmp_path):
     put(ZipStore(tmp_path / "a.bin"), {"in/key": b"1"})
     with serve(tmp_path) as server:

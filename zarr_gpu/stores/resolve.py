@@ -15,7 +15,10 @@ from zarr_gpu.stores.zip import ZipStore
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+_-]*(://|::)")
 _IN_ZIP = re.compile(r"zip(?:://(.*?))?::(.+)", re.DOTALL)
-_ZIP_PART = re.compile(r"(.*/)([^/]+?\.zip)(/.*)?", re.DOTALL | re.IGNORECASE)
+# OME-Zarr names its zip files .ozx.
+_ZIP_PART = re.compile(r"(.*/)([^/]+?\.(?:zip|ozx))(/.*)?", re.DOTALL | re.IGNORECASE)
+# Some servers unpack a .zip file as they serve it, so only an .ozx file may be followed by a folder in it.
+_ZIP_AT_URL = re.compile(r"(.*[.]zip)|(.*?://(?:.*/)?[^/]+?[.]ozx)(/.*)?", re.DOTALL | re.IGNORECASE)
 # fsspec's file systems that we have our own client for.
 _SCHEMES = {"S3FileSystem": "s3://", "GCSFileSystem": "gs://", "AzureBlobFileSystem": "az://", "HTTPFileSystem": ""}
 
@@ -88,8 +91,10 @@ def _open_url(url: str, options: Mapping[str, Any]) -> Store:
         return _open_remote_zip(url, root, options)
     if (path := _local_path(url)) is not None:
         return _open_path(path)
-    if not _is_chain(url) and _split_query(url)[0].lower().endswith(".zip"):
-        return _open_remote_zip(url, "", options)
+    path, query = _split_query(url)
+    if not _is_chain(url) and (parts := _ZIP_AT_URL.fullmatch(path)):
+        root = unquote(parts[3] or "") if re.match(r"https?://", path) else parts[3] or ""
+        return _open_remote_zip((parts[1] or parts[2]) + query, root, options)
     return _open_remote(url, options)
 
 
