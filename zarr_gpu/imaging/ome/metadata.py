@@ -62,12 +62,12 @@ class Placement:
 
 
 def ome_part(attributes: Mapping[str, Any]) -> Document:
-    return as_object(attributes["ome"], "ome") if "ome" in attributes else dict(attributes)
+    return attributes["ome"] if isinstance(attributes.get("ome"), dict) else dict(attributes)
 
 
 def version_of(attributes: Mapping[str, Any], part: Document) -> str:
     """In 0.4 each part may state it, and a "version" beside them is the user's own."""
-    version = attributes["ome"].get("version", "0.5") if "ome" in attributes else part.get("version", "0.4")
+    version = ome_part(attributes).get("version", "0.5") if "ome" in attributes else part.get("version", "0.4")
     if not (isinstance(version, str) and version in FORMATS):
         raise UnsupportedError(f"OME-Zarr version {version!r:.40} is not supported; {' and '.join(FORMATS)} are")
     return version
@@ -75,6 +75,28 @@ def version_of(attributes: Mapping[str, Any], part: Document) -> str:
 
 def as_attributes(version: str, fields: Document) -> Document:
     return {"ome": {"version": version} | fields} if version == "0.5" else fields
+
+
+def format_of(version: str) -> Format:
+    if version not in FORMATS:
+        raise ValueError(f"version must be one of {', '.join(map(repr, FORMATS))}, not {version!r}")
+    return FORMATS[version]
+
+
+def own_version(version: str, part: str) -> Document:
+    """What a part states of the version: every part does in 0.4, and plates and wells still do in 0.5."""
+    return {"version": version} if version == "0.4" or (version == "0.5" and part in ("plate", "well")) else {}
+
+
+def with_fields(attributes: Document, version: str, fields: Document) -> Document:
+    """The attributes with these fields of OME-Zarr set, and all else kept."""
+    if "ome" in attributes and version != "0.4":
+        return attributes | {"ome": ome_part(attributes) | fields}
+    return attributes | as_attributes(version, fields)
+
+
+def parse_paths(document: Document, key: str) -> list[str]:
+    return [parse_path(each.get("path"), f"a path in {key}") for each in parse_objects(document.get(key), key)]
 
 
 def parse_path(value: Any, field: str) -> str:

@@ -175,11 +175,7 @@ def _labels(group: Group) -> Series:
 def _well(group: Group) -> Series:
     with naming(group._place.name):
         well = as_object(ome.ome_part(group.metadata.attributes).get("well"), "well")
-        return Series(group, _paths(well, "images"), Image)
-
-
-def _paths(document: Document, key: str) -> list[str]:
-    return [ome.parse_path(each.get("path"), f"a path in {key}") for each in ome.parse_objects(document.get(key), key)]
+        return Series(group, ome.parse_paths(well, "images"), Image)
 
 
 def _collection(group: Group) -> Series:
@@ -207,7 +203,7 @@ class Plate(Members[Series]):
                 )
                 for key in ("rows", "columns")
             )
-            super().__init__(group, _paths(plate, "wells"), _well)
+            super().__init__(group, ome.parse_paths(plate, "wells"), _well)
         self.name: str | None = plate["name"] if isinstance(plate.get("name"), str) else None
 
 

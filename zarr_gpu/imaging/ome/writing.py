@@ -29,8 +29,9 @@ from zarr_gpu.imaging.ome.metadata import (
     parse_axes,
     parse_vector,
 )
+from zarr_gpu.imaging.ome.plates import field_at
 from zarr_gpu.imaging.ome.pyramid import PyramidJob, reduced
-from zarr_gpu.imaging.ome.reading import Image, Level
+from zarr_gpu.imaging.ome.reading import Image, Level, Plate, Series
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import one_array
@@ -203,7 +204,8 @@ def write(
     name: str | None = None,
     levels: int | None = None,
     halved_axes: Iterable[str] | None = None,
-    version: str = "0.5",
+    version: str | None = None,
+    acquisition: int | None = None,
     progress: bool | Report | None = False,
     memory_bytes: int | None = None,
     path: str | None = None,
@@ -220,8 +222,12 @@ def write(
     - `halved_axes` are halved at every level. By default those with the finest spacing are, until all are alike.
     - `layout` takes `chunks`, `shards`, `compressors`, `filters`, `fill_value`, and the options of `open_array`.
     """
-    if version not in ome.FORMATS:
-        raise ValueError(f"version must be one of {', '.join(map(repr, ome.FORMATS))}, not {version!r}")
+    place = place_for(store.group if isinstance(store, Plate | Series) else store, path, storage_options)
+    field = field_at(place, acquisition, is_required=isinstance(store, Plate | Series))
+    if field and version not in (None, field.version):
+        raise ValueError(f"{field.well.name} is of version {field.version}, so its images cannot be of {version!r}")
+    version = field.version if field else "0.5" if version is None else version
+    zarr_format = field.zarr_format if field else ome.format_of(version)
     run = Run("ome.write", progress, memory_bytes)
     values, own = one_array(image), image if isinstance(image, Image | Level) else None
     given = own if like is None else like
@@ -236,9 +242,18 @@ def write(
     if isinstance(about, dict):
         fields["image-label"] = _own_version(version) | {key: about[key] for key in _LABEL_FIELDS if key in about}
     options = creation_options(layout, values)
-    place = place_for(store, path, storage_options)
-    root = group_node(ome.FORMATS[version], ome.as_attributes(version, fields))
-    _write_levels(values, geometry, place, root, overwrite, options, layout, is_label, run)
+    root = group_node(zarr_format, ome.as_attributes(version, fields))
+
+    def list_if_there() -> None:
+        if field and (node := find_node(place, [zarr_format])) and node.attributes == root.attributes:
+            field.enter(options.durable)
+
+    if field:
+        field.create_well(options.durable)
+    try:
+        _write_levels(values, geometry, place, root, overwrite, options, layout, is_label, run)
+    finally:  # a failure may come after it has been published
+        carry_through(list_if_there)
     return Image(reopened(place, options))
 
 
