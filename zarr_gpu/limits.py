@@ -1,4 +1,4 @@
-"""Limits on input. What is past one is refused before memory is taken."""
+"""Limits on input. Whatever exceeds one is rejected before memory is allocated for it."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ MAX_HIERARCHY_DEPTH = 256
 
 
 def byte_count(value: Any, least: int, what: str) -> int:
-    """A size that the user gave, perhaps as `4e9`."""
+    """Check a size in bytes that the user gave, perhaps as `4e9`, and return it as an integer."""
     if not hasattr(value, "__int__") or value % 1:
         raise TypeError(f"{what} must be a whole number of bytes, not {value!r}")
     if value < least:

@@ -1,19 +1,29 @@
-"""Opens what is in a store, and loads and saves whole arrays."""
+"""The public functions that open arrays and groups, and those that load and save them whole."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from typing import Any, Literal, cast
+from typing import Any, Literal, Unpack, cast
 
-from zarr_gpu.api.creating import WRITABLE, create, create_array, create_group, place_in, refuse_unknown
+from numpy.typing import ArrayLike
+
+from zarr_gpu.api.creating import (
+    WRITABLE,
+    FromArrayKeywords,
+    create,
+    create_array,
+    create_group,
+    place_in,
+    refuse_unknown,
+)
 from zarr_gpu.array import Array
 from zarr_gpu.engine.deletions import LastCheck
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError, UnsupportedError, ZarrError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.consolidation import consolidate
 from zarr_gpu.hierarchy.deletion import ZARR_FILES, node_files_at
-from zarr_gpu.hierarchy.new_array import KEYWORDS, create_group_of, empty_like
+from zarr_gpu.hierarchy.new_array import create_group_of, empty_like
 from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, Catalog, find_node, find_with_catalog
 from zarr_gpu.hierarchy.place import Place, normal_path, stored_array, with_codecs_checked
@@ -21,16 +31,38 @@ from zarr_gpu.hierarchy.staging import is_half_replaced, settle
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
-from zarr_gpu.options import Options
+from zarr_gpu.options import ContentKeywords, LayoutKeywords, OptionKeywords, Options
 from zarr_gpu.threads import cleaning_up
-
-# The modes: "r" reads; "r+" reads and writes; "a" also creates what is not there; "w-" creates, and fails if
-# something is there; "w" creates, in place of an array or group that is there. Only "w" deletes.
 
 _MODES = ("r", "r+", "a", "w", "w-")
 _READ_ONLY = Options()
-_ARRAY_KEYWORDS = KEYWORDS | {"codecs", "chunk_shape"}
-_GROUP_KEYWORDS = {"attributes", "overwrite"}
+
+
+class CreationKeywords(LayoutKeywords, ContentKeywords, total=False):
+    """The keywords with which `open_array` creates an array."""
+
+    codecs: Iterable[Any] | None
+    chunk_shape: Any
+    overwrite: bool
+
+
+class OpenKeywords(CreationKeywords, OptionKeywords, total=False):
+    pass
+
+
+class OpenLikeKeywords(OpenKeywords, total=False):
+    store: Any
+    zarr_format: Format | None
+    storage_options: Mapping[str, Any] | None
+
+
+class GroupKeywords(OptionKeywords, total=False):
+    attributes: Mapping[str, Any] | None
+    overwrite: bool
+
+
+_ARRAY_KEYWORDS = CreationKeywords.__optional_keys__
+_GROUP_KEYWORDS = GroupKeywords.__optional_keys__
 
 
 def open_array(
@@ -40,21 +72,88 @@ def open_array(
     *,
     zarr_format: Format | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    **keywords: Any,
+    device: str | None = None,
+    decode: str | None = None,
+    encode: str | None = None,
+    missing: str | None = None,
+    durable: bool | None = None,
+    write_empty_chunks: bool | None = None,
+    config: Any = None,
+    **keywords: Unpack[CreationKeywords],
 ) -> Array:
-    """Opens the array at `path` in `store`: a folder, a zip file, a URL, a mapping or a store object.
+    """Open an array, by default for reading only. This reads its metadata, and does not start CUDA.
 
-    The options, among `keywords`:
+    Parameters
+    ----------
+    store : str, path, mapping or store, optional
+        A folder, a zip file, a URL, a mapping, or a store of this library or zarr-python. None is a new store in
+        memory.
+    path : str, optional
+        The array's path within the store. By default it is the store's root.
+    mode : {"r", "r+", "a", "w", "w-"}
+        "r" reads, and "r+" reads and writes. "a" also creates the array if it is not there. "w-" creates it, and fails
+        if something is there. "w" creates it in place of any array or group that is there; no other mode deletes.
+    zarr_format : {2, 3, "n5"}, optional
+        The only format to look for. By default they are tried in the order 3, 2, N5.
+    storage_options : mapping, optional
+        The settings and credentials for a URL.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, optional
+        Where results go: NumPy arrays on the CPU, or CuPy arrays on a GPU. The default, "auto", follows the environment
+        variable `ZARR_GPU_DEVICE`, or else takes the GPU if one is usable.
+    decode : {"auto", "device", "host", "nvcomp"}, optional
+        Where chunks are decoded. The default, "auto", chooses for each read. "nvcomp" uses nvCOMP's zstd decoder, which
+        is safe only on data that you trust.
+    encode : {"auto", "device", "host"}, optional
+        Where chunks are encoded. The default, "auto", chooses for each write.
+    missing : {"fill", "raise"}, optional
+        Whether a chunk that is not stored reads as the fill value, which is the default, or raises `NodeNotFoundError`.
+    durable : bool, optional
+        Whether a write returns only once it is on stable storage. By default it does.
+    write_empty_chunks : bool, optional
+        Whether chunks that hold only the fill value are stored. By default they are not.
+    config : mapping, optional
+        The six options above as a dict, or zarr-python's array configuration. The keywords override it.
+    **keywords
+        For a mode that creates the array: the keywords of `create`, such as `shape`, `dtype`, `data`, `chunks` and
+        `compressors`. An array that exists keeps its own.
 
-    - `device`: "auto", "cpu", "cuda" or "cuda:N"; where values are read to.
-    - `decode`, `encode`: "auto", or "device" or "host" to force a route. `decode` may be "nvcomp".
-    - `missing`: "fill", or "raise" to make an absent chunk an error.
-    - `durable`: False returns from a write before it has reached stable storage.
-    - `write_empty_chunks`: True also stores chunks that hold only the fill value.
+    Returns
+    -------
+    Array
+        The open array.
 
-    A mode that creates takes the keywords of `create_array` too.
+    Raises
+    ------
+    NodeNotFoundError
+        If there is no array at the path, and the mode does not create one.
+    NodeExistsError
+        If the mode creates an array, and something is in its way.
+    MetadataError
+        If the array's metadata is invalid.
+    UnsupportedError
+        If the array needs a codec, data type or extension that is not available.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> zg.save("scan.zarr", [[1, 2, 3], [4, 5, 6]])
+    >>> scan = zg.open_array("scan.zarr")
+    >>> scan[1].tolist()
+    [4, 5, 6]
+    >>> zg.open_array("scan.zarr", mode="r+")[1] = 0
+    >>> zg.open_array("scan.zarr", device="cpu")[1]
+    array([0, 0, 0])
     """
-    return cast(Array, _open("array", store, path, mode, zarr_format, storage_options, False, keywords))
+    options = OptionKeywords(
+        device=device,
+        decode=decode,
+        encode=encode,
+        missing=missing,
+        durable=durable,
+        write_empty_chunks=write_empty_chunks,
+        config=config,
+    )
+    return cast(Array, _open("array", store, path, mode, zarr_format, storage_options, False, {**keywords, **options}))
 
 
 def open_group(
@@ -65,14 +164,52 @@ def open_group(
     zarr_format: Format | None = None,
     storage_options: Mapping[str, Any] | None = None,
     use_consolidated: bool | str | None = None,
-    **keywords: Any,
+    **keywords: Unpack[GroupKeywords],
 ) -> Group:
-    """Opens a group, with the options of `open_array` for its members.
+    """Open a group, by default for reading only.
 
-    Mode "r" reads consolidated metadata where there is any, unless `use_consolidated` is False. True insists on it,
-    and a string names a v2 copy other than ".zmetadata". The other modes always read the nodes' own documents.
+    Parameters
+    ----------
+    store : str, path, mapping or store, optional
+        Where the group is, as for `open_array`.
+    mode : {"r", "r+", "a", "w", "w-"}
+        "r" reads, and "r+" reads and writes. "a" also creates the group if it is not there. "w-" creates it, and fails
+        if something is there. "w" creates it in place of any array or group that is there.
+    path : str, optional
+        The group's path within the store. By default it is the store's root.
+    zarr_format : {2, 3, "n5"}, optional
+        The only format to look for. By default they are tried in the order 3, 2, N5.
+    storage_options : mapping, optional
+        The settings and credentials for a URL.
+    use_consolidated : bool or str, optional
+        By default, mode "r" finds the members in the consolidated metadata if there is any, except in a local folder.
+        False never does. True requires it, and a string also names a v2 file other than ".zmetadata". The other modes
+        always read each member's own metadata.
+    **keywords
+        `device`, `decode`, `encode`, `missing`, `durable`, `write_empty_chunks` and `config`, as for `open_array`; the
+        members inherit them. `attributes` are given to a group that the call creates. `overwrite` is accepted only
+        with mode "w".
+
+    Returns
+    -------
+    Group
+        The open group.
+
+    Raises
+    ------
+    NodeNotFoundError
+        If there is no group at the path and the mode does not create one, or required consolidated metadata is missing.
+    NodeExistsError
+        If the mode creates a group, and something is in its way.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> zg.open_group("survey.zarr", mode="a")["raw/depth"] = [1.5, 2.5]
+    >>> zg.open_group("survey.zarr")["raw/depth"].shape
+    (2,)
     """
-    return cast(Group, _open("group", store, path, mode, zarr_format, storage_options, use_consolidated, keywords))
+    return cast(Group, _open("group", store, path, mode, zarr_format, storage_options, use_consolidated, {**keywords}))
 
 
 def open(
@@ -83,38 +220,381 @@ def open(
     zarr_format: Format | None = None,
     storage_options: Mapping[str, Any] | None = None,
     use_consolidated: bool | str | None = None,
-    **keywords: Any,
+    **keywords: Unpack[OpenKeywords],
 ) -> Array | Group:
-    """Opens an array or a group. A mode that creates makes an array if `shape` or `data` is given."""
+    """Open whatever is at a path, an array or a group, by default for reading only.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store, optional
+        Where the node is, as for `open_array`.
+    mode : {"r", "r+", "a", "w", "w-"}
+        As for `open_array`. A mode that creates makes an array if `shape` or `data` is given, and otherwise a group.
+    path : str, optional
+        The node's path within the store. By default it is the store's root.
+    zarr_format : {2, 3, "n5"}, optional
+        The only format to look for.
+    storage_options : mapping, optional
+        The settings and credentials for a URL.
+    use_consolidated : bool or str, optional
+        As for `open_group`.
+    **keywords
+        Those of `open_array`: options such as `device`, and for a new array `shape`, `dtype`, `chunks` and so on.
+
+    Returns
+    -------
+    Array or Group
+        The open node.
+
+    Raises
+    ------
+    NodeNotFoundError
+        If nothing is at the path, and the mode creates nothing.
+    NodeExistsError
+        If the mode creates a node, and something is in its way.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> zg.open("scan.zarr", mode="w", shape=(4, 4), dtype="uint8")[0] = 1
+    >>> zg.open("scan.zarr")[:, 0].tolist()
+    [1, 0, 0, 0]
+    """
     kind: Literal["array"] | None = "array" if keywords.keys() & {"shape", "data"} else None
-    return _open(kind, store, path, mode or "r", zarr_format, storage_options, use_consolidated, keywords)
+    return _open(kind, store, path, mode or "r", zarr_format, storage_options, use_consolidated, {**keywords})
 
 
 def open_consolidated(
-    store: Any = None, mode: str = "r", *, use_consolidated: bool | str = True, **keywords: Any
+    store: Any = None,
+    mode: str = "r",
+    *,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str = True,
+    **keywords: Unpack[GroupKeywords],
 ) -> Group:
-    """`open_group`, but a group without consolidated metadata is an error."""
-    return open_group(store, mode, use_consolidated=use_consolidated, **keywords)
+    """Open a group that must have consolidated metadata, so that one request finds all its members.
+
+    Parameters
+    ----------
+    store, mode, path, zarr_format, storage_options
+        As for `open_group`.
+    use_consolidated : bool or str
+        A string names a v2 file other than ".zmetadata".
+    **keywords
+        Those of `open_group`, such as `device`.
+
+    Returns
+    -------
+    Group
+        The open group.
+
+    Raises
+    ------
+    NodeNotFoundError
+        If there is no group at the path, or it has no consolidated metadata.
+    """
+    return cast(Group, _open("group", store, path, mode, zarr_format, storage_options, use_consolidated, {**keywords}))
 
 
-def group(store: Any = None, *, overwrite: bool = False, **keywords: Any) -> Group:
-    """Opens a group for writing, and creates it if there is none."""
-    return open_group(store, "w" if overwrite else "a", **keywords)
+def group(
+    store: Any = None,
+    *,
+    overwrite: bool = False,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    **options: Unpack[OptionKeywords],
+) -> Group:
+    """Open a group for reading and writing, and create it if it is not there.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store, optional
+        Where the group is. None is a new store in memory.
+    overwrite : bool
+        Whether to replace any array or group at the path by an empty group.
+    path, zarr_format, storage_options, use_consolidated
+        As for `open_group`.
+    attributes : mapping, optional
+        The attributes of a group that the call creates.
+    **options
+        `device`, `decode`, `encode`, `missing`, `durable`, `write_empty_chunks` and `config`, as for `open_array`.
+
+    Returns
+    -------
+    Group
+        The open group.
+
+    Raises
+    ------
+    NodeExistsError
+        If an array is at the path and `overwrite` is false.
+    """
+    mode, keywords = "w" if overwrite else "a", {"attributes": attributes, **options}
+    return cast(Group, _open("group", store, path, mode, zarr_format, storage_options, use_consolidated, keywords))
 
 
-def open_like(a: Any, path: Any, *, mode: str = "a", **keywords: Any) -> Array:
-    """Opens the array `path` in `store`, or the store `path`, and creates one like `a` if there is none."""
+def open_like(a: Any, path: Any, *, mode: str = "a", **keywords: Unpack[OpenLikeKeywords]) -> Array:
+    """Open an array, and create one like `a` if it is not there.
+
+    Parameters
+    ----------
+    a : array_like
+        The model for a new array, as for `empty_like`.
+    path : str, path, mapping or store
+        The array's path within `store`. Without that keyword, it is the store itself.
+    mode : {"r", "r+", "a", "w", "w-"}
+        As for `open_array`.
+    **keywords
+        Those of `open_array`, such as `store`, `chunks` and `device`. They override the model's.
+
+    Returns
+    -------
+    Array
+        The open array.
+    """
     store, path = (keywords.pop("store"), path) if "store" in keywords else (path, "")
-    return open_array(store, path, mode, **empty_like(a, keywords))
+    return open_array(store, path, mode, **empty_like(a, dict(keywords)))
 
 
 def consolidate_metadata(
-    store: Any, path: str | None = None, zarr_format: Format | None = None, **keywords: Any
+    store: Any,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    **keywords: Unpack[GroupKeywords],
 ) -> Group:
-    """Copies the metadata of all that is below a group into one document, which later changes keep up to date."""
-    root = open_group(store, "r+", path=path, zarr_format=zarr_format, **keywords)
+    """Copy the metadata of everything below a group into one file, so that a single request opens it all.
+
+    Later changes by this library keep the copy up to date. After another library's changes, call this again.
+
+    Parameters
+    ----------
+    store, path, zarr_format, storage_options, use_consolidated
+        Where the group is and how it is found, as for `open_group`.
+    **keywords
+        Those of `open_group`, such as `durable` and `device`.
+
+    Returns
+    -------
+    Group
+        The group, open for reading and writing.
+
+    Raises
+    ------
+    NodeNotFoundError
+        If there is no group at the path.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> zg.save("survey.zarr", depth=zg.ones(3), speed=zg.zeros(3))
+    >>> _ = zg.consolidate_metadata("survey.zarr")
+    >>> list(zg.open_consolidated("survey.zarr"))
+    ['depth', 'speed']
+    """
+    root = cast(Group, _open("group", store, path, "r+", zarr_format, storage_options, use_consolidated, {**keywords}))
     consolidate(root._place, root.zarr_format, root.config.durable)
     return cast(Group, _existing("group", root._place, root.zarr_format, root.config, None))
+
+
+def save_array(store: Any, arr: ArrayLike, *, mode: str = "a", **keywords: Unpack[FromArrayKeywords]) -> None:
+    """Store values as a new array.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store
+        Where to store them, as for `create_array`.
+    arr : array_like
+        The values, on the host or on a GPU.
+    mode : {"a", "w", "w-"}
+        Only "w" replaces an array or group that is there, as `overwrite=True` does.
+    **keywords
+        Those of `create_array`, such as `path`, `chunks`, `compressors` and `zarr_format`.
+
+    Raises
+    ------
+    NodeExistsError
+        If an array or group is at the path, and is not to be replaced.
+    """
+    if mode not in ("a", "w", "w-"):
+        raise ValueError(f'mode must be "a", "w" or "w-", not {mode!r}')
+    keywords.setdefault("overwrite", mode == "w")
+    create_array(store, data=arr, **keywords)
+
+
+def save_group(
+    store: Any,
+    *args: ArrayLike,
+    zarr_format: Format | None = None,
+    path: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **arrays: ArrayLike,
+) -> None:
+    """Store several arrays in a group, which is created if it is not there.
+
+    A new group appears only when it is complete. An existing one gains the arrays one by one, and they are deleted
+    again if the call fails.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store
+        Where the group is, as for `open_array`.
+    *args : array
+        Arrays to store as arr_0, arr_1 and so on.
+    zarr_format : {2, 3}, optional
+        The format of a new group. By default that of the nearest group above it, or else 3.
+    path : str, optional
+        The group's path within the store.
+    storage_options : mapping, optional
+        The settings and credentials for a URL.
+    **arrays : array
+        Arrays to store under their names.
+
+    Raises
+    ------
+    NodeExistsError
+        If the group already has a member of one of the names.
+    TypeError
+        If a value is not an array.
+    """
+    arrays = {f"arr_{number}": values for number, values in enumerate(args)} | arrays
+    if not arrays:
+        raise ValueError("there is no array to save")
+    for name, values in arrays.items():
+        if not hasattr(values, "shape"):
+            raise TypeError(f"{name} must be an array, not {type(values).__name__}")
+    place = place_in(store, path, True, storage_options)
+    if all(name and "/" not in name and normal_path(name) == name for name in arrays):
+        with suppress(NodeExistsError):
+            return create_group_of(place, WRITABLE, zarr_format, arrays)
+    group = open_group(place.store, "a", path=place.path, zarr_format=zarr_format)
+    if taken := next((name for name in arrays if name in group), None):
+        raise NodeExistsError(f"{group._place.name} already has a member {taken!r}")
+    created = []
+    try:
+        for name, values in arrays.items():
+            group.create_array(name, data=values)
+            created.append(name)
+    except BaseException:
+        with cleaning_up():
+            for name in created:
+                del group[name]
+        raise
+    return None
+
+
+def save(
+    store: Any,
+    *args: ArrayLike,
+    zarr_format: Format | None = None,
+    path: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **arrays: ArrayLike,
+) -> None:
+    """Store one array as a Zarr array, or several as a group, with the default layout.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store
+        Where to store them, as for `create_array`.
+    *args : array_like
+        A single one is stored as an array. Several are stored in a group, as arr_0, arr_1 and so on.
+    zarr_format : {2, 3}, optional
+        By default that of the nearest group above the path, or else 3.
+    path : str, optional
+        The path within the store.
+    storage_options : mapping, optional
+        The settings and credentials for a URL.
+    **arrays : array
+        Arrays to store in a group, under their names.
+
+    Raises
+    ------
+    NodeExistsError
+        If an array is already where one was to be stored.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import zarr_gpu as zg
+    >>> zg.save("pair.zarr", x=np.arange(3), y=np.ones(2))
+    >>> zg.load("pair.zarr")["x"].tolist()
+    [0, 1, 2]
+    """
+    if len(args) == 1 and not arrays:
+        save_array(store, args[0], zarr_format=zarr_format, path=path, storage_options=storage_options)
+    else:
+        save_group(store, *args, zarr_format=zarr_format, path=path, storage_options=storage_options, **arrays)
+
+
+def load(
+    store: Any,
+    path: str | None = None,
+    zarr_format: Format | None = None,
+    *,
+    mode: str | None = "r",
+    storage_options: Mapping[str, Any] | None = None,
+    use_consolidated: bool | str | None = None,
+    **options: Unpack[OptionKeywords],
+) -> Any:
+    """Read a whole array, or all the arrays of a group, into memory.
+
+    Parameters
+    ----------
+    store : str, path, mapping or store
+        Where the array or group is, as for `open_array`.
+    path, zarr_format, mode, storage_options, use_consolidated
+        As for `open`.
+    **options
+        `device`, `decode`, `encode`, `missing`, `durable`, `write_empty_chunks` and `config`, as for `open_array`.
+
+    Returns
+    -------
+    numpy.ndarray, cupy.ndarray or dict
+        The array's values. For a group, a dict of its members' values by name, with a dict for each group within it.
+
+    Raises
+    ------
+    NodeNotFoundError
+        If nothing is at the path.
+    UnfinishedError
+        If a job is still writing one of the arrays, or was interrupted.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> zg.save("counts.zarr", [3, 1, 2])
+    >>> zg.load("counts.zarr", device="cpu")
+    array([3, 1, 2])
+    """
+    node = open(
+        store,
+        mode,
+        path=path,
+        zarr_format=zarr_format,
+        storage_options=storage_options,
+        use_consolidated=use_consolidated,
+        **options,
+    )
+    nodes = node._all_below() if isinstance(node, Group) else {"": node}
+    check_finished(nodes.values())
+    if isinstance(node, Array):
+        return node[...]
+    result: dict[str, Any] = {}
+    for member_path, member in list(nodes.items())[1:]:
+        *parents, name = member_path.split("/")
+        holder = reduce(lambda values, parent: values.setdefault(parent, {}), parents, result)
+        if not isinstance(holder, dict):
+            raise UnsupportedError(f"{member._place.name} lies within an array; load it by its own path")
+        holder[name] = member[...] if isinstance(member, Array) else {}
+    return result
 
 
 def _open(
@@ -127,6 +607,7 @@ def _open(
     use_consolidated: bool | str | None,
     keywords: dict[str, Any],
 ) -> Array | Group:
+    """Open or create a node as `mode` says. `keywords` has the options and those for creating, and is changed."""
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     if zarr_format not in (None, *ALL_FORMATS):
@@ -158,7 +639,7 @@ def _open(
 
 
 def _hint(place: Place, mode: str, keywords: Mapping[str, Any]) -> str:
-    """For the likeliest mistakes in a call that has found nothing."""
+    """Return advice on the likeliest mistake in a call that has found nothing."""
     if _is_half_replaced(place):
         return '; its replacement is under way, or was interrupted and is finished by opening it with mode "r+"'
     if place.path in _MODES:
@@ -191,7 +672,8 @@ def _find(
 def _existing(
     kind: str | None, place: Place, zarr_format: Format | None, options: Options, use_consolidated: bool | str | None
 ) -> Array | Group:
-    look = LastCheck.now()
+    """Open the node that is at `place`, which must be of `kind` if that is given."""
+    last_check = LastCheck.now()
     node, catalog = _find(place, zarr_format, options, use_consolidated)
     if node is None:
         version = f"v{zarr_format} " if zarr_format in (2, 3) else ""
@@ -202,7 +684,7 @@ def _existing(
         found = "an array; open it with open_array" if kind == "group" else "a group; open it with open_group"
         raise NodeNotFoundError(f"{place.name} is {found}")
     if node.node_type == "array":
-        return Array(with_codecs_checked(stored_array(place, node, options, look)))
+        return Array(with_codecs_checked(stored_array(place, node, options, last_check)))
     if use_consolidated and catalog is None:
         raise NodeNotFoundError(f"{place.name} has no consolidated metadata; consolidate_metadata writes it")
     if catalog and use_consolidated is None and place.store.uncached.holds_files:
@@ -210,71 +692,3 @@ def _existing(
         if node.zarr_format == 2:  # it has come from the copy
             node = find_node(place, [2]) or node
     return Group(place, node, options, catalog if options.read_only else None)
-
-
-def save_array(store: Any, arr: Any, *, mode: str = "a", **keywords: Any) -> None:
-    """Takes the keywords of `create_array`. Only mode "w" or `overwrite` replaces what is there."""
-    if mode not in ("a", "w", "w-"):
-        raise ValueError(f'mode must be "a", "w" or "w-", not {mode!r}')
-    keywords.setdefault("overwrite", mode == "w")
-    create_array(store, data=arr, **keywords)
-
-
-def save_group(
-    store: Any, *args: Any, zarr_format: Any = None, path: str | None = None, storage_options: Any = None, **arrays: Any
-) -> None:
-    """Stores `args` as arr_0, arr_1 and so on, and `arrays` under their names.
-
-    A new group appears whole. Arrays are added to an older one in turn, and deleted again if the call fails.
-    """
-    arrays = {f"arr_{number}": values for number, values in enumerate(args)} | arrays
-    if not arrays:
-        raise ValueError("there is no array to save")
-    for name, values in arrays.items():
-        if not hasattr(values, "shape"):
-            raise TypeError(f"{name} must be an array, not {type(values).__name__}")
-    place = place_in(store, path, True, storage_options)
-    if all(name and "/" not in name and normal_path(name) == name for name in arrays):
-        with suppress(NodeExistsError):
-            return create_group_of(place, WRITABLE, zarr_format, arrays)
-    group = open_group(place.store, "a", path=place.path, zarr_format=zarr_format)
-    if taken := next((name for name in arrays if name in group), None):
-        raise NodeExistsError(f"{group._place.name} already has a member {taken!r}")
-    created = []
-    try:
-        for name, values in arrays.items():
-            group.create_array(name, data=values)
-            created.append(name)
-    except BaseException:
-        with cleaning_up():
-            for name in created:
-                del group[name]
-        raise
-    return None
-
-
-def save(
-    store: Any, *args: Any, zarr_format: Any = None, path: str | None = None, storage_options: Any = None, **arrays: Any
-) -> None:
-    """One array without a name is stored as an array, and anything else as a group."""
-    if len(args) == 1 and not arrays:
-        save_array(store, args[0], zarr_format=zarr_format, path=path, storage_options=storage_options)
-    else:
-        save_group(store, *args, zarr_format=zarr_format, path=path, storage_options=storage_options, **arrays)
-
-
-def load(store: Any, path: str | None = None, zarr_format: Any = None, **options: Any) -> Any:
-    """An array's values, or for a group a dict of its members' values."""
-    node = open(store, path=path, zarr_format=zarr_format, **options)
-    nodes = node._all_below() if isinstance(node, Group) else {"": node}
-    check_finished(nodes.values())
-    if isinstance(node, Array):
-        return node[...]
-    result: dict[str, Any] = {}
-    for member_path, member in list(nodes.items())[1:]:
-        *parents, name = member_path.split("/")
-        holder = reduce(lambda values, parent: values.setdefault(parent, {}), parents, result)
-        if not isinstance(holder, dict):
-            raise UnsupportedError(f"{member._place.name} lies within an array; load it by its own path")
-        holder[name] = member[...] if isinstance(member, Array) else {}
-    return result

@@ -1,4 +1,4 @@
-"""What concerns the whole process."""
+"""The public functions that concern the whole process, and no one array."""
 
 import platform
 
@@ -10,14 +10,21 @@ _REPORTED = ("zarr", "numpy", "numcodecs", "ml_dtypes", "fsspec", "obstore", "cu
 
 
 def release_memory() -> None:
-    """Gives back the device, pinned and host scratch that is kept between reads and writes, and shard indexes."""
+    """Free the buffers and shard indexes that the library keeps between reads and writes.
+
+    This covers device, pinned and host memory. Results are not affected, and neither are the caches of `Array.cached`.
+    Later reads allocate what they need again.
+    """
     budget.release_memory()
     release_host_scratch()
     release_indexes()
 
 
 def print_debug_info() -> None:
-    """Prints the versions that a bug report needs. `zarr-gpu doctor` also checks the GPU."""
+    """Print the platform and the package versions that a bug report needs.
+
+    The command `zarr-gpu doctor` also checks the GPU.
+    """
     from importlib import metadata
 
     print(f"platform: {platform.platform()}\npython: {platform.python_version()}")

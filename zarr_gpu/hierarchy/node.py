@@ -1,4 +1,4 @@
-"""What open arrays and groups have in common."""
+"""What open arrays and groups have in common: their path, their options and their attributes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
@@ -20,6 +20,11 @@ from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.threads import release_locks_on_interrupt
 
+_OPTIONS = ("device", "decode", "encode", "missing", "durable", "write_empty_chunks")
+OPTION_KEYWORDS = (*_OPTIONS, "config")
+# Results are always in C order, and requests are merged as suits each store.
+_CONFIG_WITHOUT_EFFECT = ("order", "sharding_coalesce_max_gap_bytes", "sharding_coalesce_max_bytes")
+
 
 def change_attributes(
     place: Place,
@@ -29,7 +34,10 @@ def change_attributes(
     durable: bool,
     check: Callable[[NodeMetadata], None] = lambda _: None,
 ) -> Document:
-    """Applies the change to the attributes that are stored now, and returns the result. None removes all others."""
+    """Set and remove attributes in the stored metadata, and return all of them as they then are.
+
+    `removed=None` removes all that are not assigned.
+    """
     values = to_json(assigned, f"{place.name}: attributes")
 
     def edit(old: Document) -> Document:
@@ -48,9 +56,9 @@ def edit_attributes(
     durable: bool,
     check: Callable[[NodeMetadata], None] = lambda _: None,
 ) -> Document:
-    """Replaces them by `edit(old)` with no other writer's change lost, and returns the result.
+    """Replace the stored attributes by `edit(old)` without losing another writer's change, and return the result.
 
-    `check` sees the node that is there, and may refuse it.
+    `check` is given the node that is stored, and may raise.
     """
     result: Document = {}
 
@@ -72,28 +80,23 @@ def edit_attributes(
     return result
 
 
-_OPTIONS = ("device", "decode", "encode", "missing", "durable", "write_empty_chunks")
-OPTION_KEYWORDS = (*_OPTIONS, "config")
-# Results are always in C order, and requests are merged as suits each store.
-_CONFIG_WITHOUT_EFFECT = ("order", "sharding_coalesce_max_gap_bytes", "sharding_coalesce_max_bytes")
-
-
 def take_options(keywords: dict[str, Any], base: Options) -> Options:
-    """Removes from `keywords` those that say how a node is opened, zarr-python's `config` among them."""
-    if keywords.keys().isdisjoint(OPTION_KEYWORDS):
+    """Remove the option keywords and `config` from `keywords`, and return `base` with their changes."""
+    named = {name: value for name in OPTION_KEYWORDS if (value := keywords.pop(name, None)) is not None}
+    if not named:
         return base
-    config = keywords.pop("config", None) or {}
+    config = named.pop("config", None) or {}
     given = dict(config if isinstance(config, Mapping) else vars(config))
     if "read_missing_chunks" in given:
         given["missing"] = "fill" if given.pop("read_missing_chunks") else "raise"
     if unknown := given.keys() - {*_OPTIONS, *_CONFIG_WITHOUT_EFFECT}:
         raise ValueError(f"config has the unknown key {min(unknown)!r}")
-    given |= {name: value for name in _OPTIONS if (value := keywords.pop(name, None)) is not None}
+    given |= named
     return replace(base, **{name: given[name] for name in _OPTIONS if name in given})
 
 
 class Node(ABC):
-    """It holds the metadata as of when it was opened, and the changes made through it."""
+    """The base class of arrays and groups. It holds the metadata as it was opened, and as it changed it."""
 
     @property
     @abstractmethod
@@ -114,7 +117,7 @@ class Node(ABC):
     def _remember(self, document: Document, attributes: Document) -> None: ...
 
     def __eq__(self, other: object) -> bool:
-        """The same node, opened in the same way, and in the same state."""
+        """Return whether both are the same stored node, with the same options and metadata."""
         if not isinstance(other, Node):
             return NotImplemented
         return self is other or self._state() == other._state()
@@ -127,16 +130,17 @@ class Node(ABC):
 
     @property
     def store(self) -> Store:
+        """The store that holds the array or group."""
         return self._place.store
 
     @property
     def path(self) -> str:
-        """Within the store, with no slash at either end."""
+        """The path within the store, with no slash at either end. It is empty for the root."""
         return self._place.path
 
     @property
     def name(self) -> str:
-        """The path with a leading slash."""
+        """The path within the store, with a leading slash."""
         return f"/{self.path}"
 
     @property
@@ -146,28 +150,77 @@ class Node(ABC):
 
     @property
     def zarr_format(self) -> Format:
+        """The format: 2, 3 or "n5"."""
         return self.metadata.zarr_format
 
     @property
     def read_only(self) -> bool:
+        """Whether it was opened for reading only."""
         return self.config.read_only
 
     @property
     def attrs(self) -> "Attributes":
-        """The attributes, as a mapping that stores each change at once."""
+        """The attributes, as a mutable mapping that stores each change at once.
+
+        `attrs.update(...)` makes several changes in one write, and `attrs.put(mapping)` replaces them all.
+        """
         return Attributes(self)
 
     def update_attributes(self, new_attributes: Mapping[str, Any]) -> Self:
-        """Sets these attributes in one write, and keeps the others."""
+        """Set several attributes in one write, and keep the others.
+
+        Parameters
+        ----------
+        new_attributes : mapping
+            The names and values, which must have a JSON form.
+
+        Returns
+        -------
+        Array or Group
+            This object.
+
+        Raises
+        ------
+        ReadOnlyError
+            If it was opened for reading only.
+        """
         self._change_attributes(new_attributes, ())
         return self
 
     def with_device(self, device: str) -> Self:
-        """The same node, read into the memory of `device`."""
+        """Return the same array or group, with its results on another device.
+
+        Parameters
+        ----------
+        device : {"auto", "cpu", "cuda", "cuda:N"}
+            Where results go.
+
+        Returns
+        -------
+        Array or Group
+            A new object. This one is unchanged.
+        """
         return self.with_config({"device": device})
 
     def with_config(self, config: Any) -> Self:
-        """The same node with other options: device, decode, encode, missing, durable or write_empty_chunks."""
+        """Return the same array or group with other options.
+
+        Parameters
+        ----------
+        config : mapping
+            Any of "device", "decode", "encode", "missing", "durable" and "write_empty_chunks", as for `open_array`.
+            zarr-python's array configuration is accepted too.
+
+        Returns
+        -------
+        Array or Group
+            A new object. This one is unchanged.
+
+        Raises
+        ------
+        ValueError
+            If a key or a value is unknown.
+        """
         return self._with_options(take_options({"config": config}, self.config))
 
     def _check_writable(self) -> None:
@@ -175,7 +228,7 @@ class Node(ABC):
             raise ReadOnlyError(f'{self._place.name} is open for reading; open it with mode "r+" to write')
 
     def _check_same(self, node: NodeMetadata) -> None:
-        """Refuses another node that has taken this one's place."""
+        """Raise if the stored `node` is another one, which has replaced this since it was opened."""
         if (node.node_type == "array") != isinstance(self.metadata, ArrayMetadata):
             raise replaced(self._place.name)
 
@@ -191,13 +244,13 @@ class Node(ABC):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Threads that share a handle change it in the order in which they change the store."""
+        """Lock the node, so that threads which share this object update it in the order of their stored changes."""
         with key_lock(id(self)), node_lock(self.store, self.path):
             yield
 
 
 class Attributes(MutableMapping[str, Any]):
-    """Each change is applied to what is stored at that moment, so other writers' attributes are kept."""
+    """A node's attributes. Each change is applied to what is stored then, so other writers' attributes are kept."""
 
     def __init__(self, owner: Node) -> None:
         self._owner = owner
@@ -220,16 +273,19 @@ class Attributes(MutableMapping[str, Any]):
         self._owner._change_attributes({}, [name])
 
     def update(self, other: Any = (), /, **more: Any) -> None:
+        """Set several attributes in one write."""
         self._owner._change_attributes(dict(other, **more), ())
 
     def put(self, attributes: Mapping[str, Any]) -> None:
-        """Replaces all attributes."""
+        """Replace all attributes."""
         self._owner._change_attributes(attributes, None)
 
     def clear(self) -> None:
+        """Remove all attributes."""
         self.put({})
 
     def asdict(self) -> dict[str, Any]:
+        """Return the attributes as a plain dict."""
         return dict(self)
 
     def __repr__(self) -> str:
