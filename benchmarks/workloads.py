@@ -113,7 +113,15 @@ INPUTS = {
 SCALES = {
     f"{times}x": Layout(microscopy, (16 * times, 512, 512), (8, 64, 64), "zstd", (8, 256, 512)) for times in (1, 10)
 }
-FIXED_SIZE = ODD_LAYOUTS | INPUTS | SCALES
+# Chunks of 2 MiB and 64 planes, unless the name says otherwise.
+DEEP_CHUNKS = {
+    f"deep, {codec}": Layout(microscopy, (64, 512, 512), (64, 128, 128), codec)
+    for codec in ("none", "blosc-lz4", "blosc-zstd", "zstd", "gzip")
+} | {
+    "deep, 8 MiB blosc-zstd in shards": Layout(weather, (64, 512, 512), (32, 256, 256), "blosc-zstd", (32, 512, 512)),
+    "deep, 5-D blosc-lz4 in v2": Layout(microscopy, (1, 2, 40, 500, 500), (1, 1, 40, 250, 250), "blosc-lz4", None, 2),
+}
+FIXED_SIZE = ODD_LAYOUTS | INPUTS | SCALES | DEEP_CHUNKS
 
 # Each other array is 2 GiB.
 FULL = Size(
@@ -128,6 +136,7 @@ FULL = Size(
         "crops-3d": Boxes("zstd-256K-sharded", (128, 128, 128), 64),
         "crops-2d": Boxes("zstd-32K-sharded", (1, 256, 256), 512),
         "timesteps": Boxes("zstd-1M", (2, 1024, 1024), 8),
+        "blosc-crops": Boxes("blosc-lz4-2M-v2", (32, 128, 128), 64),
     },
     window=Boxes("zstd-64K-sharded", (1, 64, 64), 200),
     remote_crops=Boxes("zstd-256K-sharded", (64, 64, 64), 64),
@@ -208,6 +217,9 @@ def _v3(layout: Layout) -> dict[str, Any]:
     compressors = {
         "zstd": ZSTD,
         "gzip": _named("gzip", level=1),
+        "blosc-lz4": _named(
+            "blosc", cname="lz4", clevel=5, shuffle="shuffle", typesize=layout.dtype.itemsize, blocksize=0
+        ),
         "blosc-zstd": _named(
             "blosc", cname="zstd", clevel=3, shuffle="bitshuffle", typesize=layout.dtype.itemsize, blocksize=0
         ),

@@ -14,8 +14,7 @@ Values: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 # The status of a chunk or byte range, in stores' answers and in kernels' tables alike. A kernel passes over any row
-# that
-# is not VALID. It answers REJECTED, or a higher number, for a chunk that it leaves to the host's decoder.
+# that is not VALID. It answers REJECTED, or a higher number, for a chunk that it leaves to the host's decoder.
 VALID, MISSING, REJECTED, CHANGED, NO_ROOM = range(5)
 
 

@@ -22,8 +22,18 @@ class Tuning:
     group_bytes: int = 2 * MiB
     #: A group costs about as much to start as this many single chunks.
     least_group_chunks: int = 8
+    #: Of chunks that are too large for groups, only the wanted spans are decoded. Items this far apart are two spans.
+    span_step_bytes: int = 64 * KiB
+    #: Spans this close together are one. The kernel copies about this much in the time that one more read takes.
+    span_gap_bytes: int = 4 * KiB
+    #: What a codec's blocks are taken to hold until a chunk has been seen, as Blosc's do by default.
+    codec_block_bytes: int = 128 * KiB
     #: Memory for a larger chunk is taken only once the store has said that it exists, and how large it is.
     unasked_bytes: int = 64 * MiB
+    #: A smaller read does not ask whether its files are in the page cache.
+    cold_read_bytes: int = 2 * MiB
+    #: The disk is asked this far ahead of the host's decoding, and a batch more for each core.
+    prefetch_bytes: int = 32 * MiB
     #: Shard indexes are fetched and dropped in batches, so that a read of many shards does not hold them all.
     index_batch_bytes: int = 32 * MiB
     #: Reads of one array that decode less are joined even if they share no chunk, since each costs about 0.1 ms.

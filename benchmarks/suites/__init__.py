@@ -17,6 +17,8 @@ from benchmarks.results import Result, title
 COMPARISONS = {
     "reads": "Whole reads",
     "crops": "Crops",
+    "partial": "Parts of chunks",
+    "cold": "Cold reads",
     "indexing": "Index arrays",
     "writes": "Whole writes",
     "hierarchy": "Opening",

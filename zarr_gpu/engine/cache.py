@@ -78,10 +78,12 @@ _MOST_SLAB_BYTES = 256 * MiB
 
 
 class SlabCache(Reader):
-    """Bytes are only ever added, so reads in flight need no lock; they keep a shelf alive that is thrown away.
+    """Bytes are only ever added, so reads in flight need no lock; they keep a discarded cache alive.
 
     As a reader, its keys are the numbers of its slabs.
     """
+
+    serves_parts = True
 
     def __init__(self, gpu: Gpu | None, max_bytes: int, grid_counts: Shape) -> None:
         self.gpu, self.grid_counts = gpu, grid_counts

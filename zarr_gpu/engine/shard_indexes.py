@@ -14,7 +14,7 @@ from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, WHOLE, ByteRanges, Reader
+from zarr_gpu.stores.base import ANY_VERSION, COLD_CONCURRENCY, WHOLE, ByteRanges, Reader
 from zarr_gpu.tables import MISSING, VALID, Bytes, Flags, Shape, Table, cut_by_weight, rows_where, run_starts
 from zarr_gpu.threads import PerProcess
 from zarr_gpu.tuning import tuning
@@ -23,6 +23,8 @@ from zarr_gpu.tuning import tuning
 CACHE_BYTES = 128 * MiB
 # What the key and the Python objects of a cached index take.
 _ENTRY_OVERHEAD_BYTES = 500
+# For more, the store may use threads, as it does where opening a file is slow.
+_FEW_SHARDS = 4
 
 
 class Trust(Enum):
@@ -136,7 +138,7 @@ class IndexWalk:
         objects, key_of = object_of[opens], opens.cumsum() - 1
         requests = ByteRanges([self._keys[i] for i in objects.tolist()], key_of, start, asked, self.version[objects])
         buffer = np.empty(asked.sum(), np.uint8)
-        answers = self._reader.fetch(requests, buffer)
+        answers = self._reader.fetch(requests, buffer, COLD_CONCURRENCY if len(objects) > _FEW_SHARDS else 1)
         columns = answers.status.tolist(), answers.offset.tolist(), answers.size.tolist(), key_of.tolist()
         for shard, status, offset, length, key in zip(shards, *columns, strict=True):
             index = None

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TypeAlias
 
 import numpy as np
@@ -64,6 +65,8 @@ WHOLE = -1  # as a request's size
 ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
 # Over a network. One more request in so many seconds costs a busy reader nothing.
 REMOTE_RECHECK_SECONDS = 3.0
+# Reads in flight that keep a disk's queue full, or hide the round trips of a network file system.
+COLD_CONCURRENCY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +96,28 @@ class Answers:
     settled: Flags  # per key: the version may be remembered after this snapshot, as no later content can share it
 
 
+class Medium(Enum):
+    """Where the bytes of a file are."""
+
+    MEMORY = auto()
+    DISK = auto()
+    #: A file system such as NFS or Lustre, where opening a file takes a round trip too.
+    NETWORK = auto()
+
+
 class Reader(ABC):
+    """Fetches byte ranges: a store, a snapshot of one, or a cache."""
+
+    #: Part of an object costs only its share, and skips no check that the whole would get, such as a zip entry's CRC.
+    serves_parts: bool = False
+
+    def medium_of(self, key: str, position: int) -> Medium:
+        """For a store whose `concurrency` is 0: where a fetch of this byte would come from."""
+        return Medium.MEMORY
+
+    def prefetch(self, requests: ByteRanges) -> None:  # noqa: B027
+        """Start to bring these ranges from the disk into memory, without waiting. It is only a hint."""
+
     @abstractmethod
     def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         """Fills `buffer` from its start, without gaps, so ranges fit if their sizes' sum does.

@@ -93,7 +93,7 @@ def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
 def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
     """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
-    in_flight = max(part.located.job.context.store.concurrency for part in parts)
+    in_flight = max(part.located.concurrency for part in parts)
     with blocking():
         answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
     return [Fetched(status, offset, size * (status == VALID)) for status, offset, size in answers]

@@ -1,8 +1,9 @@
 """The host route: each thread fetches a few chunks, decodes them and hands them on."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,13 +12,23 @@ import numpy as np
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.engine.job import ReadJob, SharedJob
-from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks
+from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks, prefetch_part
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
+from zarr_gpu.stores.base import Medium
 from zarr_gpu.tables import MISSING, NO_ROOM, VALID, Bytes, Shape, Table, Values, cut_by_weight, rows_where
 from zarr_gpu.threads import Semaphore, core_count, core_share, parallel_map
 from zarr_gpu.tuning import tuning
+
+# Batches shrink to this share of their usual size as the work runs out, so that the cores finish together.
+LAST_BATCH_SHARE = 4
+# In a long read of a slow store's shards they grow this many times, since each request costs both sides time.
+LONG_BATCH_FACTOR = 4
+# A core decodes about as much as this many connections to an object store carry.
+BATCHES_PER_CORE = 4
+# Fewer threads work on chunks so large that all of them together would hold more.
+SCRATCH_BYTES = 2 * GiB
 
 
 class ChunkSink:
@@ -90,16 +101,6 @@ def sink_for(job: ReadJob) -> ChunkSink:
     return SharedSink(job) if isinstance(job, SharedJob) else ResultSink(job)
 
 
-# Batches shrink to this share of that as the work runs out, so that the cores finish together.
-LAST_BATCH_SHARE = 4
-# In a long read of a slow store's shards they grow this many times, since each request costs both sides time.
-LONG_BATCH_FACTOR = 4
-# A core decodes about as much as this many connections to an object store carry.
-BATCHES_PER_CORE = 4
-# Fewer threads work on chunks so large that all of them together would hold more.
-SCRATCH_BYTES = 2 * GiB
-
-
 class Pace(NamedTuple):
     """The bounds of a batch's decoded bytes, how many batches are under way at once, and how many cores decode them."""
 
@@ -135,7 +136,7 @@ def _weights(part: Part) -> Table:
 
 def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
     largest_bytes = max(part.located.job.largest_bytes(part.rows) for part in parts)
-    in_flight = max(part.located.job.context.store.concurrency for part in parts)
+    in_flight = max(part.located.concurrency for part in parts)
     cores = max(1, min(core_count() if in_flight else core_share(), total_bytes // tuning.thread_bytes))
     if total_bytes < tuning.thread_bytes * len(parts):
         cores = 1  # the time is Python's, and threads would only fight for the interpreter
@@ -190,8 +191,22 @@ def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
     batches = [(batch, sink) for own, (_, sink) in zip(cuts, parts, strict=True) for batch in own]
     # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
     core_permits = Semaphore(pace.cores) if pace.threads > pace.cores else nullcontext()
-    cores = max(1, pace.cores // pace.threads)
-    parallel_map(lambda batch: _read_batch(*batch, core_permits, cores), batches, pace.threads)
+    cores = max(1, pace.cores // min(pace.threads, len(batches)))
+    # The disk works on the batches to come while the cores decode.
+    cold = deque((number, part) for number, (part, _) in enumerate(batches) if _is_prefetched(part))
+    lead = tuning.prefetch_bytes // tuning.host_batch_bytes + pace.threads
+
+    def read(number: int) -> None:
+        with suppress(IndexError):
+            while cold[0][0] <= number + lead:
+                prefetch_part(cold.popleft()[1])
+        _read_batch(*batches[number], core_permits, cores)
+
+    parallel_map(read, range(len(batches)), pace.threads)
+
+
+def _is_prefetched(part: Part) -> bool:
+    return part.located.medium is Medium.DISK
 
 
 def _read_batch(

@@ -16,7 +16,7 @@ from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.engine.shard_indexes import IndexWalk, Trust
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError
 from zarr_gpu.limits import MiB
-from zarr_gpu.stores.base import ANY_VERSION, WHOLE, ByteRanges, Reader
+from zarr_gpu.stores.base import ANY_VERSION, COLD_CONCURRENCY, WHOLE, ByteRanges, Medium, Reader
 from zarr_gpu.tables import (
     CHANGED,
     MISSING,
@@ -32,6 +32,9 @@ from zarr_gpu.tables import (
 )
 from zarr_gpu.threads import check_cancelled, core_count
 from zarr_gpu.tuning import tuning
+
+# Decoded. Past this, one connection and one core take longer than the round trip for the index that is saved.
+WHOLE_SHARD_BYTES = 8 * MiB
 
 
 class ChunkRanges(NamedTuple):
@@ -104,6 +107,24 @@ class Located:
         """No valid stored chunk is larger."""
         layout = self.job.context.layout
         return layout.chain.stored_limit(layout.grid.largest_shape)
+
+    @cached_property
+    def medium(self) -> Medium:
+        """Where the chunks of a store of files are, judged by two of them."""
+        count = len(self.object)
+        if count < 2 or count * self.job.largest_bytes() < tuning.cold_read_bytes:
+            return Medium.MEMORY
+        for row in {count // 3, count - 1}:
+            start = self.within.start.item(row) if isinstance(self.within, ChunkRanges) else 0
+            medium = Medium.MEMORY if start == ABSENT else self.reader.medium_of(self.keys[self.object[row]], start)
+            if medium is not Medium.MEMORY:
+                break
+        return medium
+
+    @property
+    def concurrency(self) -> int:
+        """The fetches that are worth keeping in flight, or 0 if the cores bound the rate."""
+        return self.job.context.store.concurrency or COLD_CONCURRENCY * (self.medium is Medium.NETWORK)
 
     def job_for(self, objects: Flags) -> ReadJob | None:
         """What is left to do for the flagged keys."""
@@ -195,11 +216,7 @@ def fetch_part(part: Part, buffer: Bytes, threads: int = 1) -> Fetched:
     located = part.located
     if isinstance(located.within, ChunkRanges):
         return _fetch_ranges(part, located.within, buffer, threads)
-    keys = located.keys[located.object[part.begin] : located.object[part.end - 1] + 1]
-    limit_bytes = located.limit_bytes if located.within is None else None
-    whole = np.full(len(keys), WHOLE)
-    requests = ByteRanges(keys, np.arange(len(keys)), np.zeros(len(keys), np.int64), whole, limit_bytes=limit_bytes)
-    answers = located.reader.fetch(requests, buffer, threads)
+    answers = located.reader.fetch(_whole_objects(part), buffer, threads)
     return Fetched(answers.status, answers.offset, answers.size)
 
 
@@ -218,24 +235,47 @@ def _fetch_present(
     located: Located, ranges: ChunkRanges, rows: slice | Table, buffer: Bytes, threads: int
 ) -> tuple[Table, Table]:
     """The status and the offset of each row."""
+    requests, object_of, request = _merged_requests(located, ranges, rows)
+    answers = located.reader.fetch(requests, buffer, threads)
+    # The index promised these bytes, so anything less means another object, even where no version says so.
+    lost = (answers.status != VALID) | (answers.size != requests.size)
+    located.changed[object_of[lost]] = True
+    return np.where(lost, CHANGED, VALID)[request], ranges.start[rows] + (answers.offset - requests.start)[request]
+
+
+def _merged_requests(located: Located, ranges: ChunkRanges, rows: slice | Table) -> tuple[ByteRanges, Table, Table]:
+    """For chunks that are present: requests in which neighbours are merged, their objects, and each row's request."""
     start, opens = ranges.start[rows], located.opens_request[rows].copy()
     opens[0] = True
-    first, request = rows_where(opens), opens.cumsum() - 1
+    first = rows_where(opens)
     object_of, request_start = located.object[rows][first], start[first]
     lengths = np.maximum.reduceat(start + ranges.size[rows], first) - request_start
+    return requests_for(located, object_of, request_start, lengths, ranges.version), object_of, opens.cumsum() - 1
+
+
+def requests_for(located: Located, object_of: Table, start: Table, size: Table, version: Table | None) -> ByteRanges:
+    """`object_of` is sorted. It and `version` go by the keys of `located`."""
     opens_key = run_starts(object_of)
     objects = object_of[opens_key]
     keys = [located.keys[number] for number in objects.tolist()]
-    requests = ByteRanges(keys, opens_key.cumsum() - 1, request_start, lengths, ranges.version[objects])
-    answers = located.reader.fetch(requests, buffer, threads)
-    # The index promised these bytes, so anything less means another object, even where no version says so.
-    lost = (answers.status != VALID) | (answers.size != lengths)
-    located.changed[object_of[lost]] = True
-    return np.where(lost, CHANGED, VALID)[request], start + (answers.offset - request_start)[request]
+    return ByteRanges(keys, opens_key.cumsum() - 1, start, size, None if version is None else version[objects])
 
 
-# Decoded. Past this, one connection and one core take longer than the round trip for the index that is saved.
-WHOLE_SHARD_BYTES = 8 * MiB
+def _whole_objects(part: Part) -> ByteRanges:
+    located = part.located
+    keys = located.keys[located.object[part.begin] : located.object[part.end - 1] + 1]
+    limit_bytes = located.limit_bytes if located.within is None else None
+    whole = np.full(len(keys), WHOLE)
+    return ByteRanges(keys, np.arange(len(keys)), np.zeros(len(keys), np.int64), whole, limit_bytes=limit_bytes)
+
+
+def prefetch_part(part: Part) -> None:
+    """Have the disk start on the chunks, which are fetched later."""
+    located = part.located
+    if not isinstance(ranges := located.within, ChunkRanges):
+        located.reader.prefetch(_whole_objects(part))
+    elif len(present := rows_where(ranges.start[part.rows] != ABSENT)):
+        located.reader.prefetch(_merged_requests(located, ranges, part.begin + present)[0])
 
 
 def covers_its_shard(job: ReadJob) -> Flags:

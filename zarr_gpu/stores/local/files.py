@@ -17,7 +17,7 @@ from zarr_gpu.limits import GiB, KiB, MiB
 from zarr_gpu.stores.base import check_size
 from zarr_gpu.stores.local import linux
 from zarr_gpu.tables import Bytes, Table, expand, offsets_of, rows_where, run_starts
-from zarr_gpu.threads import parallel_map
+from zarr_gpu.threads import core_count, parallel_map
 
 # Long reads are cut to this, so that all cores copy from the page cache.
 PIECE_BYTES = 2 * MiB
@@ -219,4 +219,5 @@ def transfer_table(
             transfer_one(descriptors.item(at), starts.item(at) + done_bytes, rest)
 
     batches = [range(*pair) for pair in pairwise([*rows_where(firsts).tolist(), len(row)])]
-    parallel_map(transfer, batches, min(threads, 1 + total_bytes // call_bytes), queued=True)
+    # A caller who wants more threads than there are cores expects them to wait for the disk.
+    parallel_map(transfer, batches, min(threads, 1 + total_bytes // call_bytes), queued=threads <= core_count())

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from zarr_gpu.limits import KiB
-from zarr_gpu.stores.base import ANY_VERSION, WHOLE, Answers, ByteRanges, Reader, check_keys
+from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.stores.base import ANY_VERSION, COLD_CONCURRENCY, WHOLE, Answers, ByteRanges, Medium, Reader, check_keys
 from zarr_gpu.stores.filling import Copy, Filling, clip
 from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.files import FEW_READS, SHORT_READ_BYTES, OpenFile, failure
@@ -20,49 +20,40 @@ from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID, Bytes, offsets_of
 from zarr_gpu.threads import PerProcess, parallel_map, serialized
 
 # Longer reads keep the disk busy by themselves.
-_ANNOUNCED_BYTES = 512 * KiB
-
-
-class Sample(NamedTuple):
-    """Of one row, which stands for all."""
-
-    size: int | None = None
-    is_in_memory: bool | None = None
-
-
-def look_ahead(root: str, requests: ByteRanges) -> Sample:
-    """Judges by the middle row. Starts the reads if they are short, and its bytes are not in memory."""
-    row = len(requests.object) // 2
-    with suppress(OSError):
-        if file := files.open_file(f"{root}/{requests.keys[requests.object[row]]}"):
-            try:
-                start, size = clip(int(requests.start[row]), int(requests.size[row]), file.size)
-                is_in_memory = linux.is_in_memory(file.descriptor, start)
-                if size <= _ANNOUNCED_BYTES and is_in_memory is False:
-                    _announce(root, requests)
-                return Sample(size, is_in_memory)
-            finally:
-                os.close(file.descriptor)
-    return Sample()
-
-
-def _announce(root: str, requests: ByteRanges) -> None:
-    rows = zip(requests.object.tolist(), requests.start.tolist(), requests.size.tolist(), strict=True)
-    for index, own_rows in groupby(rows, itemgetter(0)):
-        if file := files.open_file(f"{root}/{requests.keys[index]}"):
-            try:
-                for _, start, size in own_rows:
-                    start, size = clip(start, size, file.size)
-                    if size:  # none would mean all
-                        os.posix_fadvise(file.descriptor, start, size, os.POSIX_FADV_WILLNEED)
-            finally:
-                os.close(file.descriptor)
-
+_SHORT_COLD_BYTES = 512 * KiB
+# The kernel cuts a hint down to about the disk's longest request, and shorter ones cost more.
+_PREFETCH_BYTES = 2 * MiB
+# Opening a file and reading a byte takes longer than this only over a network.
+_SLOW_SECONDS = 250e-6
+# Several times what a small file in memory takes, and little beside one on a network.
+_SMALL_FILE_SECONDS = 25e-6
+# A probe costs as much as one more row.
+_FEW_ROWS = 4
+# However high the limit on descriptors, no more are held.
+_MAX_HELD_FILES = 4096
 
 _ABSENT = MISSING, 0, 0, ANY_VERSION, False
 
+_held_in_process = PerProcess(set[int])
 
-def fetch_wholes(root: str, requests: ByteRanges, buffer: Bytes, known_folders: set[str]) -> Answers:
+
+def _probe(path: str, start: int, size: int) -> tuple[int | None, Medium]:
+    """The size of a range of a file, and where its first byte is. The size is None if the file cannot be read."""
+    began = time.perf_counter()
+    with suppress(OSError):
+        if file := files.open_file(path):
+            try:
+                start, size = clip(start, size, file.size)
+                if (is_in_memory := linux.is_in_memory(file.descriptor, start)) is not None:
+                    return size, Medium.MEMORY if is_in_memory else Medium.DISK
+                os.pread(file.descriptor, 1, start)
+            finally:
+                os.close(file.descriptor)
+            return size, Medium.NETWORK if time.perf_counter() - began > _SLOW_SECONDS else Medium.MEMORY
+    return None, Medium.NETWORK if time.perf_counter() - began > _SLOW_SECONDS else Medium.MEMORY
+
+
+def fetch_whole_files(root: str, requests: ByteRanges, buffer: Bytes, known_folders: set[str]) -> Answers:
     """For requests with one row a key, and no versions."""
     room, used, rows = buffer.data, 0, []
     limit = len(room) if requests.limit_bytes is None else requests.limit_bytes
@@ -94,16 +85,6 @@ def fetch_wholes(root: str, requests: ByteRanges, buffer: Bytes, known_folders: 
     return Answers(status, offset, sizes, sizes.copy(), versions, settled.astype(bool))
 
 
-# Several times what a small file in memory takes, and little beside one on a network.
-_SMALL_FILE_SECONDS = 25e-6
-# A look ahead costs as much as one more row.
-_FEW_ROWS = 4
-# However high the limit on descriptors, no more are held.
-_MAX_HELD_FILES = 4096
-
-_held_in_process = PerProcess(set[int])
-
-
 def _may_hold(changing: bool) -> bool:
     """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
     share = min(_MAX_HELD_FILES, files.descriptor_limit() // 4)
@@ -112,6 +93,8 @@ def _may_hold(changing: bool) -> bool:
 
 class LocalReader(Reader):
     """As a context, it holds open the files that are read by range, so that a rename does not change them."""
+
+    serves_parts = True
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -132,22 +115,48 @@ class LocalReader(Reader):
             _held_in_process().discard(file.descriptor)
             os.close(file.descriptor)
 
+    def medium_of(self, key: str, position: int) -> Medium:
+        return _probe(f"{self._root}/{key}", position, 1)[1]
+
+    def prefetch(self, requests: ByteRanges) -> None:
+        rows = zip(requests.object.tolist(), requests.start.tolist(), requests.size.tolist(), strict=True)
+        for index, own_rows in groupby(rows, itemgetter(0)):
+            with suppress(OSError):  # the fetch will say what is wrong
+                if file := files.open_file(f"{self._root}/{requests.keys[index]}"):
+                    try:
+                        for _, start, size in own_rows:
+                            start, size = clip(start, size, file.size)
+                            for done in range(0, size, _PREFETCH_BYTES):
+                                length = min(size - done, _PREFETCH_BYTES)
+                                os.posix_fadvise(file.descriptor, start + done, length, os.POSIX_FADV_WILLNEED)
+                    finally:
+                        os.close(file.descriptor)
+
     def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         check_keys(requests.keys)
         keys, rows = requests.keys, len(requests.object)
-        row_bytes, is_in_memory = look_ahead(self._root, requests) if rows > _FEW_ROWS else Sample()
+        row_bytes, medium = None, Medium.MEMORY
+        if rows > _FEW_ROWS:  # the middle row stands for all
+            path = f"{self._root}/{keys[requests.object[rows // 2]]}"
+            row_bytes, medium = _probe(path, requests.start.item(rows // 2), requests.size.item(rows // 2))
+        if medium is Medium.DISK and (row_bytes or 0) <= _SHORT_COLD_BYTES:
+            self.prefetch(requests)
         has_many_ranges = rows > len(keys) + FEW_READS and requests.size.min() != WHOLE
-        if row_bytes is not None and row_bytes < SHORT_READ_BYTES and not has_many_ranges:
+        are_short = row_bytes is not None and row_bytes < SHORT_READ_BYTES
+        if are_short and not has_many_ranges and medium is not Medium.NETWORK:
             threads = 1
-        # Threads that each open files fight for the GIL, so they do that only where opening may wait.
-        if has_many_ranges or (threads > 1 and (is_in_memory or len(keys) <= _FEW_ROWS)):
-            with serialized() if threads > 1 and is_in_memory else nullcontext():
+        elif threads > 1 and medium is not Medium.MEMORY:
+            threads = max(threads, COLD_CONCURRENCY)
+        # Threads that each open files fight for the GIL, so they do that only where opening or reading may wait.
+        opens_on_threads = threads > 1 and medium is not Medium.MEMORY and len(keys) > _FEW_ROWS
+        if (has_many_ranges or threads > 1) and not opens_on_threads:
+            with serialized() if threads > 1 and medium is Medium.MEMORY else nullcontext():
                 return self._fetch_table(requests, buffer, threads)
         is_plain = threads <= 1 and requests.version is None and not self._held and rows == len(keys)
         if is_plain and requests.size.tolist() == [WHOLE] * len(keys):
-            are_small = rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES
+            are_small = rows > FEW_READS and (row_bytes or 0) < SHORT_READ_BYTES and medium is Medium.MEMORY
             with serialized(rows * _SMALL_FILE_SECONDS) if are_small else nullcontext():
-                return fetch_wholes(self._root, requests, buffer, self._known_folders)
+                return fetch_whole_files(self._root, requests, buffer, self._known_folders)
         filling = Filling(requests, buffer)
         if threads <= 1 or len(keys) <= 1:
             for index, key in enumerate(keys):
