@@ -113,7 +113,7 @@ DEVICE u64 operate(u64 a, u64 b, u32 code, bool& unsure) {
     return bits_of(to_half(operate_on<OPERATION>(half_from(a), half_from(b), unsure)));
 }
 
-// What every filter's kernel is given. filters.py mirrors it.
+// What every filter's kernel is given. device_decoding.py mirrors it.
 struct Filter {
     Step step;  // with its target sizes set
     ElementType source, working, target;

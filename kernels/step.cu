@@ -1,4 +1,4 @@
-// One codec's view of a wave: a row in and a row out for each chunk. steps.py mirrors it.
+// One codec's view of a wave: a row in and a row out for each chunk. device_decoding.py mirrors it.
 
 struct Step {
     DeviceBatch rows;

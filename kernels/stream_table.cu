@@ -1,4 +1,4 @@
-// A decompressor's work: streams, each of which belongs to a row. streams.py mirrors it.
+// A decompressor's work: streams, each of which belongs to a row. device_decoding.py mirrors it.
 
 struct Streams {
     const u8** sources;

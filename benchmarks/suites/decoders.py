@@ -12,9 +12,8 @@ from benchmarks.bench import Bench
 from benchmarks.harness import Case, Row, Trial
 from benchmarks.markdown import byte_size, first_against_the_rest
 from benchmarks.results import OURS
-from zarr_gpu.codecs.device.nvcomp_decode import TrustedZstd
-from zarr_gpu.codecs.device.streams import StreamDecoder
-from zarr_gpu.codecs.device.zstd import Zstd
+from zarr_gpu.codecs.device_decoding import StreamDecoder
+from zarr_gpu.codecs.zstd.device import NvcompDecompressor, ZstdDecompressor
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.budget import release_memory
 from zarr_gpu.cuda.devices import Gpu
@@ -75,7 +74,7 @@ def _row(gpu: Gpu, work: Workspace, chunks: np.ndarray) -> Row:
 
         return Trial(library, "", run, prepare)
 
-    trials = [trial(OURS, StreamDecoder(Zstd())), trial("nvCOMP", StreamDecoder(TrustedZstd()))]
+    trials = [trial(OURS, StreamDecoder(ZstdDecompressor())), trial("nvCOMP", StreamDecoder(NvcompDecompressor()))]
     return Row(trials, partial(_is_right, work, chunks), "GB/s", chunks.nbytes / 1e9)
 
 

@@ -3,7 +3,7 @@
 //
 // The same input always gives the same matches. Input is read by aligned words, up to 12 bytes past its end.
 
-// The segments of a batch, each for one thread block of one warp. codecs/device/compressors.py mirrors it.
+// The segments of a batch, each for one thread block of one warp. device_encoding.py mirrors it.
 struct Segments {
     const u8* const* streams;  // where each segment's stream starts
     const u64 *stream_sizes, *begins;

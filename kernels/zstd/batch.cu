@@ -37,7 +37,7 @@ struct Sizes { u64 spans, blocks, words; };
 struct Usage : Sizes { u32 queued[QUEUES]; };
 struct Cursor { u32 block, sequence; };
 
-// Every kernel's only argument; codecs/device/zstd.py mirrors it.
+// Every kernel's only argument; codecs/zstd/device.py mirrors it.
 struct Batch {
     const u8* const* sources;
     const u64* source_sizes;

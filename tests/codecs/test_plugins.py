@@ -18,7 +18,7 @@ PAGE = (Path(__file__).parents[2] / "docs/codecs.md").read_text()
 
 
 def first_block(language):
-    return re.search(f"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
+    return re.search(f"```{language}\n(.*?)```", PAGE.partition("## Writing a plugin")[2], re.DOTALL)[1]
 
 
 @pytest.fixture

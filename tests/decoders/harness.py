@@ -5,7 +5,6 @@ import numpy as np
 from zarr_gpu import tables as statuses
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import bind_chain
-from zarr_gpu.codecs.device.decoding import device_decoder
 from zarr_gpu.cuda.workspace import DeviceBatch
 from zarr_gpu.metadata.model import CodecSpec
 
@@ -57,7 +56,7 @@ def fetch(work, rows):
 
 def decode(work, chain, blobs, sizes, trusted=False, bounded=True):
     """What the device makes of each blob. If `bounded`, it may take no more memory than `scratch_bytes` says."""
-    decoder, sizes = device_decoder(chain, trusted), np.array(sizes, np.int64)
+    decoder, sizes = chain.device_decoder(trusted), np.array(sizes, np.int64)
     work.reset()
     rows = place(work, blobs)
     before = work.used[0]

@@ -6,8 +6,7 @@ import numpy as np
 from tests.decoders.harness import fetch, place
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import bind_chain
-from zarr_gpu.codecs.device.shard_index import chunk_rows
-from zarr_gpu.codecs.shard_index import ShardLevel
+from zarr_gpu.codecs.shard_index import ShardLevel, chunk_rows
 from zarr_gpu.metadata.model import CodecSpec
 
 NO_CHUNK = 2**64 - 1

@@ -9,8 +9,8 @@ import tensorstore
 from tests.decoders.blosc_frames import BIT, BYTE, NONE, assemble, compress, patched, shuffled
 from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, fetch, place, wrong_cases
 from tests.decoders.samples import samples
-from zarr_gpu.codecs.device.shuffle import LAYOUT, rearrange
-from zarr_gpu.codecs.device.steps import open_step
+from zarr_gpu.codecs.device_decoding import open_step
+from zarr_gpu.codecs.shuffle import LAYOUT, rearrange
 
 DATA = samples(8192)
 COUNTS = DATA["counts"]

@@ -8,7 +8,6 @@ from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, source_o
 from tests.decoders.samples import samples
 from zarr_gpu.codecs import Codec, registry
 from zarr_gpu.codecs.chain import bind_chain
-from zarr_gpu.codecs.device.decoding import device_decoder
 from zarr_gpu.metadata.model import CodecSpec
 
 DATA = samples(3000)
@@ -131,4 +130,4 @@ def test_a_plugin_reports_the_bytes_that_it_wrote(work, plugin_chain):
 
 @pytest.mark.parametrize("name", ["example.plugin", "lz4", "shuffle"])
 def test_a_plugin_without_a_device_form_takes_the_host_route_under_any_name(plugin_chain, name):
-    assert device_decoder(plugin_chain(HostOnly, name=name)) is None
+    assert plugin_chain(HostOnly, name=name).device_decoder() is None

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, scale_offset_chain
-from zarr_gpu.codecs.device.decoding import device_decoder
 
 INTEGERS = ["i1", "<i2", ">i4", "<i8", "u1", ">u2", "<u4", ">u8"]
 FLOATS = ["<f2", ">f2", "<f4", ">f4", "<f8"]
@@ -170,4 +169,4 @@ def test_input_of_the_wrong_length_is_refused(work, configuration):
     ids=str,
 )
 def test_what_cannot_be_matched_has_no_device_form(configuration):
-    assert device_decoder(chain_of(configuration, {"id": "zstd"})) is None
+    assert chain_of(configuration, {"id": "zstd"}).device_decoder() is None

@@ -6,8 +6,8 @@ import pytest
 from tests.decoders.harness import MISSING, REJECTED, chain_of, decode, wrong_cases
 from tests.decoders.samples import samples
 from tests.decoders.zstd_frames import assembled, compress, flushed, large_cases, small_cases
-from zarr_gpu.codecs.device import zstd
-from zarr_gpu.codecs.device.streams import Load
+from zarr_gpu.codecs.device_decoding import Load
+from zarr_gpu.codecs.zstd import device as zstd
 from zarr_gpu.limits import GiB, KiB, MiB
 
 CHAIN = chain_of({"id": "zstd"})
@@ -109,6 +109,6 @@ def test_scratch_bound_covers_the_plan_for_a_large_gpu(small, count, size):
 
     counter, sizes = Counter(), [size] * count + [min(size, 500 * KiB)] * small
     load = Load(len(sizes), sum(sizes), size)
-    zstd.Zstd().decompress(counter, zstd.Streams(count=load.streams), load)
-    assert 0 < counter.taken <= zstd.Zstd().scratch_bound(*load)
-    assert counter.taken <= sum(zstd.Zstd().scratch_bound(1, each, each) for each in sizes)
+    zstd.ZstdDecompressor().decompress(counter, zstd.Streams(count=load.streams), load)
+    assert 0 < counter.taken <= zstd.ZstdDecompressor().scratch_bound(*load)
+    assert counter.taken <= sum(zstd.ZstdDecompressor().scratch_bound(1, each, each) for each in sizes)

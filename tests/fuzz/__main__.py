@@ -8,7 +8,6 @@ import sys
 import numpy as np
 
 from tests.fuzz.targets import TARGETS, WAVE_CASES
-from zarr_gpu.codecs.device import steps
 from zarr_gpu.cuda import budget, devices, workspace
 from zarr_gpu.testing import simulate_gpu
 from zarr_gpu.testing.build import sanitizer_environment
@@ -39,7 +38,7 @@ def remove_slack():
     """No padding, and an allocation for each piece of scratch and each decoded row, so that a stray byte is a fault."""
     sys.modules["cupy"].cuda.MemoryPool = WithoutPool
     workspace.PADDING_BYTES = 0
-    steps.allocate_rows = lambda work, capacities: np.array([work.allocate(size) for size in capacities])
+    workspace.Workspace.allocate_rows = lambda work, capacities: np.array([work.allocate(size) for size in capacities])
 
 
 def main():

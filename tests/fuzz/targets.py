@@ -10,8 +10,8 @@ import numpy as np
 from tests.decoders import blosc_frames, deflate_streams, harness, shards, zstd_frames
 from tests.decoders.harness import MISSING, REJECTED, chain_of
 from tests.decoders.samples import samples
-from zarr_gpu.codecs.device import zstd
 from zarr_gpu.codecs.shard_index import check_entries
+from zarr_gpu.codecs.zstd import device as zstd
 from zarr_gpu.errors import CorruptChunkError
 
 WAVE_CASES = 50

@@ -7,7 +7,7 @@ import zarr_gpu as zg
 from tests.loader.support import joined, numbered, stored
 from tests.values import assert_same
 from zarr_gpu.codecs.chain import CodecChain
-from zarr_gpu.codecs.device.decoding import DeviceDecoder
+from zarr_gpu.codecs.device_decoding import DeviceDecoder
 from zarr_gpu.tuning import tuning
 
 

@@ -58,6 +58,15 @@ assert array[0, :2].tolist() == [8, 7]
     assert_runs_without((*GPU_PACKAGES, *NEIGHBOURS), code, tmp_path)
 
 
+def test_the_cpu_loads_no_device_form_of_the_large_codecs():
+    code = """
+for name in ("zstd", "blosc"):
+    assert zarr_gpu.create_array(data=[1, 2, 3], compressors=name, device="cpu")[:].tolist() == [1, 2, 3]
+"""
+    forms = "zstd.device", "blosc.decoder", "blosc.encoder"
+    assert_runs_without([f"zarr_gpu.codecs.{form}" for form in forms], code)
+
+
 # Python refuses a thread that holds a module and waits for its package, while another thread runs the package's
 # `__init__`. The first thread stops as it finds the package, until the second has got as far as it can.
 TWO_THREADS = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cuda.bindings import nvrtc
 
-import zarr_gpu.codecs.device
+import zarr_gpu.codecs
 import zarr_gpu.engine
 from tests.cuda.probes import PROGRAM
 from tests.cuda.test_gather import CASTS
@@ -25,7 +25,7 @@ ARCHITECTURES = ("sm_75", "sm_90")
 
 
 def all_programs():
-    for package in (zarr_gpu.codecs.device, zarr_gpu.engine):
+    for package in (zarr_gpu.codecs, zarr_gpu.engine):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     gathers = [(*pair.split(":"), None) for pair in CASTS.split()]

@@ -8,8 +8,9 @@ import pytest
 
 from tests.decoders import harness
 from tests.decoders.samples import samples
-from zarr_gpu.codecs.device.compressors import LZ4, ZSTD
-from zarr_gpu.codecs.device.ranges_encode import Ranges, back_to_back
+from zarr_gpu.codecs.device_encoding import DeviceRanges, back_to_back
+from zarr_gpu.codecs.lz4 import LZ4
+from zarr_gpu.codecs.zstd.device import ZSTD
 from zarr_gpu.cuda import budget
 from zarr_gpu.limits import KiB
 
@@ -28,7 +29,7 @@ def compressed(work, compressor, blobs):
     work.reset()
     skews = np.arange(len(blobs)) % 5
     addresses = [work.upload(np.frombuffer(bytes(skew) + blob, "u1")) for skew, blob in zip(skews, blobs, strict=True)]
-    streams = compressor.compress(work, Ranges.whole(addresses + skews, np.array(list(map(len, blobs)))))
+    streams = compressor.compress(work, DeviceRanges.whole(addresses + skews, np.array(list(map(len, blobs)))))
     data = work.download(back_to_back(work, streams), streams.sizes.sum(), "u1")
     work.wait()
     found = [part.tobytes() for part in np.split(data, streams.chunk_sizes.cumsum()[:-1])]

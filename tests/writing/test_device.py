@@ -22,8 +22,7 @@ from tests.writing.support import (
     regular,
     sharding,
 )
-from zarr_gpu.codecs.device.encoding import device_encoder
-from zarr_gpu.codecs.device.streams_encode import ZstdEncoder
+from zarr_gpu.codecs.zstd.device import ZstdEncoder
 from zarr_gpu.cuda import budget
 from zarr_gpu.engine import route
 from zarr_gpu.limits import KiB, MiB
@@ -235,7 +234,7 @@ def test_the_cost_model_on_sixteen_cores(
     monkeypatch.setattr(tuning, "wave_bytes", 128 * MiB)
     monkeypatch.setattr(route, "core_count", lambda: 16)
     chain = declare(tmp_path, (1,), regular(chunk_bytes // 2), [BYTES, compressor])._context.layout.chain
-    arguments = chain, device_encoder(chain, (chunk_bytes // 2,)), np.full(chunks, chunk_bytes)
+    arguments = chain, np.full(chunks, chunk_bytes)
     assert [route.prefers_device_encoding(*arguments, on_device) for on_device in (True, False)] == [
         from_device,
         from_host,
@@ -247,4 +246,4 @@ def test_the_cost_model_on_sixteen_cores(
 )
 def test_no_stream_passes_the_kernels_limit(tmp_path, compressor, has_form):
     chain = declare(tmp_path, (1,), regular(768 * MiB), [BYTES, compressor])._context.layout.chain
-    assert (device_encoder(chain, (768 * MiB,)) is not None) == has_form
+    assert (chain.device_encoder((768 * MiB,)) is not None) == has_form

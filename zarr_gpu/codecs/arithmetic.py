@@ -7,6 +7,7 @@ import numpy as np
 from zarr_gpu.codecs import items
 from zarr_gpu.codecs.base import ElementCodec, Form, Source
 from zarr_gpu.codecs.casting import ROUNDINGS, cast, widen
+from zarr_gpu.codecs.device_decoding import FLOAT_SCALE_OFFSET, INTEGER_SCALE_OFFSET, ElementDecoder, StageDecoder
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.metadata.dtypes import parse_v3_dtype
@@ -64,6 +65,12 @@ class ScaleOffset(Arithmetic):
                 raise ValueError(f"a value is no multiple of the scale {self._scale}")
             self._check_range(*(int(end) // self._scale + self._offset for end in (wide.min(), wide.max())))
             return (wide // self._scale + self._offset).astype(self.dtype)
+
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        if not ElementDecoder.takes(self.dtype):
+            return None
+        kernel = FLOAT_SCALE_OFFSET if self.dtype.kind == "f" else INTEGER_SCALE_OFFSET
+        return ElementDecoder(kernel, self.dtype, self.dtype, self.dtype, self._scale, self._offset)
 
     def _check_range(self, *results: int) -> None:
         limits = items.integer_info(self.dtype)

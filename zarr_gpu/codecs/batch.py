@@ -1,15 +1,18 @@
 """Many chunks in one buffer, for codecs that handle them together."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from zarr_gpu.tables import Bytes, Table, Values, offsets_of, run_starts
 
+#: The size of one chunk, or a table with the sizes of many.
+Size = TypeVar("Size", int, Table)
+
 
 class ChunkBatch(NamedTuple):
-    """At least one chunk. They lie within `buffer`, which is contiguous, in any order."""
+    """One or more chunks that lie anywhere within the contiguous `buffer`. `DeviceBatch` is its twin on the GPU."""
 
     buffer: Bytes
     offsets: Table
@@ -17,29 +20,32 @@ class ChunkBatch(NamedTuple):
 
     @classmethod
     def split(cls, values: Values, count: int) -> "ChunkBatch":
-        """An array as `count` chunks of one size."""
+        """Cut an array into `count` chunks of one size."""
         buffer = values.ravel().view(np.uint8)
         size = len(buffer) // count
         return cls(buffer, np.arange(count) * size, np.full(count, size))
 
     @classmethod
     def join(cls, chunks: Iterable[Any]) -> "ChunkBatch":
-        """From objects that each hold a chunk's bytes."""
+        """Copy objects that each hold a chunk's bytes into one buffer, back to back."""
         chunks = list(chunks)
         sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
         return cls(np.frombuffer(b"".join(chunks), np.uint8), offsets_of(sizes), sizes)
 
     def trimmed(self, front: int, back: int = 0) -> "ChunkBatch":
+        """The chunks without their first `front` and last `back` bytes."""
         return ChunkBatch(self.buffer, self.offsets + front, self.sizes - (front + back))
 
     def take(self, rows: Values) -> "ChunkBatch":
+        """The chunks that an index or a mask selects."""
         return ChunkBatch(self.buffer, self.offsets[rows], self.sizes[rows])
 
     def chunks(self) -> list[Bytes]:
+        """A NumPy view of each chunk."""
         return _slices(self.buffer, self.offsets, self.offsets + self.sizes)
 
     def views(self) -> list[memoryview]:
-        """As `chunks`. These are quicker to make, and for a library to take."""
+        """A memoryview of each chunk, which is quicker to make and to pass to a library than a NumPy view."""
         return _slices(self.buffer.data, self.offsets, self.offsets + self.sizes)
 
     def peek(self, positions: Table, size: int) -> Bytes:
@@ -51,7 +57,7 @@ class ChunkBatch(NamedTuple):
         return self.peek(positions, 4).view("<u4")[:, 0].astype(np.int64)
 
     def runs(self) -> list[memoryview]:
-        """As `views`, with neighbours merged."""
+        """A memoryview of each run of chunks that follow each other without a gap."""
         stops = self.offsets + self.sizes
         opens = run_starts(stops - self.sizes.cumsum())
         return _slices(self.buffer.data, self.offsets[opens], stops[np.append(opens[1:], True)])
@@ -62,7 +68,7 @@ class ChunkBatch(NamedTuple):
         return np.frombuffer(runs[0] if len(runs) == 1 else b"".join(runs), np.uint8)
 
     def mapped(self, decode: Callable[[memoryview], bytes], out: Bytes) -> "ChunkBatch":
-        """Fills a row of `out` from each chunk. A result of another length raises ValueError."""
+        """Fill a row of `out` from each chunk. A result of another length raises ValueError."""
         target, size = out.ravel().data, out.shape[1]
         for start, data in zip(range(0, out.size, size), self.views(), strict=True):
             target[start : start + size] = decode(data)

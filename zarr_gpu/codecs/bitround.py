@@ -13,6 +13,7 @@ from zarr_gpu.tables import Bytes, Values
 
 class BitRound(ElementCodec):
     is_itemwise = True
+    decodes_to_itself = True
 
     def configure(self, settings: Settings, source: Source) -> None:
         self._keep = settings.integer("keepbits", 0, (1 << 32) - 1)

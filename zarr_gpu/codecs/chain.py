@@ -1,4 +1,8 @@
-"""A list of codecs, bound to a data type: chunks to bytes and back."""
+"""A list of codecs, bound to one array: it turns chunks into stored bytes and back.
+
+`bind_chain` makes a `CodecChain` from the metadata. The chain runs its codecs on the host, and joins their device forms
+and their rates for the engine.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -10,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Source, as_bytes, leave_in
+from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Rates, Source, as_bytes, leave_in
 from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.device_decoding import DeviceDecoder
+from zarr_gpu.codecs.device_encoding import DeviceEncoder
 from zarr_gpu.codecs.raw import Raw
 from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
@@ -28,10 +34,11 @@ CACHED_SHAPES = 1024
 
 
 class CodecChain:
-    """Thread-safe. Shapes and chunks are in the array's axes.
+    """The codecs of an array's innermost chunks. Threads may share it.
 
-    `axes` lists those axes from slowest to fastest in a decoded chunk, whose type is `stored_dtype`.
-    `stages` are the codecs that remain after that, in encoding order.
+    Leading transposes and a plain `bytes` codec cost nothing, so they are folded away: `axes` lists the array's axes
+    from slowest to fastest in a decoded chunk, whose type is `stored_dtype`. `stages` are the codecs that remain, in
+    encoding order. The shapes and chunks that the methods take and return are in the array's own axes.
     """
 
     def __init__(self, axes: Shape, stored_dtype: np.dtype[Any], stages: Sequence[Codec]) -> None:
@@ -39,14 +46,16 @@ class CodecChain:
         self.stored_dtype = stored_dtype
         self.stages = tuple(stages)
         self._to_array_axes = unpermute(tuple(range(len(axes))), axes)
+        self._device_decoders: dict[bool, DeviceDecoder | None] = {}
 
     @cached_property
     def forms(self) -> Callable[[Shape], tuple[Form, ...]]:
+        """For a chunk shape: the input of each stage, then the stored form."""
         return lru_cache(CACHED_SHAPES)(self._find_forms)
 
     @cached_property
     def signature(self) -> Hashable:
-        """Equal for chains that decode alike."""
+        """A value that is equal for chains that decode alike."""
         return self.axes, self.stored_dtype, tuple((type(s), s.name, repr(s.configuration)) for s in self.stages)
 
     @property
@@ -58,37 +67,37 @@ class CodecChain:
         return any(stage.is_checked for stage in self.stages)
 
     def _find_forms(self, shape: Shape) -> tuple[Form, ...]:
-        """The input of each stage, then the stored form."""
         forms = [_checked(Form.array(self.stored_dtype, permute(shape, self.axes)))]
         for stage in self.stages:
             forms.append(_form_after(stage, forms[-1]))
         return tuple(forms)
 
     def stored_limit(self, shape: Shape) -> int:
-        """No valid stored chunk is larger."""
+        """The size in bytes past which a stored chunk of this shape is damaged."""
         return self.forms(shape)[-1].limit
 
     def check_writable(self, shape: Shape) -> None:
+        """Raise if chunks of this shape cannot be written so that others can read them."""
         for stage, form in zip(self.stages, self.forms(shape), strict=False):
             with naming(f"codec {stage.name!r}"):
                 stage.check_writable(form)
 
     def decode(self, data: Bytes, shape: Shape, scratch: Bytes | None = None) -> Values:
-        """The chunk, which may be a view of `data` or of `scratch` (bytes of exactly the decoded size)."""
+        """Decode one chunk. The result may be a view of `data`, or of `scratch`, which has exactly the decoded size."""
         return self._decode(data, shape, scratch).transpose(self._to_array_axes)
 
     def decode_into(self, data: Bytes, shape: Shape, target: Bytes) -> None:
-        """Leaves the decoded bytes in `target`, which has exactly their size."""
+        """Decode one chunk into the bytes of `target`, which has exactly its size."""
         leave_in(target, self._decode(data, shape, target))
 
     def decode_many(self, buffer: Bytes, offsets: Table, sizes: Table, shape: Shape, scratch: Bytes) -> Values:
-        """Chunks of one shape and a type of fixed size, along a new first axis.
+        """Decode chunks of one shape and a type of fixed size, and return them along a new first axis.
 
         `scratch` is contiguous, with a row of exactly the decoded size for each. The result may be a view of it or
         of `buffer`.
         """
         batch, forms, rows = ChunkBatch(buffer, offsets, sizes), self.forms(shape), None
-        with suppress(Exception):  # it comes again below, in the words of a single chunk
+        with suppress(Exception):  # it is raised again below, for the chunk that caused it
             rows = self._decode_together(batch, forms, scratch)
         if rows is None:
             rows = scratch
@@ -97,12 +106,12 @@ class CodecChain:
         return self.stacked(rows.view(self.stored_dtype), shape)
 
     def stacked(self, flat: Values, shape: Shape) -> Values:
-        """`flat` has a row of items for each chunk, in the order in which they decode. A view of it in array axes."""
+        """View as chunks a matrix that has a row for each, with its items in the order in which they decode."""
         chunks = flat.reshape(len(flat), *permute(shape, self.axes))
         return chunks.transpose(0, *(axis + 1 for axis in self._to_array_axes))
 
     def in_memory_axes(self, chunks: Values) -> Values:
-        """For chunks along a first axis: a view with each one's axes from slowest to fastest."""
+        """View chunks that lie along a first axis with each one's axes from slowest to fastest."""
         return chunks.transpose(0, *(axis + 1 for axis in self.axes))
 
     def _decode_together(self, batch: ChunkBatch | None, forms: Sequence[Form], out: Bytes) -> Bytes | None:
@@ -138,9 +147,10 @@ class CodecChain:
         return values
 
     def encode(self, chunk: Values, inside: Table | None = None, checks: bool = True) -> Bytes:
-        """The stored bytes, which may be a view of `chunk`.
+        """Encode one chunk. The result may be a view of `chunk`.
 
-        `inside` has a row with its extent within the array. Without `checks` the caller has tried these values.
+        `inside` has one row: the chunk's extent within the array. `checks=False` skips the round trips of lossy
+        codecs, for values that the caller has tried already.
         """
         forms, checks = self.forms(chunk.shape), checks and self.is_checked
         values = self._as_stored(chunk.transpose(self.axes))
@@ -158,7 +168,7 @@ class CodecChain:
         return as_bytes(values)
 
     def encode_many(self, chunks: Values, inside: Table | None = None, checks: bool = True) -> tuple[Bytes, Table]:
-        """For chunks of a type of fixed size along a first axis: their stored bytes back to back, and their sizes.
+        """Encode chunks of a type of fixed size along a first axis. Returns their bytes back to back, and the sizes.
 
         The bytes may be a view of `chunks`. The other arguments are as for `encode`.
         """
@@ -181,6 +191,40 @@ class CodecChain:
             is_padding = is_padding if _keeps_places(stage, form, encoded) else None
         return batch.buffer, batch.sizes
 
+    def device_decoder(self, trusted: bool = False) -> DeviceDecoder | None:
+        """Join the stages' device decoders. None if a stage has none. `trusted` is as for `Codec.device_decoder`."""
+        if trusted not in self._device_decoders:
+            needed = [stage for stage in self.stages if not stage.decodes_to_itself]
+            found = [(decoder, stage.encoded_bound) for stage in needed if (decoder := stage.device_decoder(trusted))]
+            self._device_decoders[trusted] = DeviceDecoder(found) if len(found) == len(needed) else None
+        return self._device_decoders[trusted]
+
+    @property
+    def host_only_stages(self) -> list[Codec]:
+        """The stages that keep it from decoding on the device."""
+        return [stage for stage in self.stages if not (stage.decodes_to_itself or stage.device_decoder(False))]
+
+    def device_encoder(self, largest_shape: Shape) -> DeviceEncoder | None:
+        """Join the stages' device encoders. None if a stage has none, or none for chunks this large."""
+        forms, encoders = self.forms(largest_shape), []
+        for stage, form in zip(self.stages, forms, strict=False):
+            is_possible = not form.dtype.hasobject and form.bound <= (stage.max_bytes or form.bound)
+            if not is_possible or (encoder := stage.device_encoder(form)) is None:
+                return None
+            encoders.append(encoder)
+        return DeviceEncoder(encoders, [form.bound for form in forms])
+
+    @cached_property
+    def decoding_rates(self) -> list[Rates]:
+        """Each stage's rates, for the choice of a route."""
+        return [stage.decoding_rates() for stage in self.stages]
+
+    @cached_property
+    def encoding_rates(self) -> list[Rates] | None:
+        """Each stage's rates. None if the device would compress less well than a stage asks for."""
+        found = [rates for stage in self.stages if (rates := stage.encoding_rates())]
+        return found if len(found) == len(self.stages) else None
+
     def _padding(self, shape: Shape, inside: Table | None) -> Flags | None:
         """For chunks with these extents within the array: whether each item lies outside it, in stored order."""
         if inside is None:
@@ -199,6 +243,7 @@ class CodecChain:
 
 
 def check_round_trip(stage: Codec, values: Values, encoded: Values, form: Form, is_padding: Flags | None) -> None:
+    """Decode what a lossy codec has just encoded, and raise `ValueError` if the values do not come back."""
     if stage.is_checked and not stage.surely_keeps(values):
         try:
             decoded = stage.decode(encoded, form, None)
@@ -220,7 +265,7 @@ def _check_growth(stage: Codec, size: int, form: Form) -> None:
 
 
 def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = None) -> CodecChain:
-    """`source` is in the order `axes`, which transposes outside this list have left."""
+    """Bind a list of codecs to their input. `source` is in the order `axes`, which earlier transposes have left."""
     if len(specs) > MAX_CODECS:
         raise MetadataError(f"{len(specs)} codecs are past the limit of {MAX_CODECS}")
     axes = tuple(range(len(source.form.array_shape))) if axes is None else axes
@@ -248,6 +293,7 @@ def bind_chain(specs: Sequence[CodecSpec], source: Source, axes: Shape | None = 
 
 
 def source_after(codec: Codec, source: Source) -> Source:
+    """What the next codec is given to encode."""
     with naming(f"codec {codec.name!r}"):
         fill = codec.encoded_fill(source.fill)
     padding = None

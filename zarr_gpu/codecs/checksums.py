@@ -1,17 +1,24 @@
-"""Codecs that add a 32-bit checksum."""
+"""Codecs that add a 32-bit checksum. crc32c also has device forms, for which nvCOMP computes the sums."""
 
+import ctypes
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import fastcrc
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec, Form, Size, Source, as_bytes, join, require, wrap
-from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, join, require, wrap
+from zarr_gpu.codecs.batch import ChunkBatch, Size
+from zarr_gpu.codecs.device_decoding import STEP_BYTES, StageDecoder, Step, launch_threads, open_view, step_program
+from zarr_gpu.codecs.device_encoding import RANGE_TABLE_BYTES, DeviceRanges, StageEncoder, contiguous, join_ranges
 from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.cuda import nvcomp
+from zarr_gpu.cuda.program import words
+from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Table, Values
 
 CHECKSUM_BYTES = 4
 # The function, and where its value goes by default. Each reads in place and releases the GIL.
@@ -22,7 +29,18 @@ CHECKSUMS: dict[str, tuple[Callable[[Any], int], str]] = {
 }
 
 
+class _Checksums(ctypes.Structure):
+    _fields_ = (("step", Step), *words("computed", "at_start"))
+
+
+_PROGRAM = step_program("crc32c.cu")
+_TRIM_CHECKSUMS = _PROGRAM.kernel("trim_checksums", _Checksums)
+_COMPARE_CHECKSUMS = _PROGRAM.kernel("compare_checksums", _Checksums)
+
+
 class Checksum(Codec):
+    """crc32c, crc32 and adler32."""
+
     def configure(self, settings: Settings, source: Source) -> None:
         self._compute, default = CHECKSUMS[self.name]
         choices = ("start", "end") if settings.legacy else (default,)
@@ -60,6 +78,46 @@ class Checksum(Codec):
         stored = batch.words(batch.offsets + payloads.sizes if self._at_end else batch.offsets)
         found = np.fromiter(map(self._compute, payloads.views()), np.int64, len(stored))
         return payloads if payloads.sizes.min() >= 0 and (found == stored).all() else None
+
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        return Crc32cDecoder(at_start=not self._at_end) if self.name == "crc32c" else None
+
+    def device_encoder(self, form: Form) -> StageEncoder | None:
+        return Crc32cEncoder(at_start=not self._at_end) if self.name == "crc32c" else None
+
+
+@dataclass(frozen=True)
+class Crc32cDecoder:
+    """Verifies and removes the checksum, and copies no bytes. A later stage, or the gather, rejects too long a row."""
+
+    at_start: bool
+    programs = (_PROGRAM,)
+
+    def scratch_bytes(self, capacities: Table) -> Table:
+        return np.full_like(capacities, STEP_BYTES)
+
+    def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
+        step = open_view(work, rows, capacities)
+        launch_threads(work, _TRIM_CHECKSUMS, rows.count, step=step, at_start=self.at_start)
+        computed = nvcomp.crc32c(work, rows.count, step.targets, step.target_sizes, int(rows.bounds.max()))
+        launch_threads(work, _COMPARE_CHECKSUMS, rows.count, step=step, computed=computed, at_start=self.at_start)
+        return step.results(rows.bounds)
+
+
+@dataclass(frozen=True)
+class Crc32cEncoder:
+    at_start: bool
+    programs = ()
+
+    def scratch_bytes(self, size: int) -> int:
+        return 2 * RANGE_TABLE_BYTES
+
+    def encode(self, work: Workspace, chunks: DeviceRanges) -> DeviceRanges:
+        chunks = contiguous(work, chunks, 1)
+        count, table = len(chunks.sizes), work.upload(np.stack([chunks.addresses, chunks.sizes]))
+        found = nvcomp.crc32c(work, count, table, table + 8 * count, int(chunks.sizes.max()))
+        checksums = DeviceRanges.whole(found + 4 * np.arange(count), np.full(count, 4))
+        return join_ranges(checksums, chunks) if self.at_start else join_ranges(chunks, checksums)
 
 
 class Hdf5Checksum(Codec):

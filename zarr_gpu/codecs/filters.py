@@ -1,4 +1,8 @@
-"""numcodecs' filters of known output size. It does their arithmetic, and what does not read back is refused."""
+"""numcodecs' filters of known output size: delta, fixedscaleoffset, quantize, astype and categorize.
+
+numcodecs does their arithmetic on the host, and a write of values that would not read back raises `ValueError`. All but
+categorize also decode on the device, in the type that NumPy would work in.
+"""
 
 from typing import Any
 
@@ -7,9 +11,21 @@ import numpy as np
 
 from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes, distance, first_lost
 from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.device_decoding import (
+    FIXED_SCALE_OFFSET,
+    PART_BYTES,
+    PART_THREADS,
+    ElementDecoder,
+    FilterArgument,
+    StageDecoder,
+    Step,
+    launch_parts,
+    step_program,
+)
 from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.cuda.workspace import ALLOCATION_BYTES, Workspace
 from zarr_gpu.errors import MetadataError, UnsupportedError
-from zarr_gpu.tables import Bytes, Flags, Values
+from zarr_gpu.tables import Bytes, Flags, Table, Values
 
 NUMBERS = "biufc"
 TIMES = "mM"
@@ -17,6 +33,13 @@ TIMES = "mM"
 _DELTA_PRECISION = 0.01
 # A leap year, against the first year of the epoch.
 _LONGEST_UNIT = 366 / 365
+# On the device, each part of a running sum adds up the sums of all parts before it.
+MAX_SUM_PARTS = 1024
+
+_SUMS = step_program("numbers.cu", "elements.cu", "delta.cu")
+_SUM_PARTS = _SUMS.kernel("sum_parts", FilterArgument)
+_INTEGER_DELTA = _SUMS.kernel("decode_integer_delta", FilterArgument)
+_FLOAT_DELTA = _SUMS.kernel("decode_float_delta", FilterArgument)
 
 
 class Filter(ElementCodec):
@@ -159,6 +182,32 @@ class Delta(Filter):
             return "after a value or a difference in its chunk that is huge or not finite; the fill value counts too"
         return super()._circumstance()
 
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        source, target = self.encoded_dtype, self.dtype
+        if not ElementDecoder.takes(source, target) or "b" in (source.kind, target.kind):
+            return None
+        working = np.result_type(source, target)  # a float also for uint64 with a signed type
+        if working.kind == "f":
+            return FloatDeltaDecoder(_FLOAT_DELTA, source, working, target)
+        return IntegerDeltaDecoder(_INTEGER_DELTA, source, working, target)
+
+
+class IntegerDeltaDecoder(ElementDecoder):
+    def scratch_bytes(self, capacities: Table) -> Table:
+        # A row has at most eight times the parts of an average one.
+        return super().scratch_bytes(capacities) + ALLOCATION_BYTES + 8 * (8 * capacities // PART_BYTES + 2)
+
+    def _launch(self, work: Workspace, step: Step, fields: dict[str, Any]) -> None:
+        step.parts = min(step.parts, MAX_SUM_PARTS)
+        part_sums = work.allocate(8 * step.rows.count * step.parts)
+        for kernel in (_SUM_PARTS, self.kernel):
+            launch_parts(work, kernel, step, part_sums=part_sums, **fields)
+
+
+class FloatDeltaDecoder(ElementDecoder):
+    def _launch(self, work: Workspace, step: Step, fields: dict[str, Any]) -> None:
+        work.launch(self.kernel, step.rows.count, PART_THREADS, step=step, **fields)
+
 
 class FixedScaleOffset(Filter):
     def configure(self, settings: Settings, source: Source) -> None:
@@ -180,6 +229,12 @@ class FixedScaleOffset(Filter):
             return step / 2 + (step > 1 or bool(self._scale % 1 or self._offset % 1))
         return step / 2 + _rounding(np.abs(values) + (abs(self._offset) + step), self.dtype, self.encoded_dtype)
 
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        if not ElementDecoder.takes(self.encoded_dtype, self.dtype):
+            return None
+        working = (np.empty(0, self.encoded_dtype) / 1.0).dtype
+        return ElementDecoder(FIXED_SCALE_OFFSET, self.encoded_dtype, working, self.dtype, self._scale, self._offset)
+
 
 class Quantize(Filter):
     def configure(self, settings: Settings, source: Source) -> None:
@@ -197,14 +252,16 @@ class Quantize(Filter):
 
     def _encode(self, values: Values) -> Values:
         encoded = self._codec.encode(values)
-        if not (
-            is_finite := np.isfinite(encoded)
-        ).all():  # what overflows when numcodecs scales it has no digits to lose
+        is_finite = np.isfinite(encoded)
+        if not is_finite.all():  # what overflows when numcodecs scales it has no digits to lose
             encoded[~is_finite] = values[~is_finite]
         return encoded
 
     def _tolerance(self, values: Values, is_fill: Flags) -> Any:
         return np.float64(10.0**-self._digits) + _rounding(np.abs(values), self.encoded_dtype)
+
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        return ElementDecoder.cast(self.encoded_dtype, self.dtype)
 
 
 class AsType(Filter):
@@ -230,6 +287,9 @@ class AsType(Filter):
             zero, one = np.arange(2).astype(self.encoded_dtype).astype(self.dtype)[:, None]
             return max(int(distance(zero, one)[0] * _LONGEST_UNIT) - 1, 0)
         return 1 if source == "f" and target in "iu" else 0
+
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        return ElementDecoder.cast(self.encoded_dtype, self.dtype)
 
 
 class Categorize(Filter):

@@ -6,6 +6,7 @@ import numpy as np
 
 from zarr_gpu.codecs import items
 from zarr_gpu.codecs.base import ElementCodec, Form, Source, as_bytes
+from zarr_gpu.codecs.device_decoding import ElementDecoder, StageDecoder
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.tables import Bytes, Values
@@ -42,6 +43,9 @@ class Raw(ElementCodec):
         if self._masks:
             _clear_unused_bits(values.view(self.dtype))
         return values
+
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        return ElementDecoder.cast(self.encoded_dtype, self.dtype)  # for its types, only the byte order changes
 
 
 def _clear_unused_bits(values: Values) -> None:

@@ -4,7 +4,8 @@ import math
 from itertools import pairwise
 from typing import Any
 
-from zarr_gpu.codecs.base import Codec, Form, Size, Source
+from zarr_gpu.codecs.base import Codec, Form, Source
+from zarr_gpu.codecs.batch import Size
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.limits import MAX_RANK
@@ -23,6 +24,7 @@ class Rearrangement(Codec):
     kind = "array"
     takes_objects = True
     is_itemwise = True
+    decodes_to_itself = True
 
     def encoded_bytes(self, decoded_bytes: Size) -> Size:
         return decoded_bytes
@@ -36,6 +38,7 @@ class Rearrangement(Codec):
 
 class Transpose(Rearrangement):
     is_itemwise = False
+    decodes_to_itself = False
 
     def configure(self, settings: Settings, source: Source) -> None:
         axes = tuple(range(len(source.form.array_shape)))

@@ -1,5 +1,9 @@
-"""Compressors whose streams do not declare their size: gzip, zlib, bz2 and lzma. Inflation is bounded."""
+"""Compressors whose streams do not declare their size: gzip, zlib, bz2 and lzma.
 
+Decompression stops at the size that the chunk may have. gzip and zlib also decode on the device.
+"""
+
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,36 +12,51 @@ import deflate
 import numpy as np
 from isal import igzip_lib
 
-from zarr_gpu.codecs.base import Codec, Form, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.base import Codec, Form, Rates, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import ChunkBatch, Size
+from zarr_gpu.codecs.device_decoding import Load, Outcome, StageDecoder, StreamDecoder, Streams
 from zarr_gpu.codecs.settings import Settings
+from zarr_gpu.cuda.program import WARP, Program, words
+from zarr_gpu.cuda.workspace import ALLOCATION_BYTES, Workspace
 from zarr_gpu.errors import CorruptChunkError, MetadataError
 from zarr_gpu.limits import KiB, MiB
 from zarr_gpu.tables import Bytes, Values
 
 GZIP_FIRST_BYTE = 0x1F  # no zlib header starts with it
-# A decoder copies the input that it did not use, so members after the first are fed in growing pieces.
-FIRST_PIECE_BYTES = KiB
+# A decoder copies the input that it did not use, so members after the first are fed in growing segments.
+FIRST_SEGMENT_BYTES = KiB
 # The dictionary of lzma's highest preset takes 64 MiB, however small the chunk.
 LZMA_PRESET_BYTES = 80 * MiB
+DEFLATE_RATES = Rates(0.15e9, 10e9, 25e6)
+# On the device, a block's codes take as long to build as a few KiB take to decode, so a stream may have few blocks.
+_LIMITS = {"BYTES_PER_BLOCK": 256, "SPARE_BLOCKS": 16}
+_OUTCOME_BYTES = 12
+
+
+class _Inflating(ctypes.Structure):
+    _fields_ = (("streams", Streams), *words("written", "failures"))
+
+
+_PROGRAM = Program(["stream_table.cu", *(f"inflate/{name}.cu" for name in ("codes", "blocks", "members"))], _LIMITS)
+_INFLATE_STREAMS = _PROGRAM.kernel("inflate_streams", _Inflating)
 
 
 def inflate(data: Bytes, form: Form, new_decoder: Callable[[], Any]) -> Bytes:
-    """All the members of a stream. `new_decoder` makes an object like `bz2.BZ2Decompressor`."""
+    """Decompress all the members of a stream. `new_decoder` makes an object like `bz2.BZ2Decompressor`."""
     end = len(data)
     parts = []
-    position, room, piece_bytes = 0, form.limit, end
+    position, room, segment_bytes = 0, form.limit, end
     while position < end:
         decoder = new_decoder()
         while not decoder.eof:
             if position == end:
                 raise CorruptChunkError("ends within its stream")
-            piece = data[position : position + piece_bytes]
-            parts.append(wrap(decoder.decompress(piece, room + 1)))
-            position, room, piece_bytes = position + len(piece), room - len(parts[-1]), 2 * piece_bytes
+            segment = data[position : position + segment_bytes]
+            parts.append(wrap(decoder.decompress(segment, room + 1)))
+            position, room, segment_bytes = position + len(segment), room - len(parts[-1]), 2 * segment_bytes
             if room < 0:
                 raise CorruptChunkError(f"holds more than {form.limit} bytes")
-        position, piece_bytes = position - len(decoder.unused_data), FIRST_PIECE_BYTES
+        position, segment_bytes = position - len(decoder.unused_data), FIRST_SEGMENT_BYTES
         if position < end and not data[position] and not data[position:].any():
             break  # gzip and xz allow zeros as padding
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -70,10 +89,35 @@ class Deflate(Codec):
 
         return None if form.size is None else batch.mapped(inflate_one_member, out)
 
+    def device_decoder(self, trusted: bool) -> StageDecoder:
+        return StreamDecoder(DeflateDecompressor())
+
+    def decoding_rates(self) -> Rates:
+        return DEFLATE_RATES
+
 
 def _deflate_decoder(first_byte: int) -> Any:
     is_gzip = first_byte == GZIP_FIRST_BYTE
     return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB)
+
+
+class DeflateDecompressor:
+    """Our device decoder of gzip and zlib (`kernels/inflate`). It is safe on damaged input, and verifies checksums.
+
+    It leaves to the host a stream with more than a block per 256 bytes, a gzip header with a checksum of its own, and
+    padding after the last member.
+    """
+
+    programs = (_PROGRAM,)
+
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
+        return 0 * total + streams * _OUTCOME_BYTES + ALLOCATION_BYTES
+
+    def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        written = work.allocate(_OUTCOME_BYTES * streams.count)
+        outcome = Outcome(written, written + 8 * streams.count)
+        work.launch(_INFLATE_STREAMS, streams.count, WARP, streams=streams, **outcome._asdict())
+        return outcome
 
 
 class Bz2(Codec):

@@ -15,12 +15,23 @@ from zarr_gpu.errors import DeviceError
 # CuPy adds -ftz=true: plain float32 arithmetic flushes subnormals to zero. `kernels/numbers.cu` does not.
 OPTIONS = ("--std=c++17",)
 
+WARP = 32
+
 # A wheel has the kernels within the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 
 # Every program of the modules imported so far.
 PROGRAMS: list["Program"] = []
+
+
+def words(*names: str) -> list[tuple[str, Any]]:
+    """Declare 64-bit fields, for addresses and sizes, in a kernel's struct."""
+    return [(name, ctypes.c_uint64) for name in names]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 class Program:

@@ -13,7 +13,7 @@ from zarr_gpu.cuda.program import Kernel
 from zarr_gpu.cuda.startup import OUT_OF_MEMORY
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import Bytes, Table, Values
+from zarr_gpu.tables import Bytes, Table, Values, offsets_of
 from zarr_gpu.threads import blocking
 
 # An arena is one block. What does not fit is allocated beside it, and the block grows at the next reset.
@@ -21,6 +21,12 @@ from zarr_gpu.threads import blocking
 
 # What CuPy's pool rounds to; more than any kernel or nvCOMP asks for.
 _ALIGNMENT = 512
+# Decoders load whole words, and so may read a little past their input.
+PADDING_BYTES = 64
+# The most that an allocation takes beyond what was asked for.
+ALLOCATION_BYTES = _ALIGNMENT + PADDING_BYTES
+# Kernels move 16 bytes at a time to and from rows that allow it.
+ROW_ALIGNMENT = 16
 
 
 def roomy(nbytes: int) -> int:
@@ -146,10 +152,6 @@ class DeviceBatch:
         return BatchArgument(self.addresses, self.sizes, self.statuses, self.count)
 
 
-# Decoders load whole words, and so may read a little past their input.
-PADDING_BYTES = 64
-
-
 class Workspace(OwnsHandles):
     """Serves one thread at a time, whichever device is current. Only `wait` and `reset` wait for the device."""
 
@@ -167,6 +169,11 @@ class Workspace(OwnsHandles):
     def allocate(self, nbytes: int) -> int:
         """The address of device memory, aligned to 256 bytes and followed by `PADDING_BYTES`."""
         return self._take(nbytes).ptr
+
+    def allocate_rows(self, capacities: Table) -> Table:
+        """The address of device memory for each of many chunks, aligned to `ROW_ALIGNMENT`."""
+        padded = (capacities + (ROW_ALIGNMENT - 1)) & -ROW_ALIGNMENT
+        return self.allocate(int(padded.sum())) + offsets_of(padded)
 
     def array(self, nbytes: int) -> Any:
         """The same as a CuPy uint8 array, to be used within `with work.gpu.using(work.stream):`."""

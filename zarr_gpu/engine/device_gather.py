@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.codecs.chain import CodecChain
-from zarr_gpu.codecs.device.steps import ROW_ALIGNMENT, count_parts, words
+from zarr_gpu.codecs.device_decoding import count_parts
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES, number_code
-from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.cuda.workspace import BatchArgument, DeviceBatch, Workspace
+from zarr_gpu.cuda.program import Kernel, Program, words
+from zarr_gpu.cuda.workspace import ROW_ALIGNMENT, BatchArgument, DeviceBatch, Workspace
 from zarr_gpu.engine.job import Target
 from zarr_gpu.plan.planner import ChunkPlan, Indexed, Strided
 from zarr_gpu.tables import Flags, Table, Values, expand, offsets_of, sort_rows

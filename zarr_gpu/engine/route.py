@@ -5,14 +5,14 @@ The constants are measurements on an H100 beside 16 Xeon cores.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from zarr_gpu.codecs.base import Codec
+from zarr_gpu.codecs.base import COPY_RATES, Rates
 from zarr_gpu.codecs.chain import CodecChain
-from zarr_gpu.codecs.device.decoding import DeviceDecoder, device_decoder
-from zarr_gpu.codecs.device.encoding import DeviceEncoder, device_encoder
+from zarr_gpu.codecs.device_decoding import DeviceDecoder
+from zarr_gpu.codecs.device_encoding import DeviceEncoder
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine import waves
 from zarr_gpu.engine.device_gather import can_convert
@@ -20,43 +20,21 @@ from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.engine.read.device import chunk_costs
 from zarr_gpu.engine.read.locate import covers_its_shard
 from zarr_gpu.engine.write.job import WriteJob
-from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Table
 from zarr_gpu.threads import core_count
 from zarr_gpu.tuning import tuning
 
 # Bytes a second: one core's copy, from the page cache or to pinned memory; and pinned memory across the bus.
-_COPY_RATE, _BUS_RATE = 5e9, 54e9
+_COPY_RATE, _BUS_RATE = COPY_RATES.core, 54e9
 # The least that a wave takes. A small read on the device takes 2 ms, of which zstd's serial stage is 1.2.
 _WAVE_SECONDS = 0.8e-3
 # Opening and reading one small file, which no second thread speeds up.
 _HOST_CHUNK_SECONDS = 8e-6
-# Blosc's streams in its default blocks.
-_BLOSC_STREAM_BYTES = 128 * KiB
-# The device's encoders have no levels. Their files are about as large as those of zstd's level 3.
-_HIGHEST_ZSTD_LEVEL = 5
 # A result this much smaller than a wave is gathered on the host and crosses the bus in one copy.
 _SMALL_RESULT_SHARE = 32
 # Shards go to the device whole only if a wave holds this many, since waves cannot divide them.
 # A store that fills device memory takes any that fit, as it gains most from long reads.
 _SHARDS_PER_WAVE = 4
-
-
-class Rates(NamedTuple):
-    """Decoded bytes a second through one compressor, in one direction."""
-
-    core: float
-    device: float  # with thousands of streams in flight
-    stream: float  # one stream on the device; a wave waits for its slowest
-    longest_stream_bytes: float = np.inf  # the device divides longer ones
-
-
-_DECODING = {
-    "zstd": Rates(0.44e9, 45e9, 110e6, 256 * KiB),
-    "lz4": Rates(0.75e9, 45e9, 25e6),
-    "gzip": Rates(0.15e9, 10e9, 25e6),
-}
-_ENCODING = {"zstd": Rates(0.11e9, 9e9, 9.4e6), "lz4": Rates(0.29e9, 34e9, 8e6)}
 
 
 @dataclass(frozen=True)
@@ -80,58 +58,35 @@ HOST_ROUTE = Route("the result is a NumPy array")
 
 
 def device_is_quicker(
-    compressors: Sequence[tuple[Rates, int]], decoded_bytes: Table, host_seconds: float, device_seconds: float
+    stages: Sequence[Rates], decoded_bytes: Table, host_seconds: float, device_seconds: float
 ) -> bool:
-    """The cost model of reads and writes.
-
-    Each compressor comes with the size of its streams. The seconds are what each side spends beside its compressors.
-    """
+    """The cost model of reads and writes. The seconds are what each side spends beside its codecs."""
     total_bytes, cores = int(decoded_bytes.sum()), min(core_count(), len(decoded_bytes))
-    rounds = 1 + total_bytes // (tuning.wave_bytes * waves.LANES)
+    rounds, largest = 1 + total_bytes // (tuning.wave_bytes * waves.LANES), int(decoded_bytes.max())
     host_seconds += total_bytes / _COPY_RATE / cores
     device_seconds += rounds * _WAVE_SECONDS
-    for rates, stream_bytes in compressors:
+    for rates in stages:
         host_seconds += total_bytes / rates.core / cores
-        serial_seconds = rounds * min(stream_bytes, rates.longest_stream_bytes) / rates.stream
-        device_seconds += max(total_bytes / rates.device, serial_seconds)
+        serial_seconds = min(largest, rates.longest_stream_bytes) / rates.stream + largest / rates.checksum
+        device_seconds += max(total_bytes / rates.device, rounds * serial_seconds)
     return device_seconds < host_seconds
 
 
 def prefers_device_decoding(chain: CodecChain, decoded_bytes: Table) -> bool:
     """Whether the device would be done with these chunks before the host."""
-    stream_bytes, compressors = int(decoded_bytes.max()), []
-    for stage in chain.stages:
-        name = "gzip" if stage.name == "zlib" else stage.name
-        if stage.name == "blosc":
-            name, stream_bytes = stage.configuration["cname"].removesuffix("hc"), min(stream_bytes, _BLOSC_STREAM_BYTES)
-        compressors.append((_DECODING.get(name, Rates(_COPY_RATE, np.inf, np.inf)), stream_bytes))
-    bus_seconds = int(decoded_bytes.sum()) / _BUS_RATE
-    return device_is_quicker(compressors, decoded_bytes, _HOST_CHUNK_SECONDS * len(decoded_bytes), bus_seconds)
+    host_seconds, bus_seconds = _HOST_CHUNK_SECONDS * len(decoded_bytes), int(decoded_bytes.sum()) / _BUS_RATE
+    return device_is_quicker(chain.decoding_rates, decoded_bytes, host_seconds, bus_seconds)
 
 
-def prefers_device_encoding(
-    chain: CodecChain, encoder: DeviceEncoder, decoded_bytes: Table, values_on_device: bool
-) -> bool:
+def prefers_device_encoding(chain: CodecChain, decoded_bytes: Table, values_on_device: bool) -> bool:
     """Whether the device would be done with these chunks before the host, and compress about as well."""
-    if any(map(_asks_for_a_high_level, chain.stages)):
+    if (stages := chain.encoding_rates) is None:
         return False
-    compressors = [
-        (_ENCODING[streams.compressor.name], min(streams.largest, streams.compressor.segment_bytes))
-        for streams in encoder.streams
-    ]
     total_bytes = int(decoded_bytes.sum())
     if values_on_device:
-        return device_is_quicker(compressors, decoded_bytes, total_bytes / _BUS_RATE, 0)
+        return device_is_quicker(stages, decoded_bytes, total_bytes / _BUS_RATE, 0)
     staging_seconds = total_bytes / _COPY_RATE / min(core_count(), len(decoded_bytes))
-    return device_is_quicker(compressors, decoded_bytes, 0, staging_seconds + total_bytes / _BUS_RATE)
-
-
-def _asks_for_a_high_level(codec: Codec) -> bool:
-    settings = codec.configuration
-    if codec.name == "blosc":
-        zstd_level = 2 * settings["clevel"] - 1 if settings["cname"] == "zstd" else 0
-        return settings["cname"] == "lz4hc" or zstd_level > _HIGHEST_ZSTD_LEVEL
-    return codec.name == "zstd" and settings["level"] > _HIGHEST_ZSTD_LEVEL
+    return device_is_quicker(stages, decoded_bytes, 0, staging_seconds + total_bytes / _BUS_RATE)
 
 
 def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
@@ -154,8 +109,8 @@ def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
         and not prefers_device_decoding(chain, np.concatenate([job.decoded_bytes for job in jobs]))
     ):
         reason = "the host is quicker for these chunks"
-    elif (decoder := device_decoder(chain, trusted=wish == "nvcomp")) is None:
-        reason = f"{' + '.join(_host_only_stages(chain))} has no device form"
+    elif (decoder := chain.device_decoder(trusted=wish == "nvcomp")) is None:
+        reason = f"{' + '.join(stage.description for stage in chain.host_only_stages)} has no device form"
     elif not _chunks_fit(gpu, jobs, decoder):
         reason = "decoding one chunk would exceed the memory budget"
     else:
@@ -163,14 +118,6 @@ def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
         return Route(reason if wish == "auto" else f'decode="{wish}"', gpu, decoder)
     is_small = sum(job.target.values.nbytes for job in jobs) * _SMALL_RESULT_SHARE <= tuning.wave_bytes
     return Route(reason, gpu if not is_small and _chunks_fit(gpu, jobs, None) else None)
-
-
-def _host_only_stages(chain: CodecChain) -> list[str]:
-    return [
-        f"blosc with {stage.configuration['cname']}" if stage.name == "blosc" else stage.name
-        for stage in chain.stages
-        if device_decoder(CodecChain(chain.axes, chain.stored_dtype, [stage])) is None
-    ]
 
 
 def _chunks_fit(gpu: Gpu | None, jobs: Sequence[ReadJob], decoder: DeviceDecoder | None) -> bool:
@@ -205,11 +152,7 @@ def choose_encoder(job: WriteJob, values: Any, on_device: bool) -> DeviceEncoder
         return None
     if on_device and not can_convert(values.dtype, dtype):
         return None
-    encoder = device_encoder(layout.chain, layout.grid.largest_shape)
+    encoder = layout.chain.device_encoder(layout.grid.largest_shape)
     if encoder is None or options.encode == "device":
         return encoder
-    return (
-        encoder
-        if prefers_device_encoding(layout.chain, encoder, job.decoded_bytes[job.covered[-1]], on_device)
-        else None
-    )
+    return encoder if prefers_device_encoding(layout.chain, job.decoded_bytes[job.covered[-1]], on_device) else None

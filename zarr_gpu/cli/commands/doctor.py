@@ -23,7 +23,6 @@ from zarr_gpu.api.creating import create_array
 from zarr_gpu.array import Array
 from zarr_gpu.cli import output
 from zarr_gpu.cli.output import DONE, FOUND_PROBLEMS, shell_command
-from zarr_gpu.codecs.device.decoding import device_decoder
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.cuda.startup import Driver, ask_driver
 from zarr_gpu.engine.read.loop import read_chunks
@@ -192,12 +191,9 @@ def _decode(device: str, codecs: Any) -> None:
     gpu, context = resolve(device), _written(codecs, device="cpu")._context
     assert gpu is not None
     context = replace(context, options=replace(context.options, device=device))
-    pending, decoder = (
-        prepare_selection(context, Selection.whole(context.metadata.shape)),
-        device_decoder(context.layout.chain),
-    )
+    pending = prepare_selection(context, Selection.whole(context.metadata.shape))
     with gpu.activate():
-        if read_chunks([pending.job], Route("a trial", gpu, decoder)):
+        if read_chunks([pending.job], Route("a trial", gpu, context.layout.chain.device_decoder())):
             raise DeviceError("the GPU rejected a valid chunk")
     _compare(gpu.download(pending.result()))
 

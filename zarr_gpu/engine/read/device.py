@@ -11,8 +11,8 @@ from typing import cast
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from zarr_gpu.codecs.device.decoding import DeviceDecoder
-from zarr_gpu.codecs.device.shard_index import chunk_rows
+from zarr_gpu.codecs.device_decoding import DeviceDecoder
+from zarr_gpu.codecs.shard_index import chunk_rows
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.storage import DeviceBytes

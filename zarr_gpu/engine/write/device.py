@@ -12,8 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.codecs.chain import CodecChain
-from zarr_gpu.codecs.device.encoding import DeviceEncoder
-from zarr_gpu.codecs.device.steps import allocate_rows
+from zarr_gpu.codecs.device_encoding import DeviceEncoder
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import Workspace
@@ -97,7 +96,7 @@ class WaveMaker:
 
     def _encode(self, work: Workspace, encoder: DeviceEncoder, rows: Table) -> tuple[Bytes, Table]:
         job, sizes, stored_sizes = self.job, self.job.decoded_bytes[rows], np.full(len(rows), NOT_STORED)
-        addresses = allocate_rows(work, sizes)
+        addresses = work.allocate_rows(sizes)
         if self._from_host:
             self._upload_chunks(work, self._from_host, rows, addresses)
         else:
@@ -136,7 +135,7 @@ class WaveMaker:
         if not len(rows):
             return ChunkSource(self.job, {})
         dtype, sizes = self.values.dtype, self.job.shapes[rows].prod(axis=1) * self.values.dtype.itemsize
-        addresses = allocate_rows(work, sizes)
+        addresses = work.allocate_rows(sizes)
         self._scatter(work, rows, addresses, CodecChain(self.job.context.layout.chain.axes, dtype, ()))
         offsets = addresses - addresses[0]
         data = work.download(addresses[0], offsets[-1] + sizes[-1], np.uint8)

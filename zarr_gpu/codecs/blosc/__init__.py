@@ -1,4 +1,9 @@
-"""Blosc 1. Decoding follows the frame's header, never the metadata."""
+"""Blosc 1. Decoding follows the frame's header, never the metadata.
+
+A frame is a header, the offsets of its blocks, and the blocks. Each block is shuffled, split into streams and
+compressed by itself. This is the host form. `decoder.py` and `encoder.py` have the device forms, and load when a GPU
+first needs them.
+"""
 
 import struct
 from collections.abc import Callable
@@ -6,15 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import ChunkBatch
-from zarr_gpu.codecs.lz4 import decode_block
+from zarr_gpu.codecs import lz4
+from zarr_gpu.codecs.base import BYTE, COPY_RATES, Codec, Form, Rates, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import ChunkBatch, Size
+from zarr_gpu.codecs.device_decoding import StageDecoder
+from zarr_gpu.codecs.device_encoding import MAX_STREAM_BYTES, StageEncoder
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Bytes, Values, offsets_of
 
 COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
+DEVICE_COMPRESSORS = ("lz4", "lz4hc", "zstd")
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 # numcodecs' numbers, also as netCDF-C quotes them, and GDAL's words. -1 chooses by the item size.
 LEGACY_SHUFFLES = {-1: -1, 0: 0, 1: 1, 2: 2, "-1": -1, "0": 0, "1": 1, "2": 2, "NONE": 0, "BYTE": 1, "BIT": 2}
@@ -22,7 +30,7 @@ LEGACY_SHUFFLES = {-1: -1, 0: 0, 1: 1, 2: 2, "-1": -1, "0": 0, "1": 1, "2": 2, "
 HEADER = struct.Struct("<BBBBiii")
 WORD = struct.Struct("<i")
 COPIED, UNSPLIT = 0x02, 0x10  # flags; the top three bits name the compressor
-LZ4_FORMAT, SNAPPY_FORMAT, ZLIB_FORMAT = 1, 2, 3
+LZ4_FORMAT, SNAPPY_FORMAT, ZLIB_FORMAT, ZSTD_FORMAT = 1, 2, 3, 4
 MAX_TYPESIZE = 255
 # A whole block is split into a stream per byte of the type, within these limits.
 MAX_SPLITS, MIN_SPLIT_BYTES = 16, 128
@@ -30,6 +38,8 @@ MAX_SPLITS, MIN_SPLIT_BYTES = 16, 128
 MAX_MERGED_BYTES = 64 * KiB
 # A smaller block is not worth the Python that takes it to another library.
 MIN_RECODED_BYTES = 16 * KiB
+# The streams of the library's default blocks.
+USUAL_STREAM_BYTES = 128 * KiB
 
 
 class Header(NamedTuple):
@@ -52,7 +62,7 @@ class Header(NamedTuple):
 
 
 class Blosc(Codec):
-    """Its `configuration` is in v3's terms under either name."""
+    """`blosc` and `numcodecs.blosc`. Its `configuration` is in the former's terms under either name."""
 
     max_bytes = (1 << 31) - 1 - HEADER.size
 
@@ -73,6 +83,10 @@ class Blosc(Codec):
         else:
             self._shuffle = SHUFFLES.index(settings.choice("shuffle", SHUFFLES, "noshuffle"))
         settings.keep("shuffle", SHUFFLES[self._shuffle])
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} with {self._compressor}"
 
     def encoded_bound(self, decoded_bytes: Size) -> Size:
         return decoded_bytes + HEADER.size
@@ -108,7 +122,7 @@ class Blosc(Codec):
         return out
 
     def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
-        """Small chunks of one block each become the blocks of one frame."""
+        """Decode small chunks of one block each by one call, as the blocks of a common frame."""
         first = batch.buffer[batch.offsets[0] :][: batch.sizes[0]]
         header = _checked_header(first, form)
         if form.size is not None and form.size <= MAX_MERGED_BYTES and _are_alike(batch):
@@ -119,6 +133,40 @@ class Blosc(Codec):
                 return ChunkBatch.split(out, len(out))
         return super().decode_many(batch, encoded, form, out)
 
+    def device_decoder(self, trusted: bool) -> StageDecoder | None:
+        from zarr_gpu.codecs.blosc.decoder import BloscDecoder
+        from zarr_gpu.codecs.zstd.device import decompressor
+
+        if self._compressor not in DEVICE_COMPRESSORS:
+            return None
+        return BloscDecoder(decompressor(trusted), expects_zstd=self._compressor == "zstd")
+
+    def device_encoder(self, form: Form) -> StageEncoder | None:
+        from zarr_gpu.codecs.blosc.encoder import BloscEncoder
+
+        if self._compressor not in DEVICE_COMPRESSORS or not self._level:
+            return None
+        encoder = BloscEncoder(self.configuration)
+        return encoder if encoder.streams(form.bound)[1] <= MAX_STREAM_BYTES else None
+
+    def decoding_rates(self) -> Rates:
+        from zarr_gpu.codecs import zstd
+
+        if self._compressor not in DEVICE_COMPRESSORS:
+            return COPY_RATES
+        rates = zstd.DECODING_RATES if self._compressor == "zstd" else lz4.DECODING_RATES
+        return rates.divided_at(USUAL_STREAM_BYTES)
+
+    def encoding_rates(self) -> Rates | None:
+        from zarr_gpu.codecs import zstd
+        from zarr_gpu.codecs.blosc.encoder import BloscEncoder
+
+        if self._compressor == "lz4":
+            return lz4.ENCODING_RATES.divided_at(BloscEncoder(self.configuration).stream_bytes)
+        if self._compressor == "zstd" and 2 * self._level - 1 <= zstd.HIGHEST_DEVICE_LEVEL:  # as the library maps it
+            return zstd.ENCODING_RATES.divided_at(BloscEncoder(self.configuration).stream_bytes)
+        return None
+
 
 def _are_alike(frames: ChunkBatch) -> bool:
     """Whether the headers differ only in the frame's size, which is that of its chunk."""
@@ -127,7 +175,7 @@ def _are_alike(frames: ChunkBatch) -> bool:
 
 
 def _hold_their_block(frames: ChunkBatch, splits: int) -> bool:
-    """In a common frame the library would let a stream run on into the next chunk."""
+    """Whether each frame's streams end with it. In a common frame, a stream could run on into the next chunk."""
     first = stops = frames.offsets + HEADER.size + WORD.size
     for _ in range(splits):
         stops = stops + WORD.size + frames.words(stops)
@@ -136,7 +184,7 @@ def _hold_their_block(frames: ChunkBatch, splits: int) -> bool:
 
 
 def _merged(frames: ChunkBatch, header: Header) -> bytes:
-    """The frames' own headers stay, as unused bytes between the blocks."""
+    """Join frames of one block into one frame. Their own headers stay, as unused bytes between the blocks."""
     count = len(frames.sizes)
     first = HEADER.size + WORD.size * count
     starts = first + offsets_of(frames.sizes) + HEADER.size + WORD.size
@@ -145,7 +193,7 @@ def _merged(frames: ChunkBatch, header: Header) -> bytes:
 
 
 def _checked_header(frame: Bytes, form: Form) -> Header:
-    """The library trusts the header's sizes; it checks each stream against them."""
+    """Read and check a frame's header and block offsets. The library trusts them, and checks only the streams."""
     if len(frame) < HEADER.size:
         raise CorruptChunkError(f"has {len(frame)} bytes, too few for its header")
     header = Header._make(HEADER.unpack_from(frame.data))
@@ -171,14 +219,14 @@ def _checked_header(frame: Bytes, form: Form) -> Header:
 
 
 def _stream_decoder(header: Header) -> Callable[[Bytes, int], Bytes] | None:
-    """numcodecs is built without snappy, and with a slow zlib."""
+    """Another library's decoder for the frame's streams, if need be: numcodecs has no snappy, and a slow zlib."""
     if header.flags >> 5 == ZLIB_FORMAT and header.block_bytes >= MIN_RECODED_BYTES:
         return _zlib_to_raw
     return _snappy_to_raw if header.flags >> 5 == SNAPPY_FORMAT else None
 
 
 def _recode(frame: Bytes, header: Header, format: int, convert: Callable[[Bytes, int], Any]) -> Bytes:
-    """The same frame with each compressed stream converted, so that numcodecs still does the blocks and shuffles."""
+    """Convert each compressed stream of a frame, so that numcodecs still does the blocks and shuffles."""
     recoded = bytearray(HEADER.size + WORD.size * header.blocks)
     for block in range(header.blocks):
         (position,) = WORD.unpack_from(frame.data, HEADER.size + WORD.size * block)
@@ -220,6 +268,6 @@ def _snappy_to_raw(stream: Bytes, size: int) -> Bytes:
 def _lz4_to_snappy(stream: Bytes, size: int) -> Bytes:
     from cramjam import snappy
 
-    raw = decode_block(stream, size)
+    raw = lz4.decode_block(stream, size)
     compressed = wrap(snappy.compress_raw(raw.tobytes()))
     return compressed if len(compressed) < size else raw

@@ -1,18 +1,28 @@
-"""Our zstd decoder: scratch and launches for kernels/zstd.
+"""zstd on the device: our decoder (`kernels/zstd`), nvCOMP's for trusted data, and our encoder (`kernels/encode`).
 
-It works on every block of every frame at once, and is safe on damaged input. It declines dictionaries, streams
-near 1 GiB and those with more than a block per KiB.
+Our decoder works on every block of every frame at once, and is safe on damaged input. It rejects dictionaries, streams
+near 1 GiB and those with more than a block per KiB, which the host then decodes.
 """
 
 import ctypes
 import math
 from dataclasses import dataclass
 
-from zarr_gpu.codecs.base import Size
-from zarr_gpu.codecs.device.steps import ALLOCATION_BYTES, WARP, ceil_div, words
-from zarr_gpu.codecs.device.streams import Load, Outcome, Streams
-from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.cuda.workspace import Workspace
+from zarr_gpu.codecs.batch import Size
+from zarr_gpu.codecs.device_decoding import (
+    NVCOMP_FIXED_BYTES,
+    NVCOMP_STREAM_BYTES,
+    Decompressor,
+    Load,
+    Outcome,
+    Streams,
+    decompress_with_nvcomp,
+)
+from zarr_gpu.codecs.device_encoding import Compressor, DeviceRanges, Segments, contiguous
+from zarr_gpu.codecs.zstd import BLOCK_BYTES as SEGMENT_BYTES
+from zarr_gpu.cuda import nvcomp
+from zarr_gpu.cuda.program import WARP, Kernel, Program, ceil_div, words
+from zarr_gpu.cuda.workspace import ALLOCATION_BYTES, Workspace
 from zarr_gpu.limits import GiB, KiB
 
 # A stream may have capacity / BYTES_PER_BLOCK + SPARE_BLOCKS blocks.
@@ -37,6 +47,15 @@ MAX_PASSES = 64
 # The sums of `_scratch_sizes` but for the cells, rounded up: 2.8 bytes for each decoded byte, and the spare blocks.
 SCRATCH_SIXTEENTHS, STREAM_SCRATCH_BYTES = 45, 1920
 FIXED_SCRATCH_BYTES = 7 * ALLOCATION_BYTES + MAX_PASSES * USAGE_BYTES
+
+# nvCOMP 6.0 asks for 3.1 times the output and 7 KiB a stream: this much more than our own decoder.
+NVCOMP_MORE_SIXTEENTHS, NVCOMP_MORE_STREAM_BYTES = 5, 5 * KiB
+# A frame header and a raw block, which decode to one zero byte.
+STAND_IN = bytes.fromhex("28b52ffd 20 01 090000 00")
+
+# An encoding warp's history is in shared memory. A larger one finds more matches, and leaves room for fewer warps.
+_HISTORY = {"SHORT_HASH_LOG": 13, "LONG_HASH_LOG": 11}
+_SEGMENT_HEADER_BYTES = 13
 
 
 class Batch(ctypes.Structure):
@@ -79,14 +98,23 @@ _EXPAND_WAVE = _PROGRAM.kernel("expand_wave", Batch)
 _RESOLVE_WAVE = _PROGRAM.kernel("resolve_wave", Batch)
 _VERIFY_CHECKSUMS = _PROGRAM.kernel("verify_checksums", Batch)
 
+_ENCODE_ZSTD = Program(
+    ["zstd/format.cu", *(f"encode/{name}.cu" for name in ("matches", "fse", "huffman", "sequences", "zstd"))],
+    {**_HISTORY, "SEGMENT_BYTES": SEGMENT_BYTES, "SEGMENT_HEADER_BYTES": _SEGMENT_HEADER_BYTES},
+).kernel("encode_zstd", Segments, prefer_shared=True)
+ZSTD = Compressor("zstd", _ENCODE_ZSTD, SEGMENT_BYTES, scratch_factor=2)
+
+
+def decompressor(trusted: bool) -> Decompressor:
+    return NvcompDecompressor() if trusted else ZstdDecompressor()
+
 
 @dataclass(frozen=True)
-class Zstd:
-    """With a `scratch_limit`, it takes the streams in several passes if need be, and leaves undecoded what
-    that cannot serve.
-    """
+class ZstdDecompressor:
+    """Our decoder. To stay within a `scratch_limit` it takes several passes, and rejects what those cannot serve."""
 
     scratch_limit: int | None = None
+    programs = (_PROGRAM,)
 
     def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
         cells = total * CELL_BYTES // MIN_WAVES * (largest > MAX_UNSPREAD_BYTES)
@@ -203,3 +231,32 @@ class _Run:
 
     def _launch(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         self._work.launch_packed(kernel, blocks, threads, shared_bytes, self._batch)
+
+
+class NvcompDecompressor:
+    """nvCOMP's decoder, which is unsafe on damaged frames and ignores their checksums."""
+
+    programs = ()
+
+    def scratch_bound(self, streams: Size | int, total: Size, largest: Size) -> Size:
+        more = total * NVCOMP_MORE_SIXTEENTHS // 16 + streams * NVCOMP_MORE_STREAM_BYTES
+        return ZstdDecompressor().scratch_bound(streams, total, largest) + more
+
+    def decompress(self, work: Workspace, streams: Streams, load: Load) -> Outcome:
+        asked = nvcomp.temp_bytes(work, "Zstd", load.streams, load.largest, load.total)
+        asked += load.streams * NVCOMP_STREAM_BYTES + NVCOMP_FIXED_BYTES
+        if asked > self.scratch_bound(load.streams, load.total, 0):  # it charges many small streams as the largest
+            return ZstdDecompressor().decompress(work, streams, load)
+        return decompress_with_nvcomp(work, "Zstd", streams, load, STAND_IN)
+
+
+class ZstdEncoder:
+    """Writes one frame for each chunk, with its size and without a checksum."""
+
+    programs = (_ENCODE_ZSTD.program,)
+
+    def scratch_bytes(self, size: int) -> int:
+        return ZSTD.scratch_bytes(size)
+
+    def encode(self, work: Workspace, chunks: DeviceRanges) -> DeviceRanges:
+        return ZSTD.compress(work, contiguous(work, chunks, 1))

@@ -1,4 +1,7 @@
-"""Zstandard (RFC 8878). A chunk may hold several frames, skippable ones, and frames that omit their size."""
+"""Zstandard (RFC 8878). A chunk may hold several frames, skippable ones, and frames that omit their size.
+
+This is the host form. `device.py` has the device forms, and loads when a GPU first needs them.
+"""
 
 import struct
 import threading
@@ -8,8 +11,10 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from zarr_gpu.codecs.base import BYTE, Codec, Form, Size, Source, as_bytes, require, wrap
-from zarr_gpu.codecs.batch import ChunkBatch
+from zarr_gpu.codecs.base import BYTE, Codec, Form, Rates, Source, as_bytes, require, wrap
+from zarr_gpu.codecs.batch import ChunkBatch, Size
+from zarr_gpu.codecs.device_decoding import StageDecoder, StreamDecoder
+from zarr_gpu.codecs.device_encoding import MAX_STREAM_BYTES, StageEncoder
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
@@ -25,6 +30,12 @@ MIN_LEVEL, MAX_LEVEL = -131072, 22
 KEPT_CONTEXT_BYTES = 8 * MiB
 # The most that `zstd --long` writes. Only as much of a window is touched as the chunk decodes to.
 MAX_WINDOW_BYTES = 2 * GiB
+# The device's encoder has no levels. Its frames are about as large as those of level 3.
+HIGHEST_DEVICE_LEVEL = 5
+DECODING_RATES = Rates(0.44e9, 45e9, 110e6, 256 * KiB)
+ENCODING_RATES = Rates(0.11e9, 9e9, 9.4e6, BLOCK_BYTES)
+# One lane hashes a whole frame, 32 bytes in some 35 cycles. This is an estimate, and has not been measured.
+CHECKSUM_RATE = 1.5e9
 
 _frame_start = struct.Struct("<IB").unpack_from
 _block_header = struct.Struct("<HB").unpack_from
@@ -32,15 +43,15 @@ _contexts = threading.local()
 
 
 class Zstd(Codec):
+    """Writes one frame for each chunk, with its size. Each thread keeps its own contexts of the library."""
+
     def configure(self, settings: Settings, source: Source) -> None:
         settings.ignore_unknown()
         level = settings.integer("level", MIN_LEVEL, 1 << 31 if settings.legacy else MAX_LEVEL, 0)
         # GDAL writes its option's text.
         checksum = settings.choice("checksum", (False, True, "NO", "YES", 0, 1)[: 6 if settings.legacy else 2], False)
-        self._parameters = (
-            settings.keep("level", min(level, MAX_LEVEL)),
-            settings.keep("checksum", checksum in (True, "YES")),
-        )
+        self._level = settings.keep("level", min(level, MAX_LEVEL))
+        self._has_checksum = settings.keep("checksum", checksum in (True, "YES"))
 
     def encoded_bound(self, decoded_bytes: Size) -> Size:
         return decoded_bytes + decoded_bytes // 128 + 128
@@ -56,13 +67,13 @@ class Zstd(Codec):
         return ChunkBatch.join(self._with_encoder(lambda context: context.multi_compress_to_buffer(chunks)))
 
     def _with_encoder(self, use: Callable[[Any], Any]) -> Any:
+        """Call `use` with this thread's context. A context that has failed, or grown large, is not kept."""
         parameters, context = vars(_contexts).pop("encoder", (None, None))
-        if parameters != self._parameters:
-            level, checksum = self._parameters
-            context = zstandard.ZstdCompressor(level, write_checksum=checksum)
+        if parameters != (self._level, self._has_checksum):
+            context = zstandard.ZstdCompressor(self._level, write_checksum=self._has_checksum)
         encoded = use(context)
         if context.memory_size() <= KEPT_CONTEXT_BYTES:
-            _contexts.encoder = self._parameters, context
+            _contexts.encoder = (self._level, self._has_checksum), context
         return encoded
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
@@ -82,7 +93,7 @@ class Zstd(Codec):
         return out[:size]
 
     def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
-        """Small chunks go to the library as one run of frames, where it holds each frame to the size it declares."""
+        """Decode small chunks as one run of frames, in which the library holds each frame to the size it declares."""
         if form.size is None or form.size > BLOCK_BYTES:
             return super().decode_many(batch, encoded, form, out)
         others = batch.take(~_is_one_block(batch, form.size))
@@ -91,6 +102,22 @@ class Zstd(Codec):
         # zstandard takes the GIL back after each frame.
         require("numcodecs.zstd").decompress(batch.joined(), out)
         return ChunkBatch.split(out, len(out))
+
+    def device_decoder(self, trusted: bool) -> StageDecoder:
+        from zarr_gpu.codecs.zstd.device import decompressor
+
+        return StreamDecoder(decompressor(trusted))
+
+    def device_encoder(self, form: Form) -> StageEncoder | None:
+        from zarr_gpu.codecs.zstd.device import ZstdEncoder
+
+        return None if self._has_checksum or form.bound > MAX_STREAM_BYTES else ZstdEncoder()
+
+    def decoding_rates(self) -> Rates:
+        return DECODING_RATES._replace(checksum=CHECKSUM_RATE) if self._has_checksum else DECODING_RATES
+
+    def encoding_rates(self) -> Rates | None:
+        return ENCODING_RATES if self._level <= HIGHEST_DEVICE_LEVEL else None
 
 
 def _is_one_block(batch: ChunkBatch, decoded_bytes: int) -> Flags:
@@ -108,9 +135,9 @@ def _is_one_block(batch: ChunkBatch, decoded_bytes: int) -> Flags:
 
 
 def measure(data: memoryview) -> tuple[int, int]:
-    """The least and the most bytes that `data` decodes to.
+    """Find the least and the most bytes that `data` decodes to, from its headers.
 
-    Checks that it is whole frames: the library's reader takes a cut one for a stream that has not ended yet.
+    Raises `CorruptChunkError` unless it is whole frames, since the library takes a cut frame for one still to come.
     """
     position = least = most = 0
     try:
@@ -131,7 +158,7 @@ def measure(data: memoryview) -> tuple[int, int]:
 
 
 def _measure_frame(data: memoryview, position: int, descriptor: int) -> tuple[int, int, int]:
-    """From just after the descriptor: the frame's end, and the bounds of its size."""
+    """Walk a frame from just after its descriptor. Returns its end, and the least and most bytes that it holds."""
     single_segment = bool(descriptor & SINGLE_SEGMENT)
     position += 1 - single_segment + (0, 1, 2, 4)[descriptor & 3]
     width = (single_segment, 2, 4, 8)[descriptor >> 6]

@@ -1,48 +1,53 @@
-"""Blosc 1 frames with LZ4 or zstd inside, read from their own headers.
+"""The device decoder of Blosc 1 frames with LZ4 or zstd inside.
 
-Only the headers say how many streams there are and how large, and the decompressors plan their launches from
+Only the frames' headers say how many streams there are and how large, and the decompressors plan their launches from
 that. So `decode` waits once, for a survey of eighty bytes.
 """
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from zarr_gpu.codecs.device import nvcomp_decode
-from zarr_gpu.codecs.device.shuffle import LAYOUT, rearrange
-from zarr_gpu.codecs.device.steps import (
-    ALLOCATION_BYTES,
+from zarr_gpu.codecs.device_decoding import (
+    NVCOMP_FIXED_BYTES,
+    NVCOMP_STREAM_BYTES,
     PART_THREADS,
     STEP_BYTES,
-    WARP,
+    STREAM_TABLE_BYTES,
+    STREAMS_PROGRAM,
+    Decompressor,
+    Load,
     Step,
+    Streams,
     count_parts,
+    decode_streams,
     launch_threads,
     open_step,
     open_view,
     step_program,
-    words,
 )
-from zarr_gpu.codecs.device.streams import TABLE_BYTES, Decompressor, Load, Streams, decode_streams
-from zarr_gpu.codecs.device.zstd import Zstd
-from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
+from zarr_gpu.codecs.lz4 import Lz4Decompressor
+from zarr_gpu.codecs.shuffle import LAYOUT, SHUFFLE_PROGRAM, rearrange
+from zarr_gpu.codecs.zstd.device import ZstdDecompressor
+from zarr_gpu.cuda.program import WARP, Program, words
+from zarr_gpu.cuda.workspace import ALLOCATION_BYTES, DeviceBatch, Workspace
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Table
 
-COMPRESSORS = ("lz4", "lz4hc", "zstd")
 METHODS = 3  # raw, LZ4, zstd
 SURVEY_WORDS = 3 * METHODS + 1
 # Blosc's smallest block is 128 bytes, less what rounding to whole items takes. A last block adds one stream.
 MIN_STREAM_BYTES, SPARE_STREAMS = 64, 1
 # A stream's place in the tables, whichever decompressor takes it.
-STREAM_BYTES = TABLE_BYTES + nvcomp_decode.STREAM_BYTES
+STREAM_BYTES = STREAM_TABLE_BYTES + NVCOMP_STREAM_BYTES
 # zstd streams of this size or more are decoded in one pass. It is the least that Blosc picks by itself.
 USUAL_ZSTD_STREAM_BYTES = 32 * KiB
 # Where the metadata says LZ4, each chunk still brings scratch for a zstd block of Blosc's default size.
 STRAY_ZSTD_BYTES = 256 * KiB
 # Two steps; the layouts, the survey, the counters and three tables of streams; nvCOMP's allocations for LZ4.
-FIXED_BYTES = 2 * STEP_BYTES + 6 * ALLOCATION_BYTES + 128 + nvcomp_decode.FIXED_BYTES
+FIXED_BYTES = 2 * STEP_BYTES + 6 * ALLOCATION_BYTES + 128 + NVCOMP_FIXED_BYTES
 
 
 class Frames(ctypes.Structure):
@@ -75,6 +80,11 @@ class BloscDecoder:
     zstd: Decompressor
     expects_zstd: bool  # as the metadata has it; this only sizes the scratch
 
+    @property
+    def programs(self) -> Sequence[Program]:
+        expected = self.zstd if self.expects_zstd else Lz4Decompressor()
+        return _PROGRAM, STREAMS_PROGRAM, SHUFFLE_PROGRAM, *expected.programs
+
     def scratch_bytes(self, capacities: Table) -> Table:
         return 2 * capacities + FIXED_BYTES + self._stream_room(capacities)
 
@@ -105,14 +115,15 @@ class BloscDecoder:
             parts = count_parts(raw.streams, raw.largest, raw.total)
             work.launch(_COPY_STREAMS, raw.streams * parts, PART_THREADS, streams=streams[0], parts=parts)
         if lz4.streams:
-            decode_streams(work, nvcomp_decode.Lz4(), streams[1], lz4, exact=True)
+            decode_streams(work, Lz4Decompressor(), streams[1], lz4, exact=True)
         if zstd.streams:
             fits = self.zstd.scratch_bound(*zstd) <= room
-            decode_streams(work, self.zstd if fits else Zstd(scratch_limit=room), streams[2], zstd, exact=True)
+            decompressor = self.zstd if fits else ZstdDecompressor(scratch_limit=room)
+            decode_streams(work, decompressor, streams[2], zstd, exact=True)
 
 
 def _survey(work: Workspace, step: Step, layouts: int) -> tuple[list[Load], bool]:
-    """Refuses damaged frames. Of the others: the streams of each method, and whether any frame is shuffled."""
+    """Reject damaged frames. Of the others, return the streams of each method, and whether any frame is shuffled."""
     survey = work.zeros(8 * SURVEY_WORDS)
     launch_threads(work, _SURVEY_FRAMES, step.rows.count * WARP, step=step, layouts=layouts, survey=survey)
     found = work.download(survey, SURVEY_WORDS, np.uint64)

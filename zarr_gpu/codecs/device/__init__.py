@@ -1,1 +1,0 @@
-"""The device forms of the codecs."""
