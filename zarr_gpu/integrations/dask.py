@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from zarr_gpu.api.creating import WRITABLE, place_in
 from zarr_gpu.array import Array
@@ -24,7 +23,6 @@ from zarr_gpu.hierarchy.overlap import layer_readers
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import WHOLE_MARK, check_finished, remove_marks, with_attributes
 from zarr_gpu.imaging.targets import opened_for_job
-from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.plan.selection import Line, Selection
@@ -51,7 +49,7 @@ def to_dask(source: Indexable, chunks: Any = "auto") -> Any:
         raise TypeError(f"to_dask takes an array or a view of zarr_gpu, not {type(source).__name__}")
     check_finished([source])
     name = f"zarr_gpu_read-{uuid.uuid4().hex}"  # not from its place: what is stored there may have changed
-    return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), meta_of(source), name, source)
+    return blocks_to_dask(partial(_read_array, source), block_chunks(source, chunks), _meta_for(source), name, source)
 
 
 def _read_array(source: Indexable, key: tuple[Any, ...]) -> Any:
@@ -73,11 +71,10 @@ class _Sliced:
         return self._read(key)
 
 
-def meta_of(source: Indexable, dtype: DTypeLike | None = None) -> Any:
+def _meta_for(source: Indexable) -> Any:
     """An empty array of the kind that a read gives."""
-    wanted = source.dtype if dtype is None else numpy_dtype(dtype)
-    gpu = gpu_for(source._context, wanted)
-    return (np if gpu is None else gpu).empty((0,) * source.ndim, wanted)
+    gpu = gpu_for(source._context, source.dtype)
+    return (np if gpu is None else gpu).empty((0,) * source.ndim, source.dtype)
 
 
 def block_chunks(source: Indexable, chunks: Any = "auto") -> Chunks:

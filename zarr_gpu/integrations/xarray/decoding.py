@@ -1,38 +1,40 @@
-"""Stored arrays as xarray's lazy variables, which are masked and scaled on the device."""
+"""Presents stored arrays as xarray's lazy variables, and undoes their CF packing on the device that reads them.
+
+`stored_variable` gives xarray an array with its attributes. From the variable that xarray then decodes, `placed` works
+out the masking and scaling, which an `Unpacking` applies after each read.
+"""
 
 import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
-from xarray.backends.zarr import FillValueCoder
-from xarray.core import indexing
-from xarray.core.variable import as_compatible_data
 
 from zarr_gpu.array import Array
-from zarr_gpu.cuda.arrays import address_of, as_array, export, gpu_of, is_device_array, on_device_of
+from zarr_gpu.cuda.arrays import address_of, gpu_of
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.engine.read.results import gpu_for
 from zarr_gpu.errors import MetadataError
-from zarr_gpu.integrations.dask import blocks_to_dask
+from zarr_gpu.integrations.xarray.compat import FillValueCoder, indexing
+from zarr_gpu.integrations.xarray.device import DeviceVariable, MovedValues, convertible, lazily
 from zarr_gpu.metadata import nczarr
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.grid import ChunkGrid, RegularAxis
 from zarr_gpu.tables import Values
 from zarr_gpu.threads import parallel_map
 
-# They travel in the kernel's argument. A variable has one or two, unless its missing_value is a list.
+DIMENSIONS_KEY = "_ARRAY_DIMENSIONS"
+# Missing values travel in the kernel's argument. A variable has one or two, unless its missing_value is a list.
 MAX_FILLS = 8
 _THREADS, _ITEMS = 256, 4
 # On the host every step is a pass over the values, so they are taken in parts that stay in a core's cache.
 _PART_ITEMS = 1 << 16
-_PARTS_PER_TURN = 16
+_PARTS_PER_TASK = 16
 
 _UNSIGNED_KINDS = {("i", "true"): "u", ("u", "false"): "i"}
 
@@ -53,7 +55,7 @@ class Unpacking:
         return np.nan if self.dtype.kind == "f" else np.iinfo(np.int64).min
 
     def apply(self, stored: Any) -> Any:
-        """`stored` is a C-ordered NumPy or CuPy array, which this may overwrite."""
+        """Unpack a C-ordered NumPy or CuPy array, which this may overwrite."""
         flat = stored.reshape(-1).view(self.source)
         if self != Unpacking(self.source, self.source):
             flat = self._on_host(flat) if isinstance(flat, np.ndarray) else self._on_device(flat)
@@ -64,10 +66,10 @@ class Unpacking:
 
         def unpack(first: int) -> None:
             with np.errstate(all="ignore"):
-                for start in range(first, min(first + _PART_ITEMS * _PARTS_PER_TURN, len(stored)), _PART_ITEMS):
+                for start in range(first, min(first + _PART_ITEMS * _PARTS_PER_TASK, len(stored)), _PART_ITEMS):
                     self._unpack_part(stored[start : start + _PART_ITEMS], result[start : start + _PART_ITEMS])
 
-        parallel_map(unpack, range(0, len(stored), _PART_ITEMS * _PARTS_PER_TURN))
+        parallel_map(unpack, range(0, len(stored), _PART_ITEMS * _PARTS_PER_TASK))
         return result
 
     def _unpack_part(self, stored: Values, result: Values) -> None:
@@ -111,180 +113,52 @@ class _Arguments(ctypes.Structure):
 
 @cache
 def kernel_for(source: DType, result: DType) -> Kernel:
+    """Return the kernel that unpacks one type to another."""
     constants: dict[str, Any] = {"STORED": number_code(source), "RESULT": number_code(result)}
     constants |= {"MAX_FILLS": MAX_FILLS, "THREADS": _THREADS, "ITEMS": _ITEMS}
     return Program(["numbers.cu", "unpack.cu"], constants).kernel("unpack", _Arguments)
 
 
 def unpacking_for(stored: DType, dtype: DType, encoding: Mapping[Any, Any]) -> Unpacking | None:
-    """From the type and the encoding of the variable that xarray has decoded. None where only xarray can do it."""
+    """Work out the unpacking from a decoded variable's type and encoding. None where only xarray can do it."""
     kind = _UNSIGNED_KINDS.get((stored.kind, str(encoding.get("_Unsigned"))))
     source = stored if kind is None else np.dtype(f"{kind}{stored.itemsize}")
     scale, offset = encoding.get("scale_factor"), encoding.get("add_offset")
     factors = [value for value in (scale, offset) if value is not None]
-    if (marks := _marks(stored, source, encoding)) is None:
+    if (missing := _missing_values(stored, source, encoding)) is None:
         return None
-    if not marks and not factors:
+    if not missing and not factors:
         return Unpacking(source, dtype) if dtype == source or (dtype.kind == "b" and source.kind in "iu") else None
     results = ("float32", "float64") if factors else ("float16", "float32", "float64", "int64")
-    if source.kind not in "iuf" or dtype.name not in results or len(marks) > MAX_FILLS:
+    if source.kind not in "iuf" or dtype.name not in results or len(missing) > MAX_FILLS:
         return None
     if not all(type(factor) in (int, float) for factor in factors):
         return None
     with np.errstate(all="ignore"):
-        fills = [fill for mark in marks if (fill := _cast(mark, source, dtype)) is not None]
+        fills = [fill for value in missing if (fill := _cast(value, source, dtype)) is not None]
     return Unpacking(source, dtype, tuple(fills), scale, offset)
 
 
-def _marks(stored: DType, source: DType, encoding: Mapping[Any, Any]) -> list[Any] | None:
-    """The numbers that stand for missing values, but for NaN, which needs no masking."""
+def _missing_values(stored: DType, source: DType, encoding: Mapping[Any, Any]) -> list[Any] | None:
+    """Return the numbers that stand for missing values, but for NaN, which needs no masking."""
     given = [np.ravel(encoding[name]) for name in ("_FillValue", "missing_value") if name in encoding]
     if any(values.dtype.kind not in "iufc" for values in given):
         return None
-    marks = {mark for values in given for mark in values if mark == mark}
-    if any(np.iscomplexobj(mark) for mark in marks):
+    missing = {value for values in given for value in values if value == value}
+    if any(np.iscomplexobj(value) for value in missing):
         return None
     if source != stored and "_FillValue" in encoding:
         fill = encoding["_FillValue"]
-        marks = marks - {fill} | {np.asarray(fill).astype(stored).view(source)[()]}
-    return list(marks)
+        missing = missing - {fill} | {np.asarray(fill).astype(stored).view(source)[()]}
+    return list(missing)
 
 
-def _cast(mark: Any, source: DType, dtype: DType) -> Any:
-    """The value of `dtype` that equals the mark, if there is one. A float is first rounded as the stored ones were."""
-    if source.kind == mark.dtype.kind == "f" and abs(mark) <= np.finfo(source).max:
-        mark = source.type(mark)
-    fill = mark.astype(dtype)
-    return fill if fill == mark else None
-
-
-class DeviceVariable(xr.Variable):
-    """An engine is not told of `chunks=`: xarray wraps the data of the variables that it returns, and calls `chunk`."""
-
-    __slots__ = ()
-
-    @property
-    def data(self) -> Any:
-        return super().data
-
-    @data.setter
-    def data(self, values: Any) -> None:
-        xr.Variable.data.fset(self, convertible(values))  # type: ignore[attr-defined]
-
-    def chunk(self, *args: Any, **kwargs: Any) -> Any:
-        chunked = super().chunk(*args, **kwargs)
-        if not (isinstance(self._data, _Convertible) and hasattr(chunked.data, "dask")):
-            return chunked
-        meta = _read_block(self, (slice(0),) * self.ndim)
-        if not is_device_array(meta):
-            return chunked
-        name = f"{chunked.data.name}-{meta.device.id}"
-        blocks = blocks_to_dask(partial(_read_block, self), chunked.data.chunks, meta, name)
-        return chunked.copy(deep=False, data=blocks)
-
-    def set_dims(self, dim: Any, shape: Any = None) -> Any:
-        broadcasts = isinstance(self._data, _Convertible) and not set([dim] if isinstance(dim, str) else dim) <= {
-            *self.dims
-        }
-        return xr.Variable.set_dims(self.compute() if broadcasts else self, dim, shape)
-
-    def __getitem__(self, key: Any) -> Any:
-        if not is_device_array(self._data):
-            return super().__getitem__(_on_host(key))
-        with on_device_of(self._data):
-            return xr.Variable.__getitem__(self._indexed_as_numpy(), _on_host(key))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(self._data, _Convertible):
-            shared = self.data  # another variable may have the same cached values
-            with on_device_of(shared):
-                self.data = shared.copy()
-        if not is_device_array(self._data):
-            return super().__setitem__(_on_host(key), value)
-        with on_device_of(self._data):
-            xr.Variable.__setitem__(self._indexed_as_numpy(), _on_host(key), _beside(self._data, value))
-
-    def _indexed_as_numpy(self) -> Any:
-        return self.copy(deep=False, data=_numpy_indexing(self._data))
-
-
-def _numpy_indexing(values: Any) -> Any:
-    """xarray indexes CuPy by the array API, where it refuses points, and assigns to two lists as to points."""
-    return indexing.NdArrayLikeIndexingAdapter(values)
-
-
-def _on_host(key: Any) -> Any:
-    """xarray looks into indices and masks with NumPy."""
-    if isinstance(key, dict):
-        return {dim: _on_host(part) for dim, part in key.items()}
-    if isinstance(key, tuple):
-        return tuple(map(_on_host, key))
-    if isinstance(key, xr.Variable | xr.DataArray):
-        return key.as_numpy() if is_device_array(key.data) else key
-    return export(as_array(key), "numpy") if is_device_array(key) else key
-
-
-def _beside(target: Any, value: Any) -> Any:
-    """The value on the device of `target`. xarray makes a NumPy array even of a number, and CuPy assigns none."""
-    if isinstance(value, xr.Variable):
-        return xr.Variable(value.dims, _beside(target, value.compute().data))
-    if isinstance(value, xr.DataArray):  # a variable takes its values by position
-        return _beside(target, value.variable).data
-    values = as_array(as_compatible_data(value) if np.ma.isMaskedArray(value) else value)
-    if is_device_array(values) and gpu_of(values) is gpu_of(target):
-        return values
-    return gpu_of(target).upload(export(values, "numpy").astype(target.dtype, copy=False))
-
-
-def _read_block(variable: xr.Variable, key: Any) -> Any:
-    return variable[key].data
-
-
-def convertible(values: Any) -> Any:
-    return _Convertible(values) if isinstance(values, indexing.ExplicitlyIndexed) else values
-
-
-class _Convertible(indexing.ExplicitlyIndexedNDArrayMixin):
-    """Lazy values that are copied to the host where xarray insists on NumPy, as `concat` does, and CuPy would refuse.
-
-    With `__array_function__` they could stay on the device there, but xarray would then read them all to print them.
-    """
-
-    __slots__ = ("array",)
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def get_duck_array(self) -> Any:
-        return self.array.get_duck_array()
-
-    async def async_get_duck_array(self) -> Any:
-        return await self.array.async_get_duck_array()
-
-    def __getitem__(self, key: Any) -> Any:
-        return convertible(self.array[key])
-
-    def _oindex_get(self, indexer: Any) -> Any:
-        return self._gathered("oindex", indexer)
-
-    def _vindex_get(self, indexer: Any) -> Any:
-        return self._gathered("vindex", indexer)
-
-    def _gathered(self, kind: str, indexer: Any) -> Any:
-        cached = self.array.array if isinstance(self.array, indexing.MemoryCachedArray) else None
-        if not (isinstance(cached, indexing.IndexingAdapter) and is_device_array(values := cached.get_duck_array())):
-            return convertible(getattr(self.array, kind)[indexer])
-        with on_device_of(values):
-            return getattr(_numpy_indexing(values), kind)[indexer]
-
-    def transpose(self, order: Any) -> Any:
-        return convertible(self.array.transpose(order))
-
-    def __array__(self, dtype: Any = None, /, *, copy: bool | None = None) -> Any:
-        return np.asarray(export(self.get_duck_array(), "numpy"), dtype, copy=copy)
-
-
-DIMENSIONS_KEY = "_ARRAY_DIMENSIONS"
+def _cast(value: Any, source: DType, dtype: DType) -> Any:
+    """Return the equal value of `dtype`, if there is one. A float is first rounded as the stored ones were."""
+    if source.kind == value.dtype.kind == "f" and abs(value) <= np.finfo(source).max:
+        value = source.type(value)
+    fill = value.astype(dtype)
+    return fill if fill == value else None
 
 
 class LazyValues(BackendArray):
@@ -308,16 +182,13 @@ class LazyValues(BackendArray):
         return self._unpacking.apply(values) if self._unpacking else values
 
 
-def lazily(values: BackendArray) -> Any:
-    return indexing.LazilyIndexedArray(values)
-
-
 def without_netcdf(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out NCZarr's own attributes, as xarray's engine does."""
     return {name: value for name, value in attributes.items() if not name.lower().startswith("_nc")}
 
 
 def stored_variable(array: Array, fill_value_masks: bool | None) -> xr.Variable:
-    """Its values are read to the host. By default the array's fill value marks missing values in v2 alone."""
+    """Return the array as an undecoded variable on the host. By default its fill value masks only in v2."""
     dims, attrs = _dimensions(array), dict(array.metadata.attributes)
     if array.zarr_format != 3:
         attrs = {name: value for name, value in without_netcdf(attrs).items() if name != DIMENSIONS_KEY}
@@ -341,7 +212,7 @@ def _decoded_fill(value: Any, array: Array) -> Any:
 
 
 def dimensions_of(array: Array) -> tuple[str, ...]:
-    """Empty unless every axis has a name."""
+    """Return the names of the array's axes, or none unless every axis has one."""
     names: Any = array.dimension_names
     if array.zarr_format != 3:
         names = array.metadata.attributes.get(DIMENSIONS_KEY, nczarr.dimension_names(array.metadata))
@@ -383,7 +254,7 @@ def _v2_codec(document: Any) -> Any:
 
 
 def _chunk_lengths(array: Array, grid: ChunkGrid) -> tuple[Any, ...]:
-    """Along each axis one length, or where they vary all of them."""
+    """Return for each axis one length, or where they vary all of them."""
     if grid.is_regular:
         return grid.largest_shape
     return tuple(
@@ -392,23 +263,10 @@ def _chunk_lengths(array: Array, grid: ChunkGrid) -> tuple[Any, ...]:
     )
 
 
-class _Uploaded(BackendArray):
-    """The values that xarray decodes on the host, on the array's device."""
-
-    def __init__(self, array: Array, decoded: xr.Variable) -> None:
-        self._array, self._decoded = array, decoded._data
-        self.shape, self.dtype = decoded.shape, decoded.dtype
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        values = np.asarray(indexing.apply_indexer(indexing.as_indexable(self._decoded), key), self.dtype)
-        gpu = gpu_for(self._array._context, self.dtype)
-        return values if gpu is None else gpu.upload(values)
-
-
 def placed(array: Array, decoded: xr.Variable) -> xr.Variable:
-    """A data variable with the values of `decoded`, on the array's device if they are numbers that CuPy holds."""
+    """Return `decoded` as a data variable, on the array's device if it has numbers that CuPy holds."""
     if not (Gpu.holds(array.dtype) and Gpu.holds(decoded.dtype)):
         return decoded
     unpacking = unpacking_for(array.dtype, decoded.dtype, decoded.encoding)
-    values = LazyValues(array, unpacking) if unpacking else _Uploaded(array, decoded)
+    values = LazyValues(array, unpacking) if unpacking else MovedValues(decoded, array.config.device)
     return DeviceVariable(decoded.dims, convertible(lazily(values)), decoded.attrs, decoded.encoding)
