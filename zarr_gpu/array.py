@@ -31,7 +31,7 @@ from zarr_gpu.hierarchy.new_layout import as_lengths
 from zarr_gpu.hierarchy.node import Node
 from zarr_gpu.hierarchy.nodes import with_actual_separator
 from zarr_gpu.hierarchy.place import Place, with_documents
-from zarr_gpu.hierarchy.reports import Report, byte_count, printable, table
+from zarr_gpu.hierarchy.reports import Report, describe_bytes, printable, table
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document
@@ -255,7 +255,7 @@ class Array(Indexable, Node):
         ratio = f"{self.nbytes / stored_bytes:.1f}" if stored_bytes and self.nbytes < 1 << 1000 else None
         chunks = f"{self.nchunks_initialized} of {self.nchunks}"
         return table(
-            self._facts() | {"Bytes stored": byte_count(stored_bytes), "Ratio": ratio, "Chunks stored": chunks}
+            self._facts() | {"Bytes stored": describe_bytes(stored_bytes), "Ratio": ratio, "Chunks stored": chunks}
         )
 
     def _facts(self) -> dict[str, object]:
@@ -280,7 +280,7 @@ class Array(Indexable, Node):
             "Compressors": self.compressors or None,
             "Read-only": opened.options.read_only,
             "Device": opened.options.device,
-            "Bytes": byte_count(self.nbytes),
+            "Bytes": describe_bytes(self.nbytes),
         }
 
     def cached(self, max_bytes: int, on: str = "device") -> Self:

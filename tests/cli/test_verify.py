@@ -42,8 +42,8 @@ def test_the_regions_listed_are_exactly_those_that_cannot_be_read(cli, layout, m
     monkeypatch.setattr(tuning, "listed_chunks", 5)
     monkeypatch.setattr(tuning, "listed_keys", 3)
     write("a", sample((14, 20)), **LAYOUTS[layout])
-    sound = cli("verify", "a", "--json")
-    assert (sound.status, sound.json["chunks"], sound.json["problems"]) == (0, 4 * 7, [])
+    intact = cli("verify", "a", "--json")
+    assert (intact.status, intact.json["chunks"], intact.json["problems"]) == (0, 4 * 7, [])
 
     random = np.random.default_rng(1)
     files = sorted(path for path in contents("a") if path.name[0].isdigit())

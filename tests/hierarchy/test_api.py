@@ -162,8 +162,8 @@ def test_concurrent_attribute_updates_lose_nothing(tmp_path, zarr_format):
 
     def update(me):
         attrs = zarr_gpu.open_group(tmp_path, "r+", durable=False).attrs
-        for turn in range(10):
-            attrs[f"{me} {turn}"] = turn
+        for number in range(10):
+            attrs[f"{me} {number}"] = number
         attrs.pop("gone", None)
 
     together(update, 4)

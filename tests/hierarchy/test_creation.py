@@ -154,7 +154,7 @@ def test_rectilinear_arrays_grow_and_zarr_python_reads_them(tmp_path, layout):
     ],
     ids=str,
 )
-def test_a_refused_creation_changes_nothing(tmp_path, keywords):
+def test_a_rejected_creation_changes_nothing(tmp_path, keywords):
     zarr_gpu.create_array(tmp_path, "old", data=VALUES)
     before = contents(tmp_path)
     for name in ("old", "new/array"):

@@ -12,7 +12,7 @@ import pytest
 import zarr_gpu as zg
 
 ARRAY = {"shape": (8,), "chunks": (4,), "dtype": "int32", "durable": False, "device": "cpu"}
-LOCKING_FILES = {"turns.py", "marks.py", "locks.py", "contextlib.py"}
+LOCKING_FILES = {"coherence.py", "locks.py", "contextlib.py"}
 CHANGES = {
     "write": lambda group, array: array.__setitem__(1, 7),
     "attributes": lambda group, array: array.update_attributes({"unit": "m"}),
@@ -24,7 +24,7 @@ CHANGES = {
 
 
 def interrupted(step, change, *arguments):
-    """Python handles signals where a function starts or a built-in one returns. None if there are fewer steps."""
+    """The error from a Ctrl-C at one of the points where Python handles signals. None if there are fewer points."""
     steps = itertools.count()
 
     def interrupt(frame, event, _):

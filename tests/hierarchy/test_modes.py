@@ -196,14 +196,14 @@ def test_racing_opens_in_mode_a_share_one_array(tmp_path, zarr_format):
         np.testing.assert_array_equal(zarr.open_group(tmp_path, mode="r")[path][:], VALUES)
 
 
-def test_a_creator_gives_way_to_a_rival_of_another_kind(tmp_path, monkeypatch):
+def test_a_creator_gives_way_to_a_writer_of_another_kind(tmp_path, monkeypatch):
     writing = zarr_gpu.LocalStore.writing
 
-    def after_a_rival(store, durable):
+    def after_another_writer(store, durable):
         (tmp_path / ".zgroup").write_text('{"zarr_format": 2}')
         return writing(store, durable)
 
-    monkeypatch.setattr(zarr_gpu.LocalStore, "writing", after_a_rival)
+    monkeypatch.setattr(zarr_gpu.LocalStore, "writing", after_another_writer)
     with pytest.raises(NodeExistsError):
         zarr_gpu.create_array(tmp_path, zarr_format=2, **NEW)
     assert list(contents(tmp_path)) == [".zgroup"]

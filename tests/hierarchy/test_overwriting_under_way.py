@@ -147,7 +147,7 @@ zg.create_array(sys.argv[1], sys.argv[2], shape=3, dtype="int8", overwrite=True)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the locks")
 @pytest.mark.parametrize("path", ["g/a", "g"])
-def test_overwriting_keeps_its_turn_while_the_folder_is_gone(tmp_path, path):
+def test_overwriting_keeps_its_lock_while_the_folder_is_gone(tmp_path, path):
     zg.create_array(tmp_path, "g/a", **OLD)
     command = [sys.executable, "-c", DELETER, tmp_path, path]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -16,9 +16,9 @@ import sys, zarr_gpu
 array, me = zarr_gpu.open_array(sys.argv[1], mode="r+", durable=False), int(sys.argv[2])
 print(flush=True)
 sys.stdin.read()
-for turn in range(15):
-    array.append([100 * me + turn] * 3)
-    array.attrs[f"{me} {turn}"] = turn
+for number in range(15):
+    array.append([100 * me + number] * 3)
+    array.attrs[f"{me} {number}"] = number
 """
 
 
@@ -75,14 +75,14 @@ def test_values_do_not_come_back_after_an_interrupted_shrink(tmp_path, layout, m
 def test_growing_spares_what_a_quicker_writer_has_stored_where_documents_are_not_locked():
     class Unlocked(zarr_gpu.MemoryStore):
         def list_keys(self, prefix):
-            if not rivals:
-                rivals.append(zarr_gpu.open_array(self.objects, mode="r+"))
-                rivals[0].append([4, 5, 6])
+            if not others:
+                others.append(zarr_gpu.open_array(self.objects, mode="r+"))
+                others[0].append([4, 5, 6])
             return super().list_keys(prefix)
 
-        identity = "shares no lock with the rival"
+        identity = "shares no lock with the other writer"
 
-    rivals = []
+    others = []
     objects = zarr_gpu.create_array(data=[1, 2, 3], chunks=2).store.objects
     zarr_gpu.open_array(Unlocked(objects), mode="r+").resize(8)
     assert zarr_gpu.open_array(objects)[:].tolist() == [1, 2, 3, 4, 5, 6, 0, 0]
@@ -96,7 +96,7 @@ def test_resizing_costs_what_is_stored_and_not_the_grid():
     assert sorted(array.store.objects) == ["c/0/0", "zarr.json"]
 
 
-def test_a_refused_resize_or_append_changes_nothing(tmp_path):
+def test_a_rejected_resize_or_append_changes_nothing(tmp_path):
     array = zarr_gpu.create_array(tmp_path, data=VALUES, chunks=(4, 4))
     before = contents(tmp_path)
     for change in (
@@ -130,7 +130,7 @@ def test_append_is_concatenate(tmp_path, zarr_format, axis):
     np.testing.assert_array_equal(zarr.open_array(tmp_path, mode="r")[:], expected)
 
 
-def test_a_stale_handle_neither_shrinks_nor_clobbers(tmp_path, zarr_format):
+def test_a_stale_open_array_neither_shrinks_nor_clobbers(tmp_path, zarr_format):
     stale = zarr_gpu.create_array(tmp_path, data=[1, 2], chunks=8, zarr_format=zarr_format)
     fresh = zarr_gpu.open_array(tmp_path, mode="r+")
     fresh.append([3, 4])
@@ -144,7 +144,7 @@ def test_a_stale_handle_neither_shrinks_nor_clobbers(tmp_path, zarr_format):
     assert (theirs[:].tolist(), dict(theirs.attrs)) == ([-1, -2, 3, 4, 5], {"fresh": 1, "stale": 1})
 
 
-def test_a_handle_does_not_change_an_array_that_has_been_replaced_or_deleted(tmp_path, zarr_format):
+def test_an_open_array_does_not_change_an_array_that_has_been_replaced_or_deleted(tmp_path, zarr_format):
     root = zarr_gpu.create_group(tmp_path, zarr_format=zarr_format)
     stale = root.create_array("a", data=[1, 2])
     root["a"] = [0.5, 1.5]
@@ -157,10 +157,10 @@ def test_a_handle_does_not_change_an_array_that_has_been_replaced_or_deleted(tmp
     assert not (tmp_path / "a").exists()
 
 
-def test_threads_append_through_one_handle():
+def test_threads_append_through_one_open_array():
     array = zarr_gpu.create_array(shape=(0, 2), chunks=(4, 2), dtype="i4")
-    together(lambda me: [array.append([[me, turn]]) for turn in range(10)], 4)
-    assert sorted(array[:].tolist()) == [[me, turn] for me in range(4) for turn in range(10)]
+    together(lambda me: [array.append([[me, number]]) for number in range(10)], 4)
+    assert sorted(array[:].tolist()) == [[me, number] for me in range(4) for number in range(10)]
 
 
 def test_processes_lose_no_append_attribute_or_consolidated_entry(tmp_path, zarr_format):
@@ -175,5 +175,7 @@ def test_processes_lose_no_append_attribute_or_consolidated_entry(tmp_path, zarr
         writer.stdin.close()
     assert [writer.wait(120) for writer in writers] == [0, 0, 0]
     array = zarr.open_consolidated(tmp_path, mode="r")["a"]
-    assert sorted(array[:].reshape(-1, 3).tolist()) == [[100 * me + turn] * 3 for me in (1, 2, 3) for turn in range(15)]
+    assert sorted(array[:].reshape(-1, 3).tolist()) == [
+        [100 * me + number] * 3 for me in (1, 2, 3) for number in range(15)
+    ]
     assert len(array.attrs) == 45

@@ -1,4 +1,4 @@
-"""Options that several commands share, and their parsers. No text is ever evaluated."""
+"""The options that several commands share, and the parsers of their values. No text is ever evaluated."""
 
 import argparse
 import json
@@ -15,6 +15,13 @@ _JSON_VALUE = re.compile(r'true|false|null|[\[{"].*', re.DOTALL)
 _NUMERIC_OPTION = re.compile(r".*(timeout|seconds|concurrency|retries|size|bytes|port)")
 
 
+class _Merge(argparse.Action):
+    """Merges the dicts of an option that is repeated."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest) | values)
+
+
 def add_store(parser: argparse.ArgumentParser, metavar: str = "STORE") -> None:
     parser.add_argument("store", metavar=metavar, help="a folder, a zip file or a URL")
     parser.add_argument("--path", default="", help=f"an array or group within {metavar}")
@@ -26,17 +33,12 @@ def add_storage_options(parser: argparse.ArgumentParser, subject: str, *flags: s
     parser.add_argument(*flags, type=storage_options, action=_Merge, default={}, metavar="NAME=VALUE", help=text)
 
 
-class _Merge(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, getattr(namespace, self.dest) | values)
-
-
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
 
 
 def storage_options(text: str) -> dict[str, Any]:
-    """Its errors never repeat a value, which may be a credential."""
+    """Parse NAME=VALUE or @FILE. The errors never repeat a value, which may be a credential."""
     if text.startswith("@"):
         try:
             options = json_value(Path(text[1:]).read_bytes(), text[1:])
@@ -60,7 +62,7 @@ def json_value(text: str | bytes, subject: str) -> Any:
 
 
 def lengths(text: str) -> Shape:
-    """As "64,64,64" or "64x64x64". A whole axis is "all", and comes back as -1."""
+    """Parse a shape such as "64,64,64" or "64x64x64". A whole axis is "all", and is returned as -1."""
     words = [word.strip() for word in re.split("[,x]", text.strip("()[] ").removesuffix(","))]
     if not all(word in ("all", "-1") or (_INTEGER.fullmatch(word) and int(word) > 0) for word in words):
         raise argparse.ArgumentTypeError(f"expected positive lengths or 'all', as in 1,all,256, not {text!r}")
@@ -68,7 +70,7 @@ def lengths(text: str) -> Shape:
 
 
 def crop_within(crop: Shape, shape: Shape) -> Shape:
-    """As for `read_boxes`, a shorter crop means the trailing axes. It is cut to the array."""
+    """Cut a crop to the array. As for `read_boxes`, a shorter crop means the trailing axes."""
     if len(crop) > len(shape):
         raise ValueError(f"a crop of {len(crop)} axes does not suit an array of shape {shape}")
     padded = (-1,) * (len(shape) - len(crop)) + crop
@@ -76,7 +78,7 @@ def crop_within(crop: Shape, shape: Shape) -> Shape:
 
 
 def selection(text: str) -> tuple[Any, ...]:
-    """Integers, slices and an ellipsis, written as between NumPy's brackets."""
+    """Parse integers, slices and an ellipsis, written as between NumPy's brackets."""
     items = text.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
     return tuple(_index(item.strip()) for item in items)
 

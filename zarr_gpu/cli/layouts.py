@@ -1,4 +1,4 @@
-"""What a layout is worth: whether a GPU decodes it, what a crop costs in it, and which would serve that crop better."""
+"""Rates an array's layout: whether a GPU decodes it, what a crop costs in it, and which would be better."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ CHUNK_OVERHEAD_BYTES = 32 * KiB
 
 
 def doublings(start: Shape, *limits: Shape) -> Iterator[Shape]:
-    """`start`, and then with one axis after another doubled, the last first, up to each limit in turn."""
+    """Yield `start`, and then shapes with one axis after another doubled, the last first, up to each limit."""
     lengths = list(map(min, start, limits[-1]))
     yield tuple(lengths)
     for limit in limits:
@@ -36,7 +36,7 @@ def doublings(start: Shape, *limits: Shape) -> Iterator[Shape]:
 
 
 def large_read_route(context: ArrayContext, decode: str) -> Route:
-    """The route that the engine would choose on a machine with a GPU. The array is not empty."""
+    """Return the route that a large read would take on a machine with a GPU. The array must not be empty."""
     grid, shape, dtype = context.layout.grid, context.metadata.shape, context.metadata.dtype
 
     def is_small(block: Shape) -> bool:
@@ -52,7 +52,7 @@ def large_read_route(context: ArrayContext, decode: str) -> Route:
 
 
 class CropCost(NamedTuple):
-    """On average, over all the places where the crop fits."""
+    """The cost of reading one crop, averaged over all the positions where it fits."""
 
     chunks: float
     decoded_bytes: float
@@ -68,8 +68,10 @@ def crop_cost(shape: Shape, chunk_shape: Sequence[int], crop: Shape, item_bytes:
 
 
 def _chunks_touched(size: int, length: int, crop: int) -> float:
+    """Return the mean number of chunks of `length` that a crop touches, along an axis of `size`."""
+
     def chunk_numbers_below(stop: int) -> int:
-        """The sum of `position // length` over `range(stop)`."""
+        """Return the sum of `position // length` over `range(stop)`."""
         whole, rest = divmod(stop, length)
         return length * whole * (whole - 1) // 2 + whole * rest
 
@@ -79,7 +81,7 @@ def _chunks_touched(size: int, length: int, crop: int) -> float:
 
 
 def best_chunks(shape: Shape, crop: Shape, item_bytes: int) -> Shape:
-    """Doubles the axis that saves most, for as long as one does and a chunk stays of a size that suits a GPU."""
+    """Choose chunks for a crop, by doubling the axis that saves most while a chunk stays of a size for a GPU."""
 
     def cost(lengths: Shape) -> float:
         return crop_cost(shape, lengths, crop, item_bytes).total
@@ -96,7 +98,7 @@ def best_chunks(shape: Shape, crop: Shape, item_bytes: int) -> Shape:
 
 
 def _longer(length: int, size: int, crop: int) -> int:
-    """An axis that every crop spans is cut evenly, which leaves little padding."""
+    """Return the next length to try. An axis that every crop spans is cut evenly, which leaves little padding."""
     if crop < size:
         return min(2 * length, size)
     return min((part for shift in range(size.bit_length()) if (part := -(-size >> shift)) > length), default=size)

@@ -32,6 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `zarr-gpu` command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -63,7 +64,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _with_options(message: str) -> str:
-    """The library's advice names keywords."""
+    """Replace the Python keywords in the library's advice by the command's options."""
     return re.sub(r"\bzarr_format=(?=[23])", "--zarr-format ", message).replace("overwrite=True", "--overwrite")
 
 

@@ -1,4 +1,4 @@
-"""All that a command prints passes through here, so that stored text can steer neither a terminal nor a shell."""
+"""Prints the commands' output and progress, escaped so that stored text can steer neither a terminal nor a shell."""
 
 import json
 import math
@@ -20,16 +20,19 @@ _QUIET_SECONDS = 0.5
 
 
 def say(line: str, over_bar: bool = False) -> None:
+    """Print a line. With `over_bar`, first erase a progress bar that is on the same terminal."""
     if over_bar and shows_progress() and sys.stdout.isatty():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
     print(printable(line))
 
 
 def note(message: str) -> None:
+    """Print a line on stderr."""
     print(printable(f"zarr-gpu: {message}"), file=sys.stderr)
 
 
 def show(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
+    """Print a command's result, as JSON or as lines of text."""
     if as_json:
         print(json_text(document))
     else:
@@ -42,7 +45,7 @@ def json_text(value: Any) -> str:
 
 
 def _strict(value: Any) -> Any:
-    """Attributes may hold NaN and infinities, which JSON has no numbers for. They become Zarr's strings."""
+    """Replace NaN and infinities, which attributes may hold and JSON has no numbers for, by Zarr's strings."""
     if isinstance(value, dict):
         return {name: _strict(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -59,6 +62,7 @@ def without_credentials(location: str) -> str:
 
 
 def shell_command(words: Iterable[str]) -> str:
+    """Quote words so that a shell reads them back as they are."""
     return " ".join(shlex.quote(word) if word.isprintable() else _as_escapes(word) for word in words)
 
 
@@ -84,7 +88,7 @@ def shows_progress() -> bool:
 
 @contextmanager
 def progress(label: str) -> Iterator[Report]:
-    """A function of the bytes done and of all bytes, which draws a bar where stderr is a terminal."""
+    """Yield a function of the bytes done and of all bytes, which draws a bar if stderr is a terminal."""
     due = time.monotonic() + _QUIET_SECONDS if shows_progress() else math.inf
     with closing(Bar(label)) as bar:
         yield lambda done, total: bar(done, total) if time.monotonic() >= due else None
@@ -92,7 +96,7 @@ def progress(label: str) -> Iterator[Report]:
 
 @contextmanager
 def tally(label: str, total_bytes: int = 0) -> Iterator[Callable[[int], None]]:
-    """As `progress`, for a function of the bytes just done, which threads may share. Without a total it only counts."""
+    """Yield a function of the bytes just done, for threads to share. It draws a bar, or without a total a count."""
     lock, done_bytes = threading.Lock(), 0
 
     def add(nbytes: int) -> None:

@@ -25,6 +25,7 @@ _HINTED_FOLDERS = 20
 
 
 def open_location(location: str, options: Mapping[str, Any], writable: bool = False) -> Store:
+    """Open a store that the user named. An error never shows a credential."""
     if not location:
         raise ValueError("the name of the store is empty")
     try:
@@ -39,6 +40,7 @@ def open_location(location: str, options: Mapping[str, Any], writable: bool = Fa
 
 
 def place_of(arguments: argparse.Namespace) -> Place:
+    """Return the place that STORE and --path name."""
     return Place(open_location(arguments.store, arguments.storage_option), normal_path(arguments.path))
 
 
@@ -48,16 +50,18 @@ def is_unfinished(metadata: NodeMetadata) -> bool:
 
 @dataclass(frozen=True)
 class Node:
+    """An array or group that was found, or the error that kept it from being opened."""
+
     place: Place
-    metadata: NodeMetadata  # an empty group where its document could not be read
+    metadata: NodeMetadata  # an empty group where its metadata could not be read
     array: Array | None = None
     error: ZarrError | None = None  # why it cannot be opened
 
 
 class Survey:
-    """`nodes` is by path from the root, which is "", with parents first.
+    """The nodes of a hierarchy, in `nodes` by their paths from the root, which is "". Parents come first.
 
-    With `own_documents` it has every node that a path leads to, and consolidated metadata only helps to name them.
+    With `own_documents`, each node's own metadata is read, and consolidated metadata only helps to find the names.
     """
 
     def __init__(self, root: Place, max_depth: int | None = None, own_documents: bool = False) -> None:
@@ -99,16 +103,16 @@ class Survey:
         except (UnsupportedError, UnfinishedError) as error:  # the store cannot be listed, or a member is absent
             self._errors.setdefault(root.path, error)
             return {}
-        return dict(self._without_debris(root, nodes))
+        return dict(self._without_chunk_folders(root, nodes))
 
-    def _without_debris(self, root: Place, nodes: dict[str, NodeMetadata]) -> Iterator[tuple[str, NodeMetadata]]:
-        """In N5 every folder is a group, and so would be the chunk folders of an array whose document is damaged."""
+    def _without_chunk_folders(self, root: Place, nodes: dict[str, NodeMetadata]) -> Iterator[tuple[str, NodeMetadata]]:
+        """Drop the chunk folders of an N5 array with damaged metadata, which would pass for groups."""
         for path, node in nodes.items():
             if self.zarr_format != "n5" or not any(up.path in self._errors for up in root.child(path).ancestors()):
                 yield path, node
 
     def _find(self, places: Sequence[Place], formats: Sequence[Format]) -> list[NodeMetadata | None]:
-        """A node with a bad document passes for a group, so that what lies below it is still found."""
+        """Find nodes. One with bad metadata is taken for a group, so that what lies below it is still found."""
         try:
             return find_nodes(places, formats)
         except (MetadataError, UnsupportedError, StoreError) as error:
@@ -132,7 +136,7 @@ class Survey:
 
 
 def _hint(root: Place) -> str:
-    """An archive often has its hierarchy one folder down."""
+    """Suggest a node one folder down, where an archive often has its hierarchy."""
     with suppress(ZarrError, ValueError):
         folders = root.store.list_dir(root.prefix)[1][:_HINTED_FOLDERS]
         for name, node in zip(folders, find_nodes(list(map(root.child, folders)), ALL_FORMATS), strict=True):
@@ -142,7 +146,7 @@ def _hint(root: Place) -> str:
 
 
 def one_array(arguments: argparse.Namespace) -> Array:
-    """The array that was named, or the one with the most numbers in the group that was."""
+    """Return the array that was named, or the one with the most numbers in the group that was."""
     root = place_of(arguments)
     nodes = Survey(root).nodes
     if arrays := [node.array for node in nodes.values() if node.array is not None]:

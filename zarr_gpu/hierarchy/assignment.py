@@ -1,4 +1,4 @@
-"""Assignment from another stored array, which may be larger than memory, and may read the target itself."""
+"""Assigns to an array from another stored array, which may be larger than memory, and may read the target itself."""
 
 import itertools
 import math
@@ -45,7 +45,7 @@ from zarr_gpu.tuning import tuning
 
 
 def goes_in_blocks(context: ArrayContext, selection: Selection, source: Any) -> bool:
-    """Whether it is large, and a block can be written before the next is read without changing the outcome."""
+    """Return whether `source` is large, and can be assigned block by block with the same outcome as at once."""
     if (
         selection.size * context.metadata.dtype.itemsize <= tuning.assigned_block_bytes
         or (place := place_of(source)) is None
@@ -62,17 +62,21 @@ def goes_in_blocks(context: ArrayContext, selection: Selection, source: Any) -> 
 
 
 def _may_overlap(context: ArrayContext, selection: Selection, source: Any, place: Place) -> bool:
-    """Under another name, the array itself has the same shape and type. That is harmless if no item moves."""
+    """Return whether writing a block could change what a later block reads.
+
+    A source with the target's shape and type may be the target under another name. That is harmless if no item moves.
+    """
     target, read = Place(context.store, context.path), block_source(source)
     if are_apart(place, target) or is_same_node(place, target):
         return not are_apart(place, target)
     whole = read.context.metadata if isinstance(read, StoredSource) else read
     part = read.selection if isinstance(read, StoredSource) else Selection.whole(read.shape)
-    is_twin = (whole.shape, whole.dtype) == (context.metadata.shape, context.metadata.dtype)
-    return is_twin and not (is_strided(part) and part.maps == selection.maps)
+    looks_the_same = (whole.shape, whole.dtype) == (context.metadata.shape, context.metadata.dtype)
+    return looks_the_same and not (is_strided(part) and part.maps == selection.maps)
 
 
 def assign_in_blocks(context: ArrayContext, selection: Selection, source: Any) -> None:
+    """Assign `source` to the selection, with one block of it in memory at a time."""
     blocks = block_source(source)
     items = math.ceil(tuning.assigned_block_bytes / max(blocks.dtype.itemsize, context.metadata.dtype.itemsize))
     for box in boxes_of(selection, context.metadata.grid, items, blocks.chunks):
@@ -80,7 +84,7 @@ def assign_in_blocks(context: ArrayContext, selection: Selection, source: Any) -
 
 
 def copy_box(source: ArrayContext, target: ArrayContext, box: Box) -> None:
-    """Between two arrays of one shape and type."""
+    """Copy a box between two arrays of the same shape and type, in blocks."""
     selection = numpy_index((*box, ...), target.metadata.shape)
     for part in boxes_of(
         selection, target.metadata.grid, math.ceil(tuning.assigned_block_bytes / target.metadata.dtype.itemsize)
@@ -90,25 +94,22 @@ def copy_box(source: ArrayContext, target: ArrayContext, box: Box) -> None:
 
 
 class Update:
-    """New values for a box of an open array, from a source that may read the array itself.
+    """Gives new values to a box of an open array, from a source that may read the array itself.
 
-    They are gathered in a staged twin. Only when all are there does it replace the array, or for a region do its
-    objects take the place of the array's own. The box is by default the whole array. The stage of a `job` has
-    `attributes`, and outlasts a failure.
+    The values are first written to a staged array with the same metadata. When all are there, it replaces the array,
+    or for a smaller box its objects replace the array's own. The box is by default the whole array. The staged array
+    of a `job` has `attributes`, and is kept after a failure.
     """
 
     def __init__(
         self, context: ArrayContext, box: Box | None = None, job: str | None = None, attributes: Document | None = None
     ) -> None:
         metadata, whole = context.metadata, tuple(slice(0, size) for size in context.metadata.shape)
-        self._context, self._place, self._box = (
-            context,
-            Place(context.store, context.path),
-            whole if box is None else box,
-        )
+        self._context, self._place = context, Place(context.store, context.path)
+        self._box = whole if box is None else box
         self._mark = WHOLE_MARK if self._box == whole else f"{MARK_PREFIX}region-{zlib.crc32(repr(box).encode()):08x}"
-        twin = with_attributes(NodeMetadata(metadata.format, "array", metadata.document, {}), attributes or {})
-        self._build = Build(self._place, {"": twin}, True, context.options.durable, job=job)
+        staged = with_attributes(NodeMetadata(metadata.format, "array", metadata.document, {}), attributes or {})
+        self._build = Build(self._place, {"": staged}, True, context.options.durable, job=job)
         self.choose_stage()
 
     @property
@@ -133,6 +134,7 @@ class Update:
 
     @release_locks_on_interrupt()
     def run(self, fill: Callable[[], None]) -> None:
+        """Stage the array, call `fill` to write its values, and publish them."""
         try:
             self.begin()
             fill()
@@ -149,7 +151,7 @@ class Update:
             self.remove_stage()
 
     def _replace(self) -> bool:
-        """False unless the twin can stand for all that is at the path."""
+        """Publish the staged array in place of the old one. Return False if that would lose anything."""
         context, place = self._context, self._place
         zarr_format, durable = context.metadata.format, context.options.durable
         if self._mark != WHOLE_MARK or place.store.hides_outside_shape:
@@ -167,10 +169,10 @@ class Update:
         return True
 
     def _merge(self) -> None:
-        """The array is marked as unfinished while it is part old and part new."""
-        context, place, twin = self._context, self._place, self.target(self._context)
+        """Copy the staged box into the array, which is marked as unfinished while it is part old and part new."""
+        context, place, staged = self._context, self._place, self.target(self._context)
         zarr_format, durable = context.metadata.format, context.options.durable
-        check_in_place(twin)
+        check_in_place(staged)
         check_in_place(context)
         set_mark(place, zarr_format, self._mark, durable)
         # An append may otherwise put values into the edge objects, which are about to be replaced.
@@ -178,12 +180,12 @@ class Update:
             inner = self._whole_objects(check_in_place(context))
             self._copy_objects(inner)
         for part in _around(inner, self._box):
-            copy_box(twin, context, part)
-        check_in_place(twin)  # a sweep takes its document first
+            copy_box(staged, context, part)
+        check_in_place(staged)  # whoever removes a stage deletes its metadata first
         remove_marks(place, zarr_format, [self._mark], durable)
 
     def _whole_objects(self, shape: Shape) -> Box:
-        """The part of the box whose objects have nothing else of an array of `shape`."""
+        """Return the part of the box whose objects hold nothing outside it, in an array of `shape`."""
         inner = []
         for part, axis, size in zip(self._box, self._context.metadata.grid.axes, shape, strict=True):
             if part.stop > size:
@@ -213,7 +215,7 @@ class Update:
 
 
 def _around(inner: Box, outer: Box) -> Iterator[Box]:
-    """The slabs that make up `outer` less `inner`."""
+    """Yield the boxes that make up `outer` less `inner`."""
     for axis, (part, whole) in enumerate(zip(inner, outer, strict=True)):
         for edge in (slice(whole.start, part.start), slice(part.stop, whole.stop)):
             if all(shape_of(slab := (*inner[:axis], edge, *outer[axis + 1 :]))):

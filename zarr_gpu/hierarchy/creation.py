@@ -1,4 +1,4 @@
-"""What a new node needs: a name, room at its path, and groups above it."""
+"""Checks and prepares the path of a new node: its name, what is already there, and the groups above it."""
 
 import re
 from collections.abc import Mapping
@@ -21,14 +21,19 @@ _MAX_NAME_BYTES = 255
 _RESERVED_IN_V3 = re.compile(r"\.+|__zarr.*", re.DOTALL)
 
 
+class _TakenError(Exception):
+    """Another writer has created the metadata file first."""
+
+
 def group_node(zarr_format: Format, given_attributes: Mapping[str, Any] | None) -> NodeMetadata:
+    """Return the metadata of a new group."""
     attributes = as_object(to_json(given_attributes, "attributes"), "attributes")
     v3 = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     return NodeMetadata(zarr_format, "group", v3 if zarr_format == 3 else {"zarr_format": 2}, attributes)
 
 
 def format_for(place: Place, zarr_format: Format | None) -> Format:
-    """Unless one is asked for, a new node takes the format of the nearest group above it."""
+    """Return the format of a new node: the one asked for, or else that of the nearest group above it, or else 3."""
     if zarr_format is None:
         parents = [node for node in find_nodes(from_top(place).ancestors(), ZARR_FORMATS) if node]
         return parents[-1].zarr_format if parents else 3
@@ -38,6 +43,7 @@ def format_for(place: Place, zarr_format: Format | None) -> Format:
 
 
 def check_names(place: Place, zarr_format: Format) -> None:
+    """Raise if a part of the path cannot name a node."""
     names = place.path.split("/")
     if len(names) > MAX_HIERARCHY_DEPTH:
         raise ValueError(f"a path has {len(names)} parts; the limit is {MAX_HIERARCHY_DEPTH}")
@@ -53,6 +59,7 @@ def check_names(place: Place, zarr_format: Format) -> None:
 
 
 def missing_parents(place: Place, likeliest: Format) -> list[Place]:
+    """Return the places above `place` that have no group yet. Raise if one holds an array."""
     ancestors = place.ancestors()
     nodes = find_nodes(ancestors, (3, 2) if likeliest == 3 else (2, 3))
     for ancestor, node in zip(ancestors, nodes, strict=True):
@@ -61,16 +68,19 @@ def missing_parents(place: Place, likeliest: Format) -> list[Place]:
     return [ancestor for ancestor, node in zip(ancestors, nodes, strict=True) if node is None]
 
 
-def room_for(place: Place, nodes: Mapping[str, NodeMetadata], overwrite: bool) -> Contents:
-    """What `nodes` would replace, and the other files where their arrays go. Raises if something is in their way."""
+def check_path(place: Place, nodes: Mapping[str, NodeMetadata], overwrite: bool) -> Contents:
+    """Raise if something is in the way of `nodes`.
+
+    Otherwise return what they would replace, and the other files that lie where their arrays go.
+    """
     if node_files_at(place):
         if not overwrite:
-            raise exists(place)
+            raise already_exists(place)
         contents = survey(place)
     elif overwrite:
         keys = (key for key in place.store.list_keys(place.prefix) if not is_hidden(key[len(place.prefix) :]))
         if first := next(keys, None):
-            if node_files_at(place) or stored_note(place) is not None:  # a rival is at work
+            if node_files_at(place) or stored_note(place) is not None:  # another writer is at work
                 return survey(place)
             raise NodeExistsError(f"{place.name} is no Zarr array or group, and is not overwritten: it holds {first!r}")
         return Contents(place)
@@ -83,19 +93,19 @@ def room_for(place: Place, nodes: Mapping[str, NodeMetadata], overwrite: bool) -
         for path, node in nodes.items():
             if path.partition("/")[0] in taken:
                 contents.foreign.extend(
-                    f"{path}/{key}" for key in room_for(place.child(path), {"": node}, False).foreign
+                    f"{path}/{key}" for key in check_path(place.child(path), {"": node}, False).foreign
                 )
     for path, node in nodes.items() if contents.foreign else ():
         _check_no_clash(place, path, node, contents.foreign)
     return contents
 
 
-def exists(place: Place) -> NodeExistsError:
+def already_exists(place: Place) -> NodeExistsError:
     return NodeExistsError(f"{place.name} already holds an array or a group; overwrite=True replaces it")
 
 
 def _check_no_clash(place: Place, path: str, node: NodeMetadata, keys: list[str]) -> None:
-    """Such a file would be read as a chunk, and then replaced."""
+    """Raise if one of `keys` has the name of a chunk of the new array, which would read it and then replace it."""
     if node.node_type == "array":
         metadata, prefix = parse_array(node, place.child(path).name), f"{path}/" if path else ""
         pattern = metadata.key_encoding.pattern(len(metadata.shape))
@@ -106,25 +116,22 @@ def _check_no_clash(place: Place, path: str, node: NodeMetadata, keys: list[str]
 
 
 def settle_parents(place: Place, zarr_format: Format, durable: bool) -> None:
-    """Raises if one is an array. One that is missing may be a group whose replacement was interrupted."""
+    """Raise if a parent is an array, and finish the replacement of any that is missing after an interruption."""
     for parent in missing_parents(place, zarr_format):
         settle(parent, durable)
 
 
 def create_parents(place: Place, zarr_format: Format, durable: bool) -> None:
+    """Create the missing groups above `place`. Other writers may do the same meanwhile."""
     for parent in missing_parents(place, zarr_format):
         if not claim(parent, group_node(zarr_format, {}), durable):
-            rival = find_node(parent, ZARR_FORMATS)
-            if rival is None or rival.node_type == "array":
-                raise exists(parent)
-
-
-class _TakenError(Exception):
-    pass
+            other = find_node(parent, ZARR_FORMATS)
+            if other is None or other.node_type == "array":
+                raise already_exists(parent)
 
 
 def claim(place: Place, node: NodeMetadata, durable: bool) -> bool:
-    """Writes the node's one document, unless another writer is there."""
+    """Write the metadata file of a node that has only one. Return False if another writer was there first."""
     file = file_of(node.zarr_format, node.node_type)
 
     def if_absent(old: Document | None) -> Document:
@@ -136,7 +143,7 @@ def claim(place: Place, node: NodeMetadata, durable: bool) -> bool:
         place.update(file, if_absent, durable)
     except _TakenError:
         return False
-    # A rival of another format or kind has claimed another file, and one that builds here has the lease.
+    # A writer of another format or kind has claimed another file, and one that builds here holds the lease.
     if set(node_files_at(place)) - {file} or "nodes" in (stored_note(place) or {}):
         place.update(file, lambda _: None, durable)
         return False

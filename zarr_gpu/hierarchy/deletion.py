@@ -1,4 +1,4 @@
-"""Tells a node's documents, chunks and members from other files, and deletes only the former."""
+"""Tells a node's metadata, chunks and members from the other files under its path, and deletes only the former."""
 
 import os
 import re
@@ -30,23 +30,24 @@ ZARR_FILES = (*NODE_FILES, V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE)
 
 
 def node_files_at(place: Place) -> list[str]:
+    """Return the names of the metadata files that make `place` an array or a group, past any cache."""
     texts = place.store.uncached.read([place.prefix + file for file in NODE_FILES], MAX_METADATA_BYTES)
     return [file for file, text in zip(NODE_FILES, texts, strict=True) if text is not None]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """The objects under a place, by key from there. A folder is empty or has a slash at its end."""
+    """The objects under a place, by their keys from there. A folder's name is empty or ends in a slash."""
 
     place: Place
     chunks: list[str] = field(default_factory=list)
     documents: list[str] = field(default_factory=list)
-    foreign: list[str] = field(default_factory=list)
-    hidden: list[str] = field(default_factory=list)  # what changes of its members have left
+    foreign: list[str] = field(default_factory=list)  # files that are not Zarr's, and are never deleted
+    hidden: list[str] = field(default_factory=list)  # temporary files that changes of its members have left
     arrays: list[str] = field(default_factory=list)  # the folders of those that have chunks
 
-    def as_debris(self, more_nodes: Iterable[str] = (), more_arrays: Iterable[str] = ()) -> Document:
-        """What `debris` needs to find these objects, and those of further nodes, once their documents are gone."""
+    def as_note(self, more_nodes: Iterable[str] = (), more_arrays: Iterable[str] = ()) -> Document:
+        """Describe these objects and further nodes, so that `delete_leftovers` finds them without their metadata."""
         arrays = {*self.arrays, *more_arrays}
         return {
             "nodes": sorted({*map(_folder_of, self.documents), *more_nodes}),
@@ -55,11 +56,11 @@ class Contents:
         }
 
     def delete_root(self, durable: bool) -> None:
-        """After this there is no node at the place."""
+        """Delete the node's own metadata, after which there is no node at the place."""
         self._delete([key for key in self.documents if key in NODE_FILES], durable)
 
     def delete(self, durable: bool) -> None:
-        """Documents go first, so that no array is seen without some of its chunks. The place's own folder stays."""
+        """Delete the metadata and then the chunks, so that no array is seen in part. The place's folder stays."""
         delete = self._delete
         if self.place.store.uncached.holds_files:
             delete = partial(self._delete_on_disk, _folders_above(self.foreign) | {""})
@@ -73,9 +74,11 @@ class Contents:
             self.place.store.delete([self.place.prefix + key for key in keys], durable)
 
     def _delete_on_disk(self, kept_folders: set[str], keys: Collection[str], durable: bool) -> None:
-        """Takes whole folders where nothing in them stays. A link to a folder goes, and what it leads to stays."""
+        """Delete whole folders where nothing in them stays. A link goes, and what it leads to stays."""
         stays = cache(lambda folder: not folder or (folder in kept_folders and not self.is_link(folder)))
-        tree_of = {folder: next(filterfalse(stays, _line_to(folder)), None) for folder in set(map(_folder_of, keys))}
+        tree_of = {
+            folder: next(filterfalse(stays, _folders_down_to(folder)), None) for folder in set(map(_folder_of, keys))
+        }
         self._delete([key for key in keys if tree_of[_folder_of(key)] is None], durable)
         trees = sorted({tree for tree in tree_of.values() if tree is not None})
         last_of_parent = {_folder_of(tree[:-1]): tree for tree in trees}  # one sync serves all its entries
@@ -87,8 +90,8 @@ class Contents:
         return os.path.islink(f"{self.place.name}/{folder}".rstrip("/"))
 
     def foreign_files(self) -> list[str]:
-        """On a disk: those that lie in the place's folder itself, and not behind a link."""
-        is_behind_link = cache(lambda folder: any(map(self.is_link, _line_to(folder))))
+        """Return the foreign files on a disk that lie in the place's folder itself, and not behind a link."""
+        is_behind_link = cache(lambda folder: any(map(self.is_link, _folders_down_to(folder))))
         return [key for key in self.foreign if not is_behind_link(_folder_of(key))]
 
 
@@ -96,31 +99,33 @@ def _folder_of(key: str) -> str:
     return key[: key.rfind("/") + 1]
 
 
-def _line_to(folder: str) -> Iterator[str]:
-    """The folders from the empty one down to this."""
+def _folders_down_to(folder: str) -> Iterator[str]:
+    """Yield the folders from the root, which is "", down to this one."""
     yield ""
     for slash in re.finditer("/", folder):
         yield folder[: slash.end()]
 
 
 def _folders_above(keys: list[str]) -> set[str]:
-    return {above for folder in set(map(_folder_of, keys)) for above in _line_to(folder)}
+    return {above for folder in set(map(_folder_of, keys)) for above in _folders_down_to(folder)}
 
 
 def _may_be_chunk(key: str, arrays: Collection[str]) -> bool:
-    return any(folder in arrays and ANY_CHUNK.fullmatch(key, len(folder)) for folder in _line_to(_folder_of(key)))
+    return any(
+        folder in arrays and ANY_CHUNK.fullmatch(key, len(folder)) for folder in _folders_down_to(_folder_of(key))
+    )
 
 
 def _listing(place: Place) -> tuple[list[str], list[str]]:
-    """The keys that are not hidden, and those that are and belong to members."""
+    """Return the keys that are not hidden, and the hidden ones that belong to members."""
     skipped = len(place.prefix)
     keys = [key[skipped:] for key in place.store.list_keys(place.prefix)]
     hidden = set(filter(is_hidden, keys))
     return [key for key in keys if key not in hidden], [key for key in hidden if not is_hidden(key.partition("/")[0])]
 
 
-def clear_debris(place: Place, note: Document, durable: bool) -> None:
-    """Deletes what `Contents.as_debris` has described. The note comes from the store, so it only sifts a listing."""
+def delete_leftovers(place: Place, note: Document, durable: bool) -> None:
+    """Delete what `Contents.as_note` has described. The note is untrusted, so it only filters a listing."""
     nodes, arrays, spared = (
         {str(each) for each in part} if isinstance(part := note.get(name), list) else set()
         for name in ("nodes", "arrays", "spared")
@@ -137,6 +142,7 @@ def clear_debris(place: Place, note: Document, durable: bool) -> None:
 
 
 def survey(place: Place) -> Contents:
+    """List everything under `place`, and sort it into metadata, chunks and other files."""
     keys, hidden = _listing(place)
     files: dict[str, set[str]] = {}
     for key in keys:
@@ -146,33 +152,33 @@ def survey(place: Place) -> Contents:
     contents = Contents(place, documents=[key for key in keys if key in documents], hidden=hidden)
     others = [key for key in keys if key not in documents]
     holders = list(_folders_above(others) & files.keys())
-    namings = parallel_map(
-        lambda folder: list(_chunk_namings(place.child(folder[:-1]), files[folder])),
+    forms = parallel_map(
+        lambda folder: list(_chunk_key_forms(place.child(folder[:-1]), files[folder])),
         holders,
         place.store.concurrency or 1,
     )
-    by_node = {folder: each for folder, each in zip(holders, namings, strict=True) if each}
+    by_node = {folder: each for folder, each in zip(holders, forms, strict=True) if each}
     contents.arrays.extend(by_node)
     for folder, inside in groupby(others, _folder_of):
         rest = list(inside)
-        for above in _line_to(folder):
-            for naming in by_node.get(above, ()):
-                verdicts = [(key, naming.is_chunk(key[len(above) :])) for key in rest]
-                contents.chunks.extend(key for key, is_chunk in verdicts if is_chunk)
-                rest = [key for key, is_chunk in verdicts if not is_chunk]
+        for above in _folders_down_to(folder):
+            for form in by_node.get(above, ()):
+                checked = [(key, form.is_chunk(key[len(above) :])) for key in rest]
+                contents.chunks.extend(key for key, is_chunk in checked if is_chunk)
+                rest = [key for key, is_chunk in checked if not is_chunk]
         contents.foreign.extend(rest)
     return contents
 
 
-class _Naming:
-    """One way in which an array's chunks may be named. Without the array, any key of that form is a chunk."""
+class _ChunkKeys:
+    """One form that an array's chunk keys may have. Without `context`, any key of that form is a chunk."""
 
     def __init__(self, pattern: re.Pattern[str], context: ArrayContext | None = None) -> None:
         self._pattern, self._context = pattern, context
         self._counts = context.metadata.grid.counts(context.metadata.shape) if context else ()
 
     def is_chunk(self, key: str) -> bool:
-        """A name such as "2024" outside the grid may be a user's file, or a chunk that a shrink has left."""
+        """Return whether `key` is a chunk's. Outside the grid, "2024" may be a user's file or left by a shrink."""
         if not (match := self._pattern.fullmatch(key)):
             return False
         if self._context is None or all(map(int.__gt__, self._counts, map(int, match.groups()))):
@@ -181,6 +187,7 @@ class _Naming:
 
 
 def _decodes(context: ArrayContext, key: str) -> bool:
+    """Return whether the object could be a chunk or a shard of the array."""
     shape = context.metadata.grid.largest_shape
     try:
         (data,) = context.store.read([context.prefix + key], stored_limit(context.layout, 0, shape))
@@ -191,7 +198,8 @@ def _decodes(context: ArrayContext, key: str) -> bool:
     return True
 
 
-def _chunk_namings(place: Place, files: set[str]) -> Iterator[_Naming]:
+def _chunk_key_forms(place: Place, files: set[str]) -> Iterator[_ChunkKeys]:
+    """Yield every form that the chunk keys of the array at `place` may have."""
     formats: dict[str, Format] = {V3_FILE: 3, V2_ARRAY_FILE: 2}
     for file in files & formats.keys():
         try:
@@ -200,12 +208,14 @@ def _chunk_namings(place: Place, files: set[str]) -> Iterator[_Naming]:
                 continue
             context = stored_array(place, node, Options())
         except (MetadataError, UnsupportedError):
-            yield _Naming(ANY_CHUNK)  # its document does not tell
+            yield _ChunkKeys(ANY_CHUNK)  # its metadata does not tell
             continue
         encoding, rank = context.metadata.key_encoding, len(context.metadata.shape)
-        yield _Naming(encoding.pattern(rank), None if encoding.name == "default" else context)
+        yield _ChunkKeys(encoding.pattern(rank), None if encoding.name == "default" else context)
         if encoding.separator == "/" and not place.store.uncached.holds_files:
             # fsspec lists a link to a folder of chunks as a file.
-            yield from (_Naming(encoding.pattern(depth), context) for depth in range(encoding.name != "default", rank))
+            yield from (
+                _ChunkKeys(encoding.pattern(depth), context) for depth in range(encoding.name != "default", rank)
+            )
         if may_have_nested_keys(context.metadata):
-            yield _Naming(KeyEncoding("v2", "/").pattern(rank), context)
+            yield _ChunkKeys(KeyEncoding("v2", "/").pattern(rank), context)

@@ -1,7 +1,7 @@
-"""Creates an array. A call that fails changes nothing."""
+"""Plans a new array from the user's keywords, and creates it with its values. A call that fails changes nothing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,13 +43,16 @@ from zarr_gpu.metadata.fields import Document, as_object, as_shape, invalid, nam
 from zarr_gpu.metadata.grid import write_grid
 from zarr_gpu.metadata.model import Format, KeyEncoding, NodeMetadata
 from zarr_gpu.metadata.v3 import parse_key_encoding
-from zarr_gpu.options import Options
+from zarr_gpu.options import ContentKeywords, LayoutKeywords, Options
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
 
+#: All the keywords of `create_array` below.
+KEYWORDS = {*LayoutKeywords.__annotations__, *ContentKeywords.__annotations__, "overwrite"}
+
 
 def as_source(data: Any, dtype: Any) -> Any:
-    """A NumPy or CuPy array, or something that is read by slicing it: a Zarr, HDF5 or dask array."""
+    """Return `data` as a NumPy or CuPy array, unless it is read by slicing, as a Zarr, HDF5 or dask array is."""
     if is_device_array(data) or (hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)):
         return as_array(data)
     if all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")) and not isinstance(data, np.generic):
@@ -60,15 +63,15 @@ def as_source(data: Any, dtype: Any) -> Any:
 
 
 def dtype_of(source: Any) -> DType:
-    """An object array that holds text is stored as text."""
+    """Return the data type with which `source` is stored. An object array that holds only text is stored as text."""
     dtype = as_dtype(source.dtype)
     if dtype == OBJECT and is_in_memory(source) and source.size and all(isinstance(x, str) for x in source.flat):
         return STRING
     return dtype
 
 
-def checked_for(source: Any, context: ArrayContext, overwrite: bool) -> Any:
-    """Raises what can be foreseen of writing `source`, while the store is still as it was."""
+def checked_source(source: Any, context: ArrayContext, overwrite: bool) -> Any:
+    """Return `source` ready to be written. Raise what can be foreseen, while the store is still as it was."""
     shape = context.metadata.shape
     if tuple(source.shape) != shape:
         raise ValueError(f"{context.name}: data has shape {tuple(source.shape)}, not {shape}")
@@ -88,7 +91,7 @@ def write_source(context: ArrayContext, source: Any) -> None:
 
 
 def layout_like(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """`keywords`, with what they leave open taken from a Zarr array, ours or zarr-python's, or else a chunked one."""
+    """Complete `keywords` from `model`: a Zarr array, ours or zarr-python's, or another array with chunks."""
     keywords = {name: value for name, value in keywords.items() if not (isinstance(value, str) and value == "keep")}
     metadata = getattr(model, "metadata", None)
     model_format = getattr(metadata, "zarr_format", None)
@@ -112,7 +115,7 @@ def layout_like(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def empty_like(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for an array with the shape, type and layout of `model`."""
+    """Return the keywords for an array with the shape, type and layout of `model`."""
     source = as_source(model, None)
     return {"shape": tuple(source.shape), "dtype": dtype_of(source)} | layout_like(model, keywords)
 
@@ -130,7 +133,7 @@ def _grids_like(model: Any, with_shards: bool) -> dict[str, Any]:
 
 
 def _codecs_like(model: Any, document: dict[str, Any], keeps_type: bool) -> dict[str, Any]:
-    """Filters and serializers are bound to a data type."""
+    """Return the model's codec keywords. Its filters and serializer suit only its own data type."""
     kept = {"compressors": model.compressors}
     if keeps_type:
         kept |= {"filters": model.filters, "serializer": model.serializer}
@@ -140,8 +143,8 @@ def _codecs_like(model: Any, document: dict[str, Any], keeps_type: bool) -> dict
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """The keywords of `create_array` that end up in the documents."""
+class ArraySpec:
+    """The keywords of `create_array` that end up in the metadata."""
 
     shape: Shape
     dtype: DType
@@ -158,6 +161,7 @@ class Blueprint:
     dimension_names: Any = None
 
     def node(self, zarr_format: Format) -> NodeMetadata:
+        """Check the keywords, and return the metadata in one of the formats."""
         as_shape(list(self.shape), "shape")
         if self.order not in (None, "C", "F"):
             raise invalid("order", '"C" or "F"', self.order)
@@ -235,10 +239,6 @@ class Blueprint:
         return names
 
 
-_LAYOUT_KEYWORDS = {field.name for field in fields(Blueprint)}
-KEYWORDS = _LAYOUT_KEYWORDS | {"data", "compressor", "overwrite", "write_data"}
-
-
 def plan_array(
     place: Place,
     options: Options,
@@ -249,8 +249,8 @@ def plan_array(
     zarr_format: Format | None = None,
     **layout: Any,
 ) -> tuple[NodeMetadata, ArrayContext]:
-    """The array as it would be created. Nothing is written."""
-    if unknown := layout.keys() - _LAYOUT_KEYWORDS:
+    """Return the metadata and the context that a new array would have. Nothing is written."""
+    if unknown := layout.keys() - ArraySpec.__annotations__.keys():
         raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
     if not is_auto(compressor):
         if not is_auto(layout.get("compressors", "auto")):
@@ -260,7 +260,7 @@ def plan_array(
         raise ValueError(f"{place.name}: a new array needs shape and dtype, or data")
     chosen_format = format_for(place, zarr_format)
     with naming(place.name):
-        node = Blueprint(as_lengths(shape, "shape"), as_dtype(dtype), **layout).node(chosen_format)
+        node = ArraySpec(as_lengths(shape, "shape"), as_dtype(dtype), **layout).node(chosen_format)
     context = stored_array(place, node, options)
     context.layout.check_writable()
     return node, context
@@ -277,33 +277,34 @@ def create_array(
     write_data: bool = True,
     **layout: Any,
 ) -> ArrayContext:
+    """Create the array at `place`, and write `data` to it if that is given."""
     source = None if data is None else as_source(data, dtype)
     if source is not None:
         shape, dtype = source.shape if shape is None else shape, dtype_of(source) if dtype is None else dtype
-    node, stored = plan_array(place, options, shape=shape, dtype=dtype, **layout)
+    node, context = plan_array(place, options, shape=shape, dtype=dtype, **layout)
     if source is None or not write_data:
         create_node(place, node, overwrite, options.durable)
-        return stored
-    resolve(options.device)  # a GPU that is not there is refused now
-    source, build = checked_for(source, stored, overwrite), Build(place, {"": node}, overwrite, options.durable)
-    build.run(lambda: write_source(build.target(stored), source))
-    return stored
+        return context
+    resolve(options.device)  # a GPU that is not there raises before anything is written
+    source, build = checked_source(source, context, overwrite), Build(place, {"": node}, overwrite, options.durable)
+    build.run(lambda: write_source(build.target(context), source))
+    return context
 
 
 def create_group_of(place: Place, options: Options, zarr_format: Format | None, arrays: Mapping[str, Any]) -> None:
-    """A new group with an array for each of the values, which appears whole."""
+    """Create a group with an array for each of the values. The group appears only when it is whole."""
     zarr_format, planned = format_for(place, zarr_format), []
     nodes = {"": group_node(zarr_format, None)}
     for name, data in arrays.items():
         source = as_source(data, None)
-        nodes[name], stored = plan_array(
+        nodes[name], context = plan_array(
             place.child(name), options, shape=source.shape, dtype=dtype_of(source), zarr_format=zarr_format
         )
-        planned.append((stored, checked_for(source, stored, False)))
+        planned.append((context, checked_source(source, context, False)))
     build = Build(place, nodes, False, options.durable)
 
     def fill() -> None:
-        for stored, source in planned:
-            write_source(build.target(stored), source)
+        for context, source in planned:
+            write_source(build.target(context), source)
 
     build.run(fill)

@@ -1,4 +1,7 @@
-"""From the keywords of `create_array` to a data type, a fill value, chunks, shards and codecs."""
+"""Turns the keywords of `create_array` into a data type, a fill value, chunks, shards and codecs.
+
+In either format, a codec may be given as a name, a v2 or v3 dict, or an object of numcodecs or zarr-python.
+"""
 
 import math
 import numbers
@@ -20,9 +23,34 @@ from zarr_gpu.metadata.grid import ChunkGrid, parse_grid
 from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Shape, Values
 
+# A GPU wants thousands of chunks to decode at once, and a crop wastes less of a small one.
+CHUNK_BYTES = 256 * KiB
+# Few files to open, yet cheap enough to rewrite for a partial write. Smaller arrays get no shards.
+SHARD_BYTES = 64 * MiB
+# Taken as the size of a string, which has none.
+_VARIABLE_ITEM_BYTES = 64
+# Taken as the length of an empty axis, which is there to be appended to.
+_GROWING_LENGTH = 1 << 20
+
+_PREFIX = "numcodecs."
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+# The settings that a codec gets where the user leaves them out.
+_DEFAULTS: dict[str, Document] = {
+    "zstd": {"level": 0, "checksum": False},
+    "gzip": {"level": 5},
+    "blosc": {"cname": "zstd", "clevel": 5, "blocksize": 0},
+    "bytes": {"endian": "little"},
+    "sharding_indexed": {"codecs": ["bytes"], "index_codecs": ["bytes", "crc32c"], "index_location": "end"},
+}
+# numcodecs writes these as v3 does under the bare name.
+_SAME_IN_V3 = {"zstd", "gzip", "blosc", "crc32c", "vlen-utf8", "vlen-bytes"}
+# v3 has its own codecs of these names.
+_DIFFERENT_IN_V3 = {"bitround", "packbits"}
+_OBJECT_CODECS = {"vlen-utf8", "vlen-bytes", "vlen-array", "json2", "msgpack2"}
+
 
 class Default(Enum):
-    """For keywords where None means something else."""
+    """The default of keywords for which None means something else."""
 
     DEFAULT = "default"
 
@@ -34,7 +62,7 @@ DEFAULT = Default.DEFAULT
 
 
 def as_dtype(dtype: Any) -> DType:
-    """Takes NumPy's spellings, Zarr v3's, and the type objects of zarr-python and PyTorch."""
+    """Return the data type for a spelling of NumPy's or Zarr v3's, or a type object of zarr-python or PyTorch."""
     if hasattr(dtype, "to_native_dtype"):
         dtype = dtype.to_native_dtype()
     if isinstance(dtype, str) or (isinstance(dtype, dict) and "name" in dtype):
@@ -52,7 +80,7 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def fill_document(value: Any, dtype: DType, zarr_format: int, holds_bytes: bool) -> Any:
-    """The `fill_value` of the document. `holds_bytes` tells byte strings from other objects."""
+    """Return the JSON of the fill value. `holds_bytes` tells byte strings from other objects."""
     if value is None and zarr_format == 2:
         return None
     if dtype == OBJECT and not holds_bytes:
@@ -69,7 +97,7 @@ def fill_document(value: Any, dtype: DType, zarr_format: int, holds_bytes: bool)
 
 
 def _as_fill(value: Any, dtype: DType) -> Values:
-    """Refuses what the type would change by more than rounding."""
+    """Convert a fill value to the type. Raise if that would change it by more than rounding."""
     kind = kind_of(dtype)
     if getattr(value, "shape", None) == ():
         if isinstance(value, np.generic | np.ndarray) and (value.dtype == dtype or kind in "Mm") and kind != "O":
@@ -92,24 +120,17 @@ def _as_fill(value: Any, dtype: DType) -> Values:
     return fill
 
 
-# A GPU wants thousands of chunks to decode at once, and a crop wastes less of a small one.
-CHUNK_BYTES = 256 * KiB
-# Few files to open, yet cheap enough to rewrite for a partial write. Smaller arrays get no shards.
-SHARD_BYTES = 64 * MiB
-# Taken as the size of a string, which has none.
-_VARIABLE_ITEM_BYTES = 64
-# Taken as the length of an empty axis, which is there to be appended to.
-_GROWING_LENGTH = 1 << 20
-
-
 @dataclass(frozen=True)
 class Grids:
+    """The grid of the stored objects, and for a sharded array the shape of the chunks within them."""
+
     stored: ChunkGrid
-    inner: Shape | None = None  # the chunks in a shard
+    inner: Shape | None = None
     index_location: str = "end"
 
 
 def as_lengths(value: Any, name: str) -> Shape:
+    """Return the argument `name`, an integer or a sequence of them, as a tuple."""
     if isinstance(value, Mapping | Set):  # their keys would pass for lengths
         raise TypeError(f"{name} must be an integer or a sequence of integers, not the {type(value).__name__} {value}")
     try:
@@ -118,23 +139,24 @@ def as_lengths(value: Any, name: str) -> Shape:
         raise TypeError(f"{name} must be an integer or a sequence of integers, not {value!r}") from None
 
 
-def _is_auto(value: Any) -> bool:
+def _is_auto_grid(value: Any) -> bool:
     return value is None or value is True or (isinstance(value, str) and value == "auto")
 
 
 def choose_grids(
     shape: Shape, dtype: DType, chunks: Any, shards: Any, may_shard: bool, shard_bytes: int = SHARD_BYTES
 ) -> Grids:
+    """Resolve the `chunks` and `shards` keywords, choosing whichever is automatic."""
     item_bytes = _VARIABLE_ITEM_BYTES if dtype.hasobject else dtype.itemsize
     location = "end"
     if isinstance(shards, Mapping):
         shards, location = shards.get("shape"), shards.get("index_location") or location
     if shards is DEFAULT:
         is_large = math.prod(shape) * item_bytes > shard_bytes
-        shards = "auto" if may_shard and is_large and _is_auto(chunks) else None
+        shards = "auto" if may_shard and is_large and _is_auto_grid(chunks) else None
     extents = tuple(size or _GROWING_LENGTH for size in shape)
-    outer = None if shards is None or _is_auto(shards) else _given_grid(shards, shape, "shards")
-    if not _is_auto(chunks):
+    outer = None if shards is None or _is_auto_grid(shards) else _given_grid(shards, shape, "shards")
+    if not _is_auto_grid(chunks):
         inner = _given_grid(chunks, shape, "chunks")
     elif outer is None:
         inner = _grown((1,) * len(shape), CHUNK_BYTES // item_bytes, lambda axis, n: min(2 * n, extents[axis]))
@@ -151,7 +173,7 @@ def choose_grids(
 
 
 def _given_grid(value: Any, shape: Shape, name: str) -> ChunkGrid:
-    """For each axis a length, -1 or None for all of it, or a list of lengths."""
+    """Parse a grid that has for each axis a length, -1 or None for all of it, or a list of lengths."""
     given = to_json(-1 if value is False else value, name)
     axes = given if isinstance(given, list) else [given] * len(shape)
     if isinstance(given, str) or len(axes) != len(shape):
@@ -167,7 +189,7 @@ def _given_grid(value: Any, shape: Shape, name: str) -> ChunkGrid:
 
 
 def _grown(start: Shape, most_items: int, longer: Callable[[int, int], int]) -> ChunkGrid:
-    """Lengthens the axes in turn, fastest first, for as long as the result stays within `most_items`."""
+    """Lengthen the axes one after another, the last first, for as long as the result stays within `most_items`."""
     lengths, previous = list(start), None
     while lengths != previous:
         previous = list(lengths)
@@ -179,6 +201,7 @@ def _grown(start: Shape, most_items: int, longer: Callable[[int, int], int]) -> 
 
 
 def _dividing(shards: ChunkGrid, most_items: int) -> ChunkGrid:
+    """Return the largest chunks within `most_items` that divide every shard."""
     common = [math.gcd(*(length for length, _ in getattr(axis, "runs", ())), axis.longest) for axis in shards.axes]
 
     def next_divisor(axis: int, length: int) -> int:
@@ -188,30 +211,12 @@ def _dividing(shards: ChunkGrid, most_items: int) -> ChunkGrid:
     return _grown((1,) * len(common), most_items, next_divisor)
 
 
-# A codec may be a name, a v2 or v3 dict, or an object of numcodecs or zarr-python, for either format.
-
-_PREFIX = "numcodecs."
-_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-_DEFAULTS: dict[str, Document] = {
-    "zstd": {"level": 0, "checksum": False},
-    "gzip": {"level": 5},
-    "blosc": {"cname": "zstd", "clevel": 5, "blocksize": 0},
-    "bytes": {"endian": "little"},
-    "sharding_indexed": {"codecs": ["bytes"], "index_codecs": ["bytes", "crc32c"], "index_location": "end"},
-}
-# numcodecs writes these as v3 does under the bare name.
-_SAME_IN_V3 = {"zstd", "gzip", "blosc", "crc32c", "vlen-utf8", "vlen-bytes"}
-# v3 has its own codecs of these names.
-_DIFFERENT_IN_V3 = {"bitround", "packbits"}
-_OBJECT_CODECS = {"vlen-utf8", "vlen-bytes", "vlen-array", "json2", "msgpack2"}
-
-
 def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
 def as_specs(value: Any, field: str) -> list[CodecSpec]:
-    """None, one codec, or several."""
+    """Return a keyword that is None, one codec or several as a list."""
     if value is None or is_auto(value):
         return []
     return [_as_spec(codec, field) for codec in (value if isinstance(value, list | tuple) else [value])]
@@ -245,6 +250,7 @@ def _document_of(codec: Any) -> Any:
 
 
 def _blosc(settings: Document, dtype: DType) -> Document:
+    """Complete blosc's settings for the data type."""
     item_bytes = 1 if dtype.hasobject else dtype.itemsize
     shuffle = settings.get("shuffle")
     if shuffle is None or shuffle == -1:
@@ -261,6 +267,7 @@ def _blosc(settings: Document, dtype: DType) -> Document:
 
 
 def v3_codecs(filters: Any, serializer: Any, compressors: Any, dtype: DType) -> list[Document]:
+    """Return the v3 codec list of a chunk."""
     before, chosen = as_specs(filters, "filters"), as_specs(serializer, "serializer")
     if not chosen and not any(spec.name.removeprefix(_PREFIX) in _OBJECT_CODECS for spec in before):
         chosen = [CodecSpec("vlen-utf8" if dtype.kind == "T" else "vlen-bytes" if dtype.hasobject else "bytes")]
@@ -271,6 +278,7 @@ def v3_codecs(filters: Any, serializer: Any, compressors: Any, dtype: DType) -> 
 
 
 def sharded(codecs: list[Document], chunk_shape: Shape, index_location: str, dtype: DType) -> Document:
+    """Return the sharding codec around a chunk's codecs."""
     settings = {"chunk_shape": list(chunk_shape), "codecs": codecs, "index_location": index_location}
     return _for_v3(CodecSpec("sharding_indexed", settings), dtype)
 
@@ -309,7 +317,7 @@ def _v3_name(spec: CodecSpec) -> str:
 
 
 def v2_codecs(filters: Any, compressors: Any, dtype: DType) -> Document:
-    """The document's `filters` and `compressor`. v2 has one compressor, so any before the last become filters."""
+    """Return v2's `filters` and `compressor`. It has one compressor, so any before the last become filters."""
     before = [_for_v2(spec, dtype) for spec in as_specs(filters, "filters")]
     if dtype.hasobject and not any(codec["id"] in _OBJECT_CODECS for codec in before):
         before.append({"id": "vlen-utf8" if dtype.kind == "T" else "vlen-bytes"})
@@ -320,7 +328,7 @@ def v2_codecs(filters: Any, compressors: Any, dtype: DType) -> Document:
 def _for_v2(spec: CodecSpec, dtype: DType) -> Document:
     name = spec.name.removeprefix(_PREFIX)
     settings = _DEFAULTS.get(name, {}) | spec.configuration
-    if name == "zstd" and settings["checksum"] is False:  # tensorstore refuses the key
+    if name == "zstd" and settings["checksum"] is False:  # tensorstore rejects the key
         del settings["checksum"]
     elif name == "blosc":
         if settings.get("shuffle") != -1:

@@ -1,4 +1,4 @@
-"""Where a source is stored, and whether its name or its kind lets it be the target."""
+"""Finds where a source of values is stored, and whether it could be the array that is being written."""
 
 import os
 import weakref
@@ -14,19 +14,19 @@ from zarr_gpu.stores.resolve import open_store
 
 # Their arrays lie in files of other formats.
 _OTHER_FORMATS = ("h5py", "netCDF4")
-#: By the name of a layer of dask's, the object through which it reads an array of ours, which is its `source`.
+#: The objects through which dask reads our arrays, by the name of their layer. Each has its array as `source`.
 layer_readers = weakref.WeakValueDictionary[str, Any]()
 
 
 def place_of(data: Any) -> Place | None:
-    """Where an array or view of ours, or an array of zarr-python, is stored."""
+    """Return where an array or view of ours, or an array of zarr-python, is stored. None for anything else."""
     if hasattr(data, "_context"):
         return Place(data._context.store, data._context.path)
     return Place(open_store(data.store), data.path) if hasattr(data, "store_path") else None
 
 
 def inputs_of(data: Any) -> Iterator[Any]:
-    """A source, and for a dask array the arrays that its graph was made from. What a task opens itself is not seen."""
+    """Yield a source, and the arrays that a dask array was made from. What a task opens by itself is not seen."""
     yield data
     for name, layer in getattr(getattr(data, "dask", None), "layers", {}).items():
         if (reader := layer_readers.get(name)) is not None:
@@ -40,12 +40,12 @@ def is_in_memory(data: Any) -> bool:
 
 
 def is_opaque(data: Any) -> bool:
-    """Whether it may read any Zarr array without saying so, as a dask array does."""
+    """Return whether `data` may read any Zarr array without saying so, as a dask array may."""
     return not (is_in_memory(data) or place_of(data) or type(data).__module__.startswith(_OTHER_FORMATS))
 
 
 def holds(outer: Place, inner: Place) -> bool:
-    """Whether `inner` is `outer` or lies under it, by their names, and on a disk through links and mounts too."""
+    """Return whether `inner` is `outer` or lies under it: by their names, and on a disk through links and mounts."""
     if f"{inner.name}/".startswith(f"{outer.name}/"):
         return True
     if not (outer.store.uncached.holds_files and os.path.exists(outer.name) and os.path.isabs(inner.name)):
@@ -55,11 +55,11 @@ def holds(outer: Place, inner: Place) -> bool:
 
 
 def is_same_node(first: Place, second: Place) -> bool:
-    """By their names, which cannot tell for a folder that is also served, or a bucket with two addresses."""
+    """Return whether both name one node. A folder that is also served, or a bucket's second URL, is not seen."""
     return holds(first, second) and holds(second, first)
 
 
 def are_apart(first: Place, second: Place) -> bool:
-    """Whether their names show that they are two nodes."""
+    """Return whether their names prove that they are two different nodes."""
     one, other = first.store.uncached, second.store.uncached
     return (one == other or (one.holds_files and other.holds_files)) and not is_same_node(first, second)

@@ -1,4 +1,4 @@
-"""Text about arrays and groups, for people."""
+"""Formats the text of `info` and `tree`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,24 +9,25 @@ from zarr_gpu.metadata.parse import parse_array
 
 
 class Report(str):
-    """Text that a prompt shows as it is."""
+    """Text that an interactive prompt shows without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def printable(text: str) -> str:
-    """Stored names must not steer a terminal."""
+    """Escape control characters, so that a stored name cannot steer a terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
 def table(rows: Mapping[str, object]) -> Report:
+    """Align labels and values in two columns, leaving out the values that are None."""
     width = max(map(len, rows))
     lines = [f"{label:<{width}} : {printable(str(value))}" for label, value in rows.items() if value is not None]
     return Report("\n".join(lines))
 
 
-def byte_count(count: int) -> str:
+def describe_bytes(count: int) -> str:
     power = min((count.bit_length() - 1) // 10, 6)
     if power < 1 or count >> 80:
         return str(count)
@@ -34,7 +35,7 @@ def byte_count(count: int) -> str:
 
 
 def tree(root_name: str, nodes: Nodes, max_nodes: int) -> Report:
-    """`nodes` has parents first, so the ones that are left out are the deepest."""
+    """Draw a hierarchy. `nodes` has parents first, so the ones that are left out are the deepest."""
     members: dict[str, list[str]] = {}
     for path in list(nodes)[:max_nodes]:
         members.setdefault(path.rpartition("/")[0], []).append(path)

@@ -1,4 +1,8 @@
-"""Changes an array's shape, starting from the shape that is stored now and not from a handle's."""
+"""Resizes an array and appends to it, starting from the shape that is stored now and not from the one that was opened.
+
+Changes of shape hold the array's lease, one at a time. A change that can leave values outside the shape notes that in
+the lease, so that the next holder clears them after an interruption.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,16 +26,16 @@ from zarr_gpu.threads import cleaning_up
 
 
 class _ShapeChangedError(Exception):
-    """Another writer has resized the array since we read its document."""
+    """Another writer has resized the array since we read its metadata."""
 
 
 class _NothingToWriteError(Exception):
-    """The document was held only to keep others from changing it."""
+    """The metadata was locked only to keep others from changing it."""
 
 
 @contextmanager
 def reshaping(context: ArrayContext) -> Iterator[Lease]:
-    """Around a change of shape, which no other then comes between. First clears what an interrupted one has left."""
+    """Hold the array's lease for a change of shape. First clear what an interrupted change has left."""
     check_in_place(context)  # or the lease would be left where there is no array
     _check_resizable(context)
     with leased(context.store, context.prefix) as lease:
@@ -40,13 +44,13 @@ def reshaping(context: ArrayContext) -> Iterator[Lease]:
                 planned = as_shape(lease.note.get("shape", lease.note.get("old_shape")), "shape")
                 if len(planned) == len(context.metadata.shape):
                     current = _stored_now(context)
-                    _clear_margin(current, _reshaped(current, planned))
+                    _clear_outside(current, _reshaped(current, planned))
             lease.note = None
         yield lease
 
 
 def announce(lease: Lease, shape: Shape) -> None:
-    """Before values are written beyond the array's end. Other writers then keep what its edge chunks hold there."""
+    """Note the coming shape before values are written beyond the end, so that other writers keep them."""
     lease.note = {"shape": list(shape)}
     lease.write(durable=False)
 
@@ -54,11 +58,11 @@ def announce(lease: Lease, shape: Shape) -> None:
 def append(
     context: ArrayContext, lease: Lease, block: Shape, axis: int, write: Callable[[ArrayContext, Selection], None]
 ) -> ArrayContext:
-    """The values go beyond the array's end, where no reader looks, and only then does it grow."""
+    """Write the values beyond the array's end, where no reader looks, and only then store the longer shape."""
     lease.check()
     current = _stored_now(context)
     shape = _longer_shape(current, block, axis)
-    longer = replace(_reshaped(current, shape), has_document=False)  # the caller has its turn
+    longer = replace(_reshaped(current, shape), has_document=False)  # the caller holds the node lock
     region = (slice(None),) * axis + (slice(current.metadata.shape[axis], None),)
     grows_first, has_grown = context.store.hides_outside_shape, False  # Icechunk takes no chunk outside the shape
 
@@ -83,13 +87,13 @@ def append(
             if has_grown and (now := _stored_now(context)).metadata.shape == shape:
                 resize(now, current.metadata.shape)
             elif not grows_first:
-                _clear_margin(_stored_now(context), longer)
+                _clear_outside(_stored_now(context), longer)
             lease.note = None
         raise
 
 
 def resize_with_note(context: ArrayContext, lease: Lease, shape: Shape) -> ArrayContext:
-    """As `resize`. If it is interrupted, the next holder of the lease removes the rest of what was cut off."""
+    """Call `resize`, with a note from which the lease's next holder finishes an interrupted shrink."""
     old = check_in_place(context)
     if not any(new < length for new, length in zip(shape, old, strict=True)):
         return resize(context, shape)
@@ -107,16 +111,16 @@ def resize_with_note(context: ArrayContext, lease: Lease, shape: Shape) -> Array
 
 
 def resize(context: ArrayContext, shape: Shape) -> ArrayContext:
-    """Chunks go after the metadata has shrunk. Whatever an interruption leaves of them goes before it grows."""
+    """Store a new shape. Chunks are deleted after the shape has shrunk, and any that remain before it grows."""
 
     def choose(current: ArrayContext) -> ArrayContext:
         now, known = current.metadata.shape, context.metadata.shape
         if any(length > max(new, seen) for length, new, seen in zip(now, shape, known, strict=True)):
             raise ValueError(
                 f"{context.name} has grown from {known} to {now} since it was opened, so resizing it to {shape} "
-                "would cut off values that this handle has not seen; open it again"
+                "would cut off values that this open array has not seen; open it again"
             )
-        _clear_margin(current, resized := _reshaped(current, shape))
+        _clear_outside(current, resized := _reshaped(current, shape))
         if current.store.hides_outside_shape:  # Icechunk, where nobody sees a change before the commit
             discard_outside(current, shape, lambda: None)
         return resized
@@ -125,7 +129,7 @@ def resize(context: ArrayContext, shape: Shape) -> ArrayContext:
     if any(new < old for new, old in zip(shape, before.metadata.shape, strict=True)):
 
         def clear(document: Document | None) -> Document | None:
-            _clear_margin(_current(after, document), before)
+            _clear_outside(_current(after, document), before)
             raise _NothingToWriteError
 
         try:
@@ -138,7 +142,7 @@ def resize(context: ArrayContext, shape: Shape) -> ArrayContext:
 
 
 def reserve(context: ArrayContext, block: Shape, axis: int) -> ArrayContext:
-    """Grows the array by a block, which no other appender gets: the last `block[axis]` places of the result."""
+    """Grow the array by a block that no other appender gets: the last `block[axis]` positions of the result."""
     return _change_shape(context, lambda current: _reshaped(current, _longer_shape(current, block, axis)))[1]
 
 
@@ -160,6 +164,7 @@ def _check_resizable(context: ArrayContext) -> None:
 def _change_shape(
     context: ArrayContext, choose: Callable[[ArrayContext], ArrayContext]
 ) -> tuple[ArrayContext, ArrayContext]:
+    """Store the shape of `choose(current)` atomically, and return the array before and after."""
     place = Place(context.store, context.path)
     before = after = context
 
@@ -175,14 +180,15 @@ def _change_shape(
 
 
 def _update(context: ArrayContext, change: Callable[[Document | None], Document | None]) -> None:
+    """Update the array's metadata file, and start again whenever another writer has changed the shape meanwhile."""
     place = Place(context.store, context.path)
     while True:
         with suppress(_ShapeChangedError):
             return place.update(file_of(context.metadata.format, "array"), change, context.options.durable)
 
 
-def _clear_margin(current: ArrayContext, other: ArrayContext) -> None:
-    """Resets what is stored outside the array's shape and inside that of `other`."""
+def _clear_outside(current: ArrayContext, other: ArrayContext) -> None:
+    """Reset what is stored outside the array's shape and inside that of `other`."""
     shape, document = current.metadata.shape, current.metadata.document
 
     def check_unchanged() -> None:
@@ -205,7 +211,7 @@ def _current(context: ArrayContext, document: Document | None) -> ArrayContext:
 
 
 def reshaped(context: ArrayContext, shape: Shape) -> ArrayContext:
-    """With a shape that the store does not learn of, so that values can be written before the array grows."""
+    """Return the array with a shape that is not stored, so that values can be written before it grows."""
     result = _reshaped(context, shape)
     return replace(result, metadata=replace(result.metadata, is_stored=False))
 

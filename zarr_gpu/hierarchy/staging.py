@@ -1,7 +1,7 @@
-"""The hidden places where nodes are built, and what an interrupted change leaves there and at the node's own path.
+"""Finds the hidden places where nodes are built, and recovers from what an interrupted change has left.
 
-A node whose own document is there is whole. Whoever changes a path in more than one step holds its lease, deletes that
-document first and writes it last, and notes in the lease what lies there meanwhile.
+A node whose own metadata file is there is whole. Whoever changes a path in more than one step holds its lease, deletes
+that file first and writes it last, and notes in the lease what lies there meanwhile.
 """
 
 import os
@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from zarr_gpu.engine.cache import changing
 from zarr_gpu.engine.deletions import note_deletion
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
-from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, clear_debris, node_files_at
+from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, delete_leftovers, node_files_at
 from zarr_gpu.hierarchy.place import Place, join
 from zarr_gpu.limits import MAX_METADATA_BYTES, GiB
 from zarr_gpu.metadata.fields import Document
@@ -33,7 +33,7 @@ _COPYING_BYTES = 1 * GiB
 
 
 def staging_areas(place: Place) -> list[Place]:
-    """Each holds a stage for every build of the node. A folder has one beside it, and one within."""
+    """Return the places that hold a stage for each build of the node. A folder has one beside it, and one within."""
     store = place.store.uncached
     if isinstance(store, ZipStore):
         return [Place(LocalStore(os.path.dirname(store.file)), store.hidden_name(place.prefix, "build"))]
@@ -54,11 +54,12 @@ def _stages(place: Place) -> Iterator[Place]:
 
 
 def _has_owner(stage: Place) -> bool | None:
+    """Return whether the stage's builder is still at work, or None if that cannot be told from here."""
     return is_alive(stage.path.rpartition("/")[2].removesuffix(ASIDE))
 
 
 def remove_stage(stage: Place) -> None:
-    """A folder first loses its name, so that its owner cannot publish a part of it."""
+    """Delete a stage. A folder is renamed first, so that its owner cannot publish a part of it."""
     if not stage.store.holds_files:
         return stage.store.delete_tree(stage.prefix, durable=False)
     remover = Owner()
@@ -74,7 +75,7 @@ def remove_stage(stage: Place) -> None:
 
 
 def sweep(place: Place) -> None:
-    """After a change of the node. It outdates all other builds, so only those that are known to be at work stay."""
+    """Remove the stages that a change of the node has outdated: all but those whose owners are known to be at work."""
     for stage in list(_stages(place)):
         if not _has_owner(stage):
             with suppress(OSError):  # its owner may be writing to it, and then finds it gone
@@ -82,23 +83,23 @@ def sweep(place: Place) -> None:
 
 
 def stored_note(place: Place) -> Document | None:
-    """What the lease on the path says, or None if there is no lease."""
+    """Return the note in the lease on the path, or None if there is no lease."""
     store, key = place.store.uncached.lease_key(place.prefix)
     (text,) = store.read([key], MAX_METADATA_BYTES)
     return None if text is None else parse_lease(text)[1] or {}
 
 
 def is_half_replaced(place: Place) -> bool:
-    """For a path without a node."""
+    """Return whether a path that has no node is in the middle of a replacement."""
     if "stage" in (stored_note(place) or {}):
         return True
     return place.store.uncached.holds_files and any(stage.path.endswith(ASIDE) for stage in _stages(place))
 
 
 def settle(place: Place, durable: bool) -> bool:
-    """Finishes or undoes an interrupted change of the path, and waits for one that is under way there.
+    """Finish or undo an interrupted change of the path, and wait for one that is under way there.
 
-    Returns whether there was any.
+    Return whether there was any.
     """
     stages = {stage: _has_owner(stage) for stage in _stages(place)}
     is_unsettled = (note := stored_note(place)) is not None and ("nodes" in note or not node_files_at(place))
@@ -118,7 +119,7 @@ def settle(place: Place, durable: bool) -> bool:
 
 @contextmanager
 def replacing(place: Place, durable: bool) -> Iterator[None]:
-    """Around a change of what is at the path. Tells this process's open arrays and caches, and consolidated copies."""
+    """Surround a change of the node at a path, to tell this process's open arrays and the consolidated metadata."""
     with refreshing_copies(place, durable, members_too=True), changing(place.name):
         note_deletion(place.name)  # for the reads that are under way
         try:
@@ -128,10 +129,10 @@ def replacing(place: Place, durable: bool) -> Iterator[None]:
 
 
 def recover(place: Place, lease: Lease, durable: bool) -> None:
-    """Carries out the lease's note: clears the path, and copies the staged node there if the note names one."""
+    """Carry out the lease's note: clear the path, and copy the staged node there if the note names one."""
     if lease.note and not node_files_at(place):
         with replacing(place, durable):
-            clear_debris(place, lease.note, durable)
+            delete_leftovers(place, lease.note, durable)
             name = str(lease.note.get("stage"))
             stages = [area.child(name) for area in staging_areas(place) if _STAGE_NAME.fullmatch(name)]
             if stage := next(filter(node_files_at, stages), None):
@@ -140,7 +141,7 @@ def recover(place: Place, lease: Lease, durable: bool) -> None:
 
 
 def copy_steps(source: Place) -> list[list[tuple[str, int]]]:
-    """The keys and sizes of a staged node: its chunks, then all documents but its own, and then that."""
+    """Return the keys and sizes of a staged node in three steps: chunks, members' metadata, and its own."""
     steps: list[list[tuple[str, int]]] = [[], [], []]
     for full_key, size in source.store.list_sizes(source.prefix):
         key = full_key[len(source.prefix) :]
@@ -149,7 +150,7 @@ def copy_steps(source: Place) -> list[list[tuple[str, int]]]:
 
 
 def copy_objects(source: Place, objects: Sequence[tuple[str, int | None]], target: Place, writer: Writer) -> None:
-    """Each is a key and a size. One without a size is deleted from the target."""
+    """Copy objects, each given as a key and a size. One without a size is deleted from the target."""
 
     def copy(each: tuple[str, int | None]) -> None:
         if each[1] is None:
@@ -162,6 +163,7 @@ def copy_objects(source: Place, objects: Sequence[tuple[str, int | None]], targe
 
 
 def copy_node(source: Place, target: Place, durable: bool) -> None:
+    """Copy a staged node to its path, so that it becomes visible with the last step."""
     steps = copy_steps(source)
     # Icechunk takes no chunk of an array that is not there.
     for objects in reversed(steps) if target.store.hides_outside_shape else steps:

@@ -1,6 +1,6 @@
-"""The mark on a node that a job writes in sight of others. Whatever takes an array as whole looks for it.
+"""Marks a node as unfinished while a job writes it in sight of others, and checks sources for that mark.
 
-It is an attribute. There it changes atomically, is nothing new to other tools, and goes when the node is replaced.
+The mark is an attribute. So it changes atomically, is nothing new to other tools, and goes when the node is replaced.
 """
 
 import math
@@ -23,9 +23,9 @@ from zarr_gpu.stores.base import DeniedError, Store
 from zarr_gpu.threads import carry_through, parallel_map
 
 MARK_PREFIX = "zarr_gpu_unfinished/"
-#: Of a job that writes every item, and keeps no record of its progress.
+#: The mark of a job that writes every item, and keeps no record of its progress.
 WHOLE_MARK = f"{MARK_PREFIX}whole"
-#: On the group of a dataset whose arrays are growing, one by one.
+#: The mark on the group of a dataset whose arrays are growing, one by one.
 APPENDING_KEY = "zarr_gpu_appending"
 
 
@@ -38,6 +38,7 @@ def without_marks(attributes: Mapping[str, Any]) -> Document:
 
 
 def stored_marks(place: Place) -> Document:
+    """Return the marks that the node has now, past any cache."""
     node = find_node(Place(place.store.uncached, place.path), ZARR_FORMATS)
     return marks_in(node.attributes) if node else {}
 
@@ -48,7 +49,7 @@ def with_attributes(node: NodeMetadata, attributes: Document) -> NodeMetadata:
 
 
 def set_mark(place: Place, zarr_format: Format, mark: str, durable: bool) -> None:
-    """`WHOLE_MARK` takes the place of all others, since its job writes over what they count as done."""
+    """Add a mark. `WHOLE_MARK` replaces all others, since its job writes over what they count as done."""
     if mark == WHOLE_MARK:
         edit_attributes(place, zarr_format, lambda old: without_marks(old) | {mark: True}, durable)
     else:
@@ -60,6 +61,7 @@ def remove_marks(place: Place, zarr_format: Format, marks: Collection[str], dura
 
 
 def unfinished(name: str, marked: Place) -> UnfinishedError:
+    """Return the error for the array `name`, which is the marked node or lies within it."""
     where = "it" if name == marked.name else marked.name
     return UnfinishedError(
         f"{name} is unfinished: a job that writes {where} is running or was interrupted. Let that finish or run it "
@@ -68,10 +70,7 @@ def unfinished(name: str, marked: Place) -> UnfinishedError:
 
 
 def check_finished(sources: Iterable[Any]) -> None:
-    """Raises if a stored array, view or group that they read is marked, or lies in a group that is.
-
-    It asks the stores.
-    """
+    """Ask the stores, and raise if a node that the sources read is marked, or lies in a group that is."""
     inputs = (each for source in sources for each in inputs_of(source))
     places = [(getattr(each, "_place", None) or place_of(each), each) for each in inputs]
     check_places_finished(
@@ -80,13 +79,14 @@ def check_finished(sources: Iterable[Any]) -> None:
 
 
 def check_finished_once(view: Any) -> None:
-    """For a view that may be one of many. Its array is checked only until it has passed."""
-    if not (look := view._context.last_check).was_finished:
+    """Check a view that may be one of many. Its array is checked only until it has passed."""
+    if not (last_check := view._context.last_check).was_finished:
         check_finished([view])
-        look.was_finished = True
+        last_check.was_finished = True
 
 
 def check_places_finished(nodes: Iterable[tuple[Place, Format]]) -> None:
+    """Raise if one of the nodes is marked, or lies in a group that is."""
     by_store = defaultdict[Store, dict[tuple[str, Format], None]](dict)
     for place, zarr_format in nodes:
         if zarr_format in ZARR_FORMATS:

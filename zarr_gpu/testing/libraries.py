@@ -58,7 +58,7 @@ def replace_libraries(runtime: Runtime) -> None:
 
 
 def _replace(module: ModuleType, title: str, stand_in: object = None) -> None:
-    """Replace each compiled function of a module by the stand-in's method of that name, or else by a refusal."""
+    """Replace each compiled function of a module by the stand-in's method of that name, or by one that raises."""
     for name, member in list(vars(module).items()):
         is_function = callable(member) and not isinstance(member, type) and member.__module__ == module.__name__
         if is_function and not name.startswith(("_", "get_build_version", "is_")):
@@ -145,7 +145,7 @@ class _Cublas:
         return 1
 
     def destroy(self, handle: int) -> None:
-        """The handle holds nothing."""
+        """Do nothing, since our cuBLAS handle has no state."""
 
     def getPointerMode(self, handle: int) -> int:
         return _POINTERS_TO_HOST
@@ -214,14 +214,14 @@ def _factors(host_addresses: Sequence[int], dtype: np.dtype[Any]) -> list[Any]:
 
 
 def _combined(alpha: Any, first: Values, beta: Any, second: Values) -> Values:
-    """With `beta` at zero, `second` is not read, and may hold NaN."""
+    """Return the weighted sum. With `beta` at zero, `second` is not read, and may hold NaN."""
     return alpha * first + beta * second if beta else alpha * first
 
 
 def _matrix(
     view: Callable[..., Values], address: int, dtype: np.dtype[Any], leading: int, shape: Shape, operation: int = 0
 ) -> Values:
-    """`operation` is a cublasOperation_t: 1 transposes, and 2 conjugates too. `shape` is that of the result."""
+    """Return a matrix of `shape`. `operation` is a cublasOperation_t: 1 transposes, and 2 conjugates too."""
     rows, columns = shape[::-1] if operation else shape
     flat = view(address, leading * (columns - 1) + rows if rows and columns else 0, dtype).view(np.uint8)
     stored = np.ndarray((rows, columns), dtype, flat, 0, (dtype.itemsize, dtype.itemsize * leading))
@@ -229,7 +229,7 @@ def _matrix(
 
 
 class _Cusparse:
-    """Enough to make a sparse matrix, and to use those of its methods for which CuPy compiles kernels."""
+    """Enough of cuSPARSE to make a sparse matrix, and to use the methods for which CuPy compiles kernels."""
 
     def createMatDescr(self) -> int:
         return 1

@@ -30,7 +30,7 @@ def replace_nvcomp(runtime: Runtime) -> None:
 
 
 def _decode(codec: str, data: bytes, capacity: int) -> bytes | None:
-    """Return None if the data is damaged, or does not fit."""
+    """Return the decoded bytes, or None if the data is damaged or does not fit."""
     try:
         if codec == "LZ4":
             room = bytearray(capacity)
@@ -57,7 +57,7 @@ def _rows(memory: DeviceMemory, count: int, *tables: int) -> list[list[int]]:
 
 
 class _Nvcomp:
-    """Has the functions of the library that `ctypes` would load."""
+    """Stands in for the library that `ctypes` would load, with the same functions."""
 
     def __init__(self, runtime: Runtime, real: ctypes.CDLL) -> None:
         self._runtime, self._real = runtime, real

@@ -104,7 +104,7 @@ def _closing_brace(text: str, opening: int) -> int:
 
 
 class _Layout:
-    """Gives variables their offsets in one piece of memory."""
+    """Gives variables their offsets in one block of memory."""
 
     def __init__(self, gap_bytes: int = 0) -> None:
         self._gap_bytes, self._end = gap_bytes, 0

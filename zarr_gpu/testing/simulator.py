@@ -40,6 +40,14 @@ def simulate_gpu() -> Machine:
     DeviceError
         If the `simulator` extra or gcc is missing, the platform is not Linux on x86-64, or the process has loaded
         NVIDIA's driver.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> from zarr_gpu.testing import simulate_gpu
+    >>> machine = simulate_gpu()  # doctest: +SKIP
+    >>> zg.array([3, 1, 2]).device  # doctest: +SKIP
+    'cuda:0'
     """
     global _machine
     with _lock:
@@ -51,7 +59,13 @@ def simulate_gpu() -> Machine:
 
 
 def is_simulated() -> bool:
-    """Return whether `simulate_gpu` has been called in this process."""
+    """Return whether this process uses the simulated GPU.
+
+    Returns
+    -------
+    bool
+        True once `simulate_gpu` has been called.
+    """
     return _machine is not None
 
 

@@ -13,12 +13,12 @@ from zarr_gpu.cli.arguments import add_device, add_store, crop_within, finite_nu
 from zarr_gpu.cli.layouts import large_read_route
 from zarr_gpu.cli.output import DONE
 from zarr_gpu.cli.survey import one_array
-from zarr_gpu.cli.timing import Timing, check_crop, stored_places, time_blocks, time_crops
+from zarr_gpu.cli.timing import Timing, check_crop, sample_stored_objects, time_blocks, time_crops
 from zarr_gpu.tables import Shape, Table
 from zarr_gpu.testing import is_simulated
 from zarr_gpu.threads import core_count
 
-# By rank; more axes than these have a length of 1.
+# The default crop, by the number of axes. Any further axes get a length of 1.
 _CROPS = {1: (4096,), 2: (256, 256), 3: (64, 64, 64)}
 
 
@@ -39,13 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     crop = crop_within(arguments.crop or _default_crop(array.ndim), array.shape)
     check_crop(array, crop)
     routes, remark = _routes(array)
-    places, rows = stored_places(array), []
+    sample, rows = sample_stored_objects(array), []
     simulated = is_simulated() and array.device != "cpu"
     if not arguments.json:
         hardware = output.counted(core_count(), "core") + " and a simulated GPU, whose rates mean nothing" * simulated
         output.say(f"{name}  {array.shape} {array.dtype}, on {hardware}")
         output.say(f"{'read':<7}{'to':<8}{'decode':<8}{'GB/s':>8}{'crops/s':>10}  each read")
-    for row in (row for route in routes for row in _rows(route, places, crop, arguments.seconds)):
+    for row in (row for route in routes for row in _rows(route, sample, crop, arguments.seconds)):
         rows.append(row)
         if not arguments.json:
             output.say(_line(row))
@@ -61,7 +61,7 @@ def _default_crop(rank: int) -> Shape:
 
 
 def _routes(array: Array) -> tuple[list[Array], str | None]:
-    """The array with the options of each route, and why any is missing."""
+    """Return the array with the options of each route, and the reason if a route is missing."""
     routes = [array.with_config({"device": "cpu", "decode": "host"})]
     if array.device == "cpu":
         return routes, "No GPU rows: this array is read to the CPU here. zarr-gpu doctor and info say why."
@@ -71,7 +71,7 @@ def _routes(array: Array) -> tuple[list[Array], str | None]:
     return routes + [array.with_config({"decode": decode}) for decode in ("host", "device", "auto")], None
 
 
-def _rows(array: Array, places: Table, crop: Shape, seconds: float) -> Iterator[dict[str, Any]]:
+def _rows(array: Array, sample: Table, crop: Shape, seconds: float) -> Iterator[dict[str, Any]]:
     def row(kind: str, timing: Timing) -> dict[str, Any]:
         return {
             "read": kind,
@@ -84,14 +84,13 @@ def _rows(array: Array, places: Table, crop: Shape, seconds: float) -> Iterator[
             "crops_per_second": timing.reads * timing.shape[0] / timing.seconds if kind == "crops" else None,
         }
 
-    timing = time_blocks(array, places, seconds)
+    timing = time_blocks(array, sample, seconds)
     yield row("whole" if timing.shape == array.shape else "blocks", timing)
-    yield row("crops", time_crops(array, places, crop, seconds))
+    yield row("crops", time_crops(array, sample, crop, seconds))
 
 
 def _line(row: dict[str, Any]) -> str:
-    crops = (
-        "" if row["crops_per_second"] is None else f"{row['crops_per_second']:,.{int(row['crops_per_second'] < 100)}f}"
-    )
+    rate = row["crops_per_second"]
+    crops = "" if rate is None else f"{rate:,.{int(rate < 100)}f}"
     route = f"{row['read']:<7}{row['device']:<8}{row['decode']:<8}"
     return f"{route}{row['bytes_per_second'] / 1e9:>8.3g}{crops:>10}  {row['shape']}"

@@ -53,7 +53,7 @@ def _shards(text: str) -> Any:
 
 
 def _compressors(text: str) -> Any:
-    """A dict where the codec was named, and otherwise the whole list."""
+    """Parse --compressor, into a dict if one codec was named, and otherwise into the whole list."""
     if text == "none":
         return []
     if text.startswith(("[", "{")):
@@ -82,7 +82,7 @@ def _layout(arguments: argparse.Namespace, is_array: bool, zarr_format: Format) 
 
 
 def _can_record(target: Place, overwrite: bool) -> bool:
-    """Whether a first run will create the target, and so can record its progress there."""
+    """Return whether a first run will create the target, and so can record its progress there."""
     try:
         node = find_node(target, ZARR_FORMATS)
     except MetadataError:  # a damaged target can be overwritten, but not asked for its records

@@ -58,7 +58,7 @@ def _lines(document: dict[str, Any]) -> Iterator[str]:
 
 
 def _volume() -> np.ndarray:
-    """Waves under camera noise."""
+    """Return a smooth pattern with noise on it, which compresses about as a camera's picture does."""
     z, y, x = (np.arange(size, dtype="float32") for size in SHAPE)
     waves = (200 + 100 * np.sin(y / 40)[:, None] * np.cos(x / 30)).astype("uint16")
     volume = np.random.default_rng(0).integers(0, 16, SHAPE, dtype="uint16")
@@ -74,7 +74,7 @@ def _time_crops(array: Array, volume: np.ndarray) -> float:
 
 
 def _time_and_check(array: Array, read: Callable[[], Any], expected: np.ndarray) -> float:
-    """Times the second read: the first compiles kernels and pins memory."""
+    """Check the values of a second read and return its time. The first compiles kernels and pins memory."""
     read()
     values, seconds = timed(array, read)
     if not np.array_equal(values if isinstance(values, np.ndarray) else values.get(), expected):

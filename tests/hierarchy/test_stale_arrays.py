@@ -1,4 +1,4 @@
-"""A handle outlives its array: the array is deleted, or replaced by another."""
+"""An open array outlives the stored one, which is deleted, or replaced by another."""
 
 import pickle
 
@@ -98,7 +98,7 @@ def test_a_replacement_is_noticed_after_many_other_deletions():
         stale[0]
 
 
-def test_a_handle_serves_an_array_that_is_stored_in_the_same_way():
+def test_an_open_array_serves_an_array_that_is_stored_in_the_same_way():
     old = zg.create_array(objects := {}, device="cpu", **FIRST)
     new = zg.create_array(objects, overwrite=True, device="cpu", attributes={"a": 1}, **FIRST | {"shape": (10,)})
     new[:] = 1
