@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from zarr_gpu.cuda import devices
+from zarr_gpu.engine import route, timings
 from zarr_gpu.limits import KiB
 from zarr_gpu.testing import is_simulated, simulate_gpu
 from zarr_gpu.testing.simulator import why_unavailable
@@ -43,7 +44,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "host_fallback: the device may refuse a chunk that the host then decodes")
+    config.addinivalue_line("markers", "host_fallback: the device may reject a chunk that the host then decodes")
     if config.getoption("--gpu", False) and GPU_ID != "cuda":
         raise pytest.UsageError(
             "--gpu: no GPU can be used here; it takes an NVIDIA driver, and the cuda12 or cuda13 extra"
@@ -68,6 +69,12 @@ def _skip_without_gpu():
         pytest.skip(WHY_NO_GPU)
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_timings():
+    """Otherwise the route that "auto" takes would depend on the tests before."""
+    timings.history_of.cache_clear()
+
+
 @pytest.fixture(params=[GPU_ID])
 def gpu():
     """The Gpu, real or simulated."""
@@ -83,18 +90,18 @@ def machine(simulated_gpu):
 
 @pytest.fixture(params=["cpu", GPU_ID])
 def device(request, monkeypatch):
-    """Either "cpu" or "cuda", which takes the device route in tiny waves, and no sound chunk may leave it."""
+    """Either "cpu" or "cuda", which takes the device route in tiny waves, and no valid chunk may leave it."""
     if request.param == "cpu":
         yield "cpu"
         return
     _skip_without_gpu()
-    monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_decoding", lambda *args, **kwargs: True)
-    monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_encoding", lambda *args, **kwargs: True)
+    for name in ("estimate_decoding", "estimate_encoding"):
+        monkeypatch.setattr(route, name, lambda *_: timings.Seconds(host=1e9, device=1))
     monkeypatch.setattr(tuning, "wave_bytes", TINY_WAVE_BYTES)
     rescues = _watch_host_rescues(monkeypatch)
     yield "cuda"
     if rescues and not request.node.get_closest_marker("host_fallback"):
-        pytest.fail("the device refused a chunk that the host decodes")
+        pytest.fail("the device rejected a chunk that the host decodes")
 
 
 def _watch_host_rescues(monkeypatch):

@@ -124,5 +124,5 @@ def test_nvrtc_is_blamed_only_when_it_is_at_fault(gpu, monkeypatch, make, cause)
     program = InlineProgram("")
     program.kernel("add", Probe)
     with pytest.raises(DeviceError, match=cause) as caught:
-        program.load(gpu.xp, "add")
+        program.load(gpu, "add")
     assert ("needs NVRTC" in str(caught.value)) == (cause == "needs NVRTC")

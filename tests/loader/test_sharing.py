@@ -8,6 +8,7 @@ from tests.loader.support import joined, numbered, stored
 from tests.values import assert_same
 from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
+from zarr_gpu.engine.timings import Seconds
 from zarr_gpu.tuning import tuning
 
 
@@ -52,8 +53,8 @@ def test_overlapping_views_are_right_across_waves_and_absent_chunks(device, kind
     if kind == "cached":
         array = array.cached(1 << 20, on="host")
         array[:9, 7:]
-    elif kind != "plain":
-        monkeypatch.setattr("zarr_gpu.engine.route.prefers_device_decoding", lambda *_: kind == "sharded")
+    elif kind == "decoded by the host":
+        monkeypatch.setattr("zarr_gpu.engine.route.estimate_decoding", lambda *_: Seconds(host=0, device=1))
     keys = [np.s_[::-3, 2:], np.s_[5], np.s_[rng.integers(0, 20, 7), :8], np.s_[3:13, 4:9], np.s_[2:2], np.s_[19:, 17:]]
     for found, key in zip(zg.read_many([(array, key) for key in keys]), keys, strict=True):
         assert_same(found, values[key], device)

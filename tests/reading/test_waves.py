@@ -93,4 +93,5 @@ def test_waves_shrink_when_memory_runs_out_mid_read(device, machine, tmp_path, m
 def test_the_cost_model_keeps_small_reads_on_the_host(monkeypatch, compressor, chunk_bytes, count, on_device):
     monkeypatch.setattr(routes, "core_count", lambda: 16)
     array = zg.create_array(None, shape=(9,), dtype="uint16", compressors=[compressor])
-    assert routes.prefers_device_decoding(array._context.layout.chain, np.full(count, chunk_bytes)) == on_device
+    estimate = routes.estimate_decoding(array._context.layout.chain, np.full(count, chunk_bytes))
+    assert estimate.prefers_device == on_device

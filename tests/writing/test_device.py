@@ -1,6 +1,7 @@
 """The device route: its formats, what crosses the bus, its memory and its streams."""
 
 import struct
+from types import SimpleNamespace
 
 import numcodecs
 import numpy as np
@@ -234,11 +235,9 @@ def test_the_cost_model_on_sixteen_cores(
     monkeypatch.setattr(tuning, "wave_bytes", 128 * MiB)
     monkeypatch.setattr(route, "core_count", lambda: 16)
     chain = declare(tmp_path, (1,), regular(chunk_bytes // 2), [BYTES, compressor])._context.layout.chain
-    arguments = chain, np.full(chunks, chunk_bytes)
-    assert [route.prefers_device_encoding(*arguments, on_device) for on_device in (True, False)] == [
-        from_device,
-        from_host,
-    ]
+    places = SimpleNamespace(processors=132), None
+    estimates = [route.estimate_encoding(chain, np.full(chunks, chunk_bytes), place) for place in places]
+    assert [estimate.prefers_device for estimate in estimates] == [from_device, from_host]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 
 from zarr_gpu.codecs.batch import Size
 from zarr_gpu.codecs.chain import CodecChain
-from zarr_gpu.codecs.device_decoding import Step, launch_threads, open_view, step_program
+from zarr_gpu.codecs.device_decoding import StageDecoder, Step, launch_threads, open_view, step_program
 from zarr_gpu.codecs.reorder import permute
 from zarr_gpu.cuda.program import words
 from zarr_gpu.cuda.workspace import BatchArgument, DeviceBatch, Workspace
@@ -67,6 +67,11 @@ class ShardLevel:
         if chain.axes != tuple(sorted(chain.axes)) or stages not in ([], [("crc32c", "end")]):
             return None
         return chain.stored_dtype == np.dtype(">u8"), bool(stages)
+
+    @cached_property
+    def checksum_decoder(self) -> StageDecoder | None:
+        """For an index that has an `index_format`: the device decoder of its crc32c, if it has one."""
+        return self.index_chain.stages[0].device_decoder(False) if self.index_chain.stages else None
 
     def decode_index(self, data: Bytes, shape: Shape) -> Table:
         try:
@@ -129,7 +134,6 @@ def _find_indexes(work: Workspace, level: ShardLevel, shards: DeviceBatch, index
     step = open_view(work, own, index_bytes)
     fields = {"shard_statuses": shards.statuses, "at_start": level.index_at_start}
     launch_threads(work, _FIND_INDEXES, shards.count, step=step, **fields)
-    checksum = level.index_chain.device_decoder()  # its crc32c, if it has one
-    assert checksum is not None
-    checksum.decode(work, step.results(index_bytes), index_bytes)
+    if level.checksum_decoder is not None:
+        level.checksum_decoder.decode(work, step.results(index_bytes), index_bytes)
     return step

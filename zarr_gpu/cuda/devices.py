@@ -59,6 +59,13 @@ def resolve(device: str) -> Gpu | None:
     return numbered(int(device[5:]) if device.startswith("cuda:") else None)
 
 
+def is_surely_cpu(device: str) -> bool:
+    """Whether it is known, without starting CUDA, that `resolve` gives None."""
+    if device == "auto":
+        device = _from_environment()
+    return device == "cpu" or (device == "auto" and "cupy" not in sys.modules and not _has_driver())
+
+
 def numbered(number: int | None) -> Gpu:
     """The GPU with this number, or the thread's current one."""
     cupy = startup.start()
@@ -94,3 +101,4 @@ def _gpu_is_usable() -> bool:
 
 
 _auto_uses_gpu = PerProcess(_gpu_is_usable)
+_has_driver = PerProcess(lambda: startup.driver_present())

@@ -1,9 +1,16 @@
-"""CUDA source from `kernels/`, compiled by NVRTC at first launch. CuPy keeps the result on disk."""
+"""Compiles the CUDA source in `kernels/` with NVRTC, and launches its kernels. CuPy keeps the result on disk.
 
+A program is compiled at its first launch, or ahead of that by `load_in_background`.
+"""
+
+import atexit
 import ctypes
 import operator
+import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +18,7 @@ from typing import Any
 from zarr_gpu.cuda import startup
 from zarr_gpu.cuda.context import Device
 from zarr_gpu.errors import DeviceError
+from zarr_gpu.threads import PerProcess, submit
 
 # CuPy adds -ftz=true: plain float32 arithmetic flushes subnormals to zero. `kernels/numbers.cu` does not.
 OPTIONS = ("--std=c++17",)
@@ -23,6 +31,8 @@ FOLDER = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "k
 
 # Every program of the modules imported so far.
 PROGRAMS: list["Program"] = []
+# The longest that a fork or an exit waits for the compiler, which takes a few seconds for a program.
+_COMPILER_PATIENCE_SECONDS = 30
 
 
 def words(*names: str) -> list[tuple[str, Any]]:
@@ -44,6 +54,7 @@ class Program:
         self.files = ("common.cu", *files)
         self.constants = {name: operator.index(value) for name, value in (constants or {}).items()}
         self.kernels: dict[str, Kernel] = {}
+        self.devices: set[int] = set()  # on which it has been loaded
         self._modules: dict[str, Any] = {}  # by source
         self._lock = threading.Lock()
         PROGRAMS.append(self)
@@ -63,16 +74,19 @@ class Program:
             lines.append(f'static_assert(ArgumentOf<decltype({name})>::bytes == {size}, "the host struct differs");')
         return "\n".join(lines) + "\n"
 
-    def load(self, cupy: Any, name: str) -> Any:
-        """CuPy's kernel object, loaded on the current device."""
+    def load(self, gpu: Device, name: str) -> Any:
+        """CuPy's kernel object, loaded on this GPU, which must be active."""
+        cupy = gpu.xp
         with self._lock:
             source = self.source()
             if source not in self._modules:
                 self._modules[source] = cupy.RawModule(code=source, options=OPTIONS)
             try:
-                return _compiled(self._modules[source], name)
+                kernel = _compiled(self._modules[source], name)
             except (cupy.cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
                 raise DeviceError(_why_not_loaded(self.files[-1], error)) from error
+            self.devices.add(gpu.number)
+            return kernel
 
 
 def _compiled(module: Any, name: str) -> Any:
@@ -119,7 +133,7 @@ class Kernel:
             return
         loaded = self._loaded.get(gpu.number)
         if loaded is None or shared_bytes > loaded.shared_bytes:
-            loaded = self._prepare(gpu, shared_bytes)
+            loaded = self.prepare(gpu, shared_bytes)
         pointers = ctypes.c_void_p(ctypes.addressof(argument))
         shape = (int(blocks), 1, 1, int(threads), 1, 1, int(shared_bytes))
         gpu.xp.cuda.driver.launchKernel(loaded.pointer, *shape, stream.ptr, ctypes.addressof(pointers), 0)
@@ -134,10 +148,11 @@ class Kernel:
                 raise OverflowError(f"{fields[name]} does not fit the field {name} of {self.name}")
         return argument
 
-    def _prepare(self, gpu: Device, shared_bytes: int) -> _Loaded:
+    def prepare(self, gpu: Device, shared_bytes: int = 0) -> _Loaded:
+        """Load it on this GPU, which must be active, and allow it so much dynamic shared memory."""
         with self._lock:
             if gpu.number not in self._loaded:
-                kernel = self.program.load(gpu.xp, self.name)
+                kernel = self.program.load(gpu, self.name)
                 if self._prefer_shared:
                     kernel.preferred_shared_memory_carveout = 100
                 self._loaded[gpu.number] = _Loaded(kernel, kernel.kernel.ptr)
@@ -146,3 +161,54 @@ class Kernel:
                 loaded.kernel.max_dynamic_shared_size_bytes = int(shared_bytes)
                 loaded.shared_bytes = shared_bytes
             return loaded
+
+
+class _BackgroundLoader:
+    """Compiles on a thread of the pool. An exit or a fork waits for that thread to leave the compiler.
+
+    At exit, NVRTC's destructors would otherwise run beneath it. A forked child would inherit the locks that it holds.
+    """
+
+    def __init__(self) -> None:
+        self._loading: dict[tuple[int, Program], Future[None]] = {}  # by device and program
+        self._is_exiting = False
+        self._process = os.getpid()
+        atexit.register(self._stop)  # after CuPy's handlers were, so it runs before them
+        os.register_at_fork(before=self._wait)
+
+    def load(self, gpu: Device, programs: Sequence[Program], timeout_seconds: float) -> bool:
+        if new := [program for program in programs if (gpu.number, program) not in self._loading]:
+            future = submit(lambda: self._load_each(gpu, new))
+            self._loading.update({(gpu.number, program): future for program in new})
+        futures = {each for program in programs if (each := self._loading.get((gpu.number, program)))}
+        for future in wait(futures, max(timeout_seconds, 0)).done:
+            if (error := future.exception()) is not None:
+                self._loading = {key: other for key, other in self._loading.copy().items() if other is not future}
+                warnings.warn(f'"auto" takes the host route: {error}', RuntimeWarning, stacklevel=2)
+        return all(gpu.number in program.devices for program in programs)
+
+    def _load_each(self, gpu: Device, programs: Sequence[Program]) -> None:
+        with gpu.activate():
+            for kernel in [kernel for program in programs for kernel in program.kernels.values()]:
+                if not self._is_exiting:
+                    kernel.prepare(gpu)
+
+    def _stop(self) -> None:
+        self._is_exiting = True
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._process == os.getpid():  # a child inherits the handlers, and not the thread
+            wait(set(self._loading.copy().values()), _COMPILER_PATIENCE_SECONDS)
+
+
+_background_loader = PerProcess(_BackgroundLoader)
+
+
+def load_in_background(gpu: Device, programs: Sequence[Program], timeout_seconds: float) -> bool:
+    """Start compiling those that are not loaded on this GPU, and wait so long. Returns whether all are loaded now.
+
+    If one fails, there is a `RuntimeWarning`, and the next call tries it again.
+    """
+    missing = [program for program in programs if gpu.number not in program.devices]
+    return not missing or _background_loader().load(gpu, missing, timeout_seconds)

@@ -236,9 +236,9 @@ class _Filling(ctypes.Structure):
     )
 
 
-_PROGRAM = Program(["fill_chunks.cu"], {"THREADS": _THREADS})
-_FILL = _PROGRAM.kernel("fill_chunks", _Filling)
-_COMPARE = _PROGRAM.kernel("compare_with_fill", _Filling)
+FILL_PROGRAM = Program(["fill_chunks.cu"], {"THREADS": _THREADS})
+_FILL = FILL_PROGRAM.kernel("fill_chunks", _Filling)
+_COMPARE = FILL_PROGRAM.kernel("compare_with_fill", _Filling)
 
 
 def fill_chunks(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> None:

@@ -1,9 +1,13 @@
 """Chooses where chunks are decoded and encoded: on the GPU, or on the host's cores.
 
-The constants are measurements on an H100 beside 16 Xeon cores.
+Under `"auto"`, a cost model estimates both routes from the codecs' rates and the constants here, which are those of an
+H100 beside 16 Xeon cores. `timings.py` corrects the estimates for the machine at hand. While the device's kernels
+compile, the host does the work.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,28 +17,44 @@ from zarr_gpu.codecs.base import COPY_RATES, Rates
 from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
 from zarr_gpu.codecs.device_encoding import DeviceEncoder
-from zarr_gpu.cuda.devices import Gpu
+from zarr_gpu.codecs.shard_index import LOOKUP_PROGRAM
+from zarr_gpu.cuda import startup
+from zarr_gpu.cuda.arrays import gpu_of, is_device_array
+from zarr_gpu.cuda.devices import Gpu, is_surely_cpu, resolve
+from zarr_gpu.cuda.program import Program, load_in_background
 from zarr_gpu.engine import waves
-from zarr_gpu.engine.device_gather import can_convert
+from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.device_gather import FILL_PROGRAM, can_convert, kernel_for
 from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.engine.read.device import chunk_costs
 from zarr_gpu.engine.read.locate import covers_its_shard
+from zarr_gpu.engine.timings import Forecast, Seconds, history_of, size_class
 from zarr_gpu.engine.write.job import WriteJob
 from zarr_gpu.tables import Table
-from zarr_gpu.threads import core_count
+from zarr_gpu.threads import core_count, sharer_count
 from zarr_gpu.tuning import tuning
 
 # Bytes a second: one core's copy, from the page cache or to pinned memory; and pinned memory across the bus.
 _COPY_RATE, _BUS_RATE = COPY_RATES.core, 54e9
+# The multiprocessors of the GPU on which the codecs' rates were measured. A T4 has 40, and the least slice
+# of an A100 has 14. Fewer are taken for that many, and left to the timings.
+_MEASURED_PROCESSORS, _LEAST_PROCESSORS = 132, 14
 # The least that a wave takes. A small read on the device takes 2 ms, of which zstd's serial stage is 1.2.
 _WAVE_SECONDS = 0.8e-3
+# Work that the host should finish this quickly stays there on any machine, and is not timed.
+_UNTIMED_SECONDS = _WAVE_SECONDS / 2
 # Opening and reading one small file, which no second thread speeds up.
 _HOST_CHUNK_SECONDS = 8e-6
+# Compiling a route's kernels. Work for which the device saves more than this waits for them.
+_COMPILE_SECONDS = 2.0
+# Other work waits for this share of what the device would save, in case CuPy has the kernels on disk.
+_PATIENCE_SHARE = 0.25
 # A result this much smaller than a wave is gathered on the host and crosses the bus in one copy.
 _SMALL_RESULT_SHARE = 32
 # Shards go to the device whole only if a wave holds this many, since waves cannot divide them.
 # A store that fills device memory takes any that fit, as it gains most from long reads.
 _SHARDS_PER_WAVE = 4
+_COMPILING = "the kernels are still compiling"
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,7 @@ class Route:
     reason: str
     gpu: Gpu | None = None  # the one that gathers; None if the host does
     decoder: DeviceDecoder | None = None  # None if the host decodes
+    forecast: Forecast | None = None  # if "auto" chose it by its speed
 
     @property
     def name(self) -> str:
@@ -57,67 +78,119 @@ class Route:
 HOST_ROUTE = Route("the result is a NumPy array")
 
 
-def device_is_quicker(
-    stages: Sequence[Rates], decoded_bytes: Table, host_seconds: float, device_seconds: float
-) -> bool:
-    """The cost model of reads and writes. The seconds are what each side spends beside its codecs."""
+def estimate_seconds(stages: Sequence[Rates], decoded_bytes: Table, beside: Seconds, gpu: Gpu | None) -> Seconds:
+    """The cost model of reads and writes. `beside` is what each route spends on other things than its codecs."""
     total_bytes, cores = int(decoded_bytes.sum()), min(core_count(), len(decoded_bytes))
     rounds, largest = 1 + total_bytes // (tuning.wave_bytes * waves.LANES), int(decoded_bytes.max())
-    host_seconds += total_bytes / _COPY_RATE / cores
-    device_seconds += rounds * _WAVE_SECONDS
+    device_share = 1 if gpu is None else max(gpu.processors, _LEAST_PROCESSORS) / _MEASURED_PROCESSORS
+    host_seconds = beside.host + total_bytes / _COPY_RATE / cores
+    device_seconds = beside.device + rounds * _WAVE_SECONDS
     for rates in stages:
         host_seconds += total_bytes / rates.core / cores
         serial_seconds = min(largest, rates.longest_stream_bytes) / rates.stream + largest / rates.checksum
-        device_seconds += max(total_bytes / rates.device, rounds * serial_seconds)
-    return device_seconds < host_seconds
+        device_seconds += max(total_bytes / rates.device / device_share, rounds * serial_seconds)
+    return Seconds(host_seconds, device_seconds)
 
 
-def prefers_device_decoding(chain: CodecChain, decoded_bytes: Table) -> bool:
-    """Whether the device would be done with these chunks before the host."""
-    host_seconds, bus_seconds = _HOST_CHUNK_SECONDS * len(decoded_bytes), int(decoded_bytes.sum()) / _BUS_RATE
-    return device_is_quicker(chain.decoding_rates, decoded_bytes, host_seconds, bus_seconds)
+def estimate_decoding(chain: CodecChain, decoded_bytes: Table, gpu: Gpu | None = None) -> Seconds:
+    """How long each route takes to bring chunks of these sizes to a GPU, by default an H100."""
+    beside = Seconds(_HOST_CHUNK_SECONDS * len(decoded_bytes), int(decoded_bytes.sum()) / _BUS_RATE)
+    return estimate_seconds(chain.decoding_rates, decoded_bytes, beside, gpu)
 
 
-def prefers_device_encoding(chain: CodecChain, decoded_bytes: Table, values_on_device: bool) -> bool:
-    """Whether the device would be done with these chunks before the host, and compress about as well."""
+def estimate_encoding(chain: CodecChain, decoded_bytes: Table, gpu_of_values: Gpu | None) -> Seconds:
+    """How long each route takes to encode chunks of these sizes, from values on that GPU or else on the host."""
     if (stages := chain.encoding_rates) is None:
-        return False
+        return Seconds(0, math.inf)  # the device would compress less well than is asked for
     total_bytes = int(decoded_bytes.sum())
-    if values_on_device:
-        return device_is_quicker(stages, decoded_bytes, total_bytes / _BUS_RATE, 0)
-    staging_seconds = total_bytes / _COPY_RATE / min(core_count(), len(decoded_bytes))
-    return device_is_quicker(stages, decoded_bytes, 0, staging_seconds + total_bytes / _BUS_RATE)
+    bus_seconds, staging_seconds = (
+        total_bytes / _BUS_RATE,
+        total_bytes / _COPY_RATE / min(core_count(), len(decoded_bytes)),
+    )
+    beside = Seconds(0, staging_seconds + bus_seconds) if gpu_of_values is None else Seconds(bus_seconds, 0)
+    return estimate_seconds(stages, decoded_bytes, beside, gpu_of_values)
+
+
+def _forecast(estimate: Seconds, context: ArrayContext, decoded_bytes: Table, *kind: Hashable) -> Forecast:
+    """Work shares its timings with that which has the same codecs, sort of store, size and `kind`.
+
+    Before CUDA has started nothing is timed, since a trial must not be what starts it.
+    """
+    if estimate.host < _UNTIMED_SECONDS or not startup.has_started():
+        return Forecast(estimate)
+    sizes = size_class(int(decoded_bytes.sum())), size_class(len(decoded_bytes))
+    layout = context.layout.chain.signature, len(context.layout.levels)
+    return Forecast(estimate, history_of((kind, sizes, layout, type(context.store), sharer_count())))
+
+
+def _are_ready(gpu: Gpu, programs: Sequence[Program], saved_seconds: float) -> bool:
+    """Whether work that saves so much by these programs should launch them now. If not, they load in the background."""
+    return saved_seconds > _COMPILE_SECONDS or load_in_background(gpu, programs, saved_seconds * _PATIENCE_SHARE)
 
 
 def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
-    """For jobs of one chain, one type and one `decode` option, each with at least one chunk.
+    """Say which route these jobs should take once its kernels are compiled. This changes nothing.
 
-    Without `gpu`, the route that they would take to one with room to spare.
+    The jobs have one chain, one type and one `decode` option, and each has at least one chunk. Without `gpu`, it is the
+    route that they would take to an H100 with room to spare.
     """
     if not jobs:
         return Route("nothing is selected")
-    context = jobs[0].context
+    context, forecast = jobs[0].context, None
     chain, wish = context.layout.chain, context.options.decode
     if jobs[0].field is not None or not can_convert(context.metadata.dtype, jobs[0].target.values.dtype):
         return Route(f"the GPU cannot convert {context.metadata.dtype}")
-    is_cached = any(job.context.cache is not None and job.context.cache.on == "device" for job in jobs)
-    if wish == "host":
-        reason = 'decode="host"'
-    elif (
-        wish == "auto"
-        and not is_cached
-        and not prefers_device_decoding(chain, np.concatenate([job.decoded_bytes for job in jobs]))
-    ):
-        reason = "the host is quicker for these chunks"
-    elif (decoder := chain.device_decoder(trusted=wish == "nvcomp")) is None:
-        reason = f"{' + '.join(stage.description for stage in chain.host_only_stages)} has no device form"
-    elif not _chunks_fit(gpu, jobs, decoder):
-        reason = "decoding one chunk would exceed the memory budget"
+    result_bytes = sum(job.target.values.nbytes for job in jobs)
+    if wish != "auto":
+        reason = f'decode="{wish}"'
+    elif any(job.context.cache is not None and job.context.cache.on == "device" for job in jobs):
+        reason = "the cache is on the device"
     else:
-        reason = "the cache is on the device" if is_cached else "the device is quicker for these chunks"
-        return Route(reason if wish == "auto" else f'decode="{wish}"', gpu, decoder)
+        decoded_bytes = np.concatenate([job.decoded_bytes for job in jobs])
+        kind = "read", gpu, context.cache is None, size_class(result_bytes)
+        forecast = _forecast(estimate_decoding(chain, decoded_bytes, gpu), context, decoded_bytes, kind)
+        reason = forecast.reason
+    if wish != "host" and (forecast is None or forecast.on_device):
+        if (decoder := chain.device_decoder(trusted=wish == "nvcomp")) is None:
+            reason = f"{' + '.join(stage.description for stage in chain.host_only_stages)} has no device form"
+        elif not _chunks_fit(gpu, jobs, decoder):
+            reason = "decoding one chunk would exceed the memory budget"
+        else:
+            return Route(reason, gpu, decoder, forecast)
+        forecast = None
+    return Route(reason, _gatherer(gpu, jobs), None, forecast)
+
+
+@contextmanager
+def take_route(gpu: Gpu, jobs: Sequence[ReadJob]) -> Iterator[Route]:
+    """Choose the route of a read that is done within this context, and learn from the time that it takes."""
+    route = choose_route(gpu, jobs)
+    if route.forecast is not None and route.gpu is not None:
+        route = _while_compiling(gpu, jobs, route, route.forecast) or route
+    with nullcontext() if route.forecast is None else route.forecast.timed():
+        yield route
+
+
+def _while_compiling(gpu: Gpu, jobs: Sequence[ReadJob], route: Route, forecast: Forecast) -> Route | None:
+    """The route to take instead of this one, if its kernels are not ready."""
+    layout = jobs[0].context.layout
+    types = {(job.target.values.dtype, None if job.target.scale is None else job.target.working_dtype) for job in jobs}
+    programs = gathers = [kernel_for(layout.chain.stored_dtype, *each).program for each in types]
+    if route.decoder is not None:
+        programs = [*gathers, *route.decoder.programs]
+        if layout.levels and (level := layout.levels[0]).index_format:
+            programs += LOOKUP_PROGRAM, *(level.checksum_decoder.programs if level.checksum_decoder else ())
+    if _are_ready(gpu, programs, 0 if route.decoder is None else forecast.saved_seconds):
+        return None
+    # Without the gather kernel the host holds a copy of the whole result, so a large one waits for that kernel.
+    can_gather = sum(job.target.values.nbytes for job in jobs) > tuning.wave_bytes or _are_ready(gpu, gathers, 0)
+    return Route(_COMPILING, _gatherer(gpu, jobs) if can_gather else None)
+
+
+def _gatherer(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Gpu | None:
+    """The GPU, if it should gather the chunks that the host decodes."""
     is_small = sum(job.target.values.nbytes for job in jobs) * _SMALL_RESULT_SHARE <= tuning.wave_bytes
-    return Route(reason, gpu if not is_small and _chunks_fit(gpu, jobs, None) else None)
+    return gpu if not is_small and _chunks_fit(gpu, jobs, None) else None
 
 
 def _chunks_fit(gpu: Gpu | None, jobs: Sequence[ReadJob], decoder: DeviceDecoder | None) -> bool:
@@ -145,14 +218,39 @@ def fetches_whole_shards(route: Route, job: ReadJob) -> bool:
     return waves.fits(route.gpu, chunks * int(costs.device_bytes.max()), chunks * int(costs.pinned_bytes.max()))
 
 
-def choose_encoder(job: WriteJob, values: Any, on_device: bool) -> DeviceEncoder | None:
-    """None if the host is to encode. It is chosen before the GPU is, so that a small write does not start CUDA."""
-    options, layout, dtype = job.context.options, job.context.layout, job.context.metadata.dtype
-    if options.encode == "host" or options.device == "cpu" or not job.covered[-1].any():
-        return None
-    if on_device and not can_convert(values.dtype, dtype):
+@contextmanager
+def take_encoder(job: WriteJob, values: Any) -> Iterator[tuple[Gpu, DeviceEncoder] | None]:
+    """Choose where a write that is done within this context encodes, and learn from the time that it takes.
+
+    It gives None for the host. The choice comes before the search for a GPU, so that a small write does not start CUDA.
+    """
+    context, chain, covered = job.context, job.context.layout.chain, job.covered[-1]
+    if context.options.encode == "host" or is_surely_cpu(context.options.device) or not covered.any():
+        yield None
+        return
+    gpu, forecast = gpu_of(values) if is_device_array(values) else None, None
+    if context.options.encode == "auto":
+        decoded_bytes, kind = job.decoded_bytes[covered], ("write", gpu, context.options.durable, bool(covered.all()))
+        forecast = _forecast(estimate_encoding(chain, decoded_bytes, gpu), context, decoded_bytes, kind)
+    chosen = None
+    if forecast is None or forecast.on_device:
+        chosen = _device_encoder(job, values, gpu, forecast)
+        forecast = forecast if chosen else None
+    with nullcontext() if forecast is None else forecast.timed():
+        yield chosen
+
+
+def _device_encoder(
+    job: WriteJob, values: Any, gpu_of_values: Gpu | None, forecast: Forecast | None
+) -> tuple[Gpu, DeviceEncoder] | None:
+    """None if the device cannot encode these values, or if `"auto"` should not wait for its kernels."""
+    context, layout = job.context, job.context.layout
+    if gpu_of_values is not None and not can_convert(values.dtype, context.metadata.dtype):
         return None
     encoder = layout.chain.device_encoder(layout.grid.largest_shape)
-    if encoder is None or options.encode == "device":
-        return encoder
-    return encoder if prefers_device_encoding(layout.chain, job.decoded_bytes[job.covered[-1]], on_device) else None
+    if encoder is None or (gpu := resolve(context.options.device)) is None:
+        return None
+    gpu, programs = gpu_of_values or gpu, [FILL_PROGRAM, *encoder.programs]
+    if gpu_of_values is not None:
+        programs.insert(0, kernel_for(values.dtype, layout.chain.stored_dtype, None).program)
+    return (gpu, encoder) if forecast is None or _are_ready(gpu, programs, forecast.saved_seconds) else None

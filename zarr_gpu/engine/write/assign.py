@@ -9,14 +9,14 @@ import numpy as np
 
 from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
-from zarr_gpu.cuda.devices import Gpu, resolve
+from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine import waves
 from zarr_gpu.engine.cache import changing
 from zarr_gpu.engine.coherence import ArrayGrewError, ShapeWatch, writing_in_place
 from zarr_gpu.engine.context import ArrayContext, out_of_memory
 from zarr_gpu.engine.inventory import occupancy
 from zarr_gpu.engine.job import Field
-from zarr_gpu.engine.route import choose_encoder
+from zarr_gpu.engine.route import take_encoder
 from zarr_gpu.engine.write.chunks import ArraySource, ChunkEditor, FieldSource, keeps_empty_chunks
 from zarr_gpu.engine.write.device import WaveMaker, WaveWriter
 from zarr_gpu.engine.write.host import write_on_host
@@ -74,19 +74,19 @@ def write_fields(fields: dict[str, Values], job: WriteJob, sink: ObjectSink) -> 
 
 def write_values(values: Any, job: WriteJob, sink: ObjectSink) -> None:
     """`values` is a NumPy or CuPy array of the plan's shape."""
-    on_device = is_device_array(values)
-    encoder = choose_encoder(job, values, on_device)
-    if encoder is not None and (gpu := resolve(job.context.options.device)) is not None:
-        gpu = gpu_of(values) if on_device else gpu
-        # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
-        numbers = values.view(np.uint8) if values.dtype == job.context.metadata.dtype == np.bool_ else values
-        if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
-            return WaveWriter(gpu, maker, sink).run()
-    is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > tuning.wave_bytes
-    if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):
-        return WaveWriter(gpu_of(values), maker, sink).run()
-    source = ArraySource(job, whole_on_host(values) if on_device else values)
-    return write_on_host(job, sink, source, 0, len(job.shapes))
+    with take_encoder(job, values) as chosen:
+        if chosen is not None:
+            gpu, encoder = chosen
+            # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
+            numbers = values.view(np.uint8) if values.dtype == job.context.metadata.dtype == np.bool_ else values
+            if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
+                return WaveWriter(gpu, maker, sink).run()
+        on_device = is_device_array(values)
+        is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > tuning.wave_bytes
+        if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):
+            return WaveWriter(gpu_of(values), maker, sink).run()
+        source = ArraySource(job, whole_on_host(values) if on_device else values)
+        return write_on_host(job, sink, source, 0, len(job.shapes))
 
 
 def _fits(gpu: Gpu, maker: WaveMaker) -> bool:
@@ -124,8 +124,6 @@ def naming_target(context: ArrayContext) -> Iterator[None]:
 
 @release_locks_on_interrupt()
 def _assign(context: ArrayContext, selection: Selection, values: Any, field: Field) -> None:
-    pass
-
     dtype, shape = context.metadata.dtype, selection.shape
     if field is None:
         values = broadcast(assignable(values, dtype, selection), shape)
