@@ -1,4 +1,4 @@
-"""Imports at first use, which may be in several threads at once, and beside a fork."""
+"""Imports modules at first use, which may come in several threads at once, and beside a fork."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 10
 
 
 def imported(module: str) -> ModuleType:
-    """Its packages come first. Python locks a module before its package, whose `__init__` may be waiting for it."""
+    """Import a module after its packages. Python locks it first, and a package's `__init__` may be waiting for it."""
     return [import_module(name) for name in accumulate(module.split("."), "{}.{}".format)][-1]
 
 

@@ -1,4 +1,4 @@
-"""zarr-python's store classes, for programs that name them. Ours are in `zarr_gpu.stores`."""
+"""Gives zarr-python's store classes to programs that name them. Ours are in `zarr_gpu.stores`."""
 
 from typing import Any
 

@@ -11,10 +11,11 @@ import zarr
 import zarr.api.asynchronous
 from zarr.codecs import ZstdCodec
 from zarr.core.codec_pipeline import BatchedCodecPipeline
-from zarr.storage import GpuMemoryStore, MemoryStore, WrapperStore
+from zarr.storage import FsspecStore, GpuMemoryStore, MemoryStore, WrapperStore
 
 import zarr_gpu as zg
 from tests.project.processes import run_python
+from tests.stores.http_server import serve
 from tests.values import assert_same
 from zarr_gpu.integrations import zarr_pipeline
 
@@ -217,3 +218,77 @@ assert type(array._async_array.codec_pipeline).__name__ == "ZarrGpuCodecPipeline
 """
     result = run_python("-c", code, tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The URL of an array whose last chunk is missing, and its server."""
+    pytest.importorskip("aiohttp")
+    zarr.create_array(tmp_path / "a", shape=(6,), chunks=(2,), dtype="u1")[:4] = 5
+    with serve(tmp_path) as server:
+        yield f"{server.url}/a", server
+
+
+async def client_with_a_token(**keywords):
+    import aiohttp
+
+    return aiohttp.ClientSession(headers={"Token": "t"}, **keywords)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"storage_options": {"get_client": client_with_a_token}},
+        {"storage_options": {"client_kwargs": {"cookies": {"a": "b"}}}},
+        {"storage_options": {"client_kwargs": {"trust_env": False}}},
+        {"allowed_exceptions": (FileNotFoundError, PermissionError)},
+    ],
+    ids=["session", "cookies", "session's settings", "absences"],
+)
+def test_a_store_with_its_own_session_or_settings_is_left_to_zarr_python(served, keywords, calls):
+    array = zarr.open_array(FsspecStore.from_url(served[0], read_only=True, **keywords), mode="r")
+    assert (array[:].tolist(), calls) == ([5, 5, 5, 5, 0, 0], ["zarr"])
+
+
+def test_a_store_that_only_zarr_python_can_use_is_left_to_it_after_one_try(served, calls):
+    url, server = served
+    array = zarr.open_array(url, mode="r")
+    assert (array[:2].tolist(), calls) == ([5, 5], ["engine"])
+    server.faults.append(401)
+    assert [array[:2].tolist(), array[4:].tolist()] == [[5, 5], [0, 0]]
+    assert calls == ["engine", "engine", "zarr", "zarr"]
+
+
+def test_a_failure_is_not_read_as_the_fill_value(served, calls):
+    url, server = served
+    array = zarr.open_array(url, mode="r")
+    server.faults.extend([401, 404, 404, 404])
+    with pytest.raises(zg.StoreError, match="401"):
+        array[:2]
+
+
+class QuotaError(Exception):
+    pass
+
+
+class FullStore(WrapperStore):
+    async def set(self, key, value):
+        if not key.endswith("zarr.json"):
+            raise QuotaError
+        await super().set(key, value)
+
+
+def test_a_stores_own_error_reaches_the_program(calls):
+    with pytest.raises(QuotaError):
+        zarr.create_array(FullStore(MemoryStore()), data=np.arange(4))
+
+
+def test_a_write_that_the_engine_cannot_make_is_made_by_zarr_python(tmp_path, calls, monkeypatch):
+    array = zarr.create_array(tmp_path, data=np.arange(8), chunks=(2,), shards=(4,))
+
+    def refuse(*_):
+        raise zg.StoreError("this file system has no locks")
+
+    monkeypatch.setattr(zarr_pipeline, "write_selection", refuse)
+    array[3:5] = -1
+    assert by_default_pipeline(array).tolist() == [0, 1, 2, -1, -1, 5, 6, 7]

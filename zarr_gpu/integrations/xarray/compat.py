@@ -12,7 +12,7 @@ _OLDEST_RELEASE = (2026, 9)
 if tuple(map(int, xr.__version__.split(".")[:2])) < _OLDEST_RELEASE:
     raise UnsupportedError(f"zarr_gpu needs xarray 2026.9 or later, and finds {xr.__version__}")
 
-from xarray.backends import StoreBackendEntrypoint
+from xarray.backends import AbstractDataStore, BackendArray, StoreBackendEntrypoint
 from xarray.backends.api import DATAARRAY_NAME, DATAARRAY_VARIABLE
 from xarray.backends.zarr import FillValueCoder, encode_zarr_variable
 from xarray.coding.times import TIME_UNITS
@@ -25,6 +25,8 @@ __all__ = [
     "DATAARRAY_NAME",
     "DATAARRAY_VARIABLE",
     "TIME_UNITS",
+    "AbstractDataStore",
+    "BackendArray",
     "CFScaleOffsetCoder",
     "FillValueCoder",
     "OperatorHooks",

@@ -1,20 +1,65 @@
-"""A group as a dataset. xarray interprets the attributes; the numbers of data variables are then decoded here."""
+"""Opens groups as datasets. xarray interprets the attributes, and `decoding` then unpacks the data variables."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import xarray as xr
-from xarray.backends import AbstractDataStore, StoreBackendEntrypoint
 
+from zarr_gpu.api.opening import open_group
 from zarr_gpu.array import Array
-from zarr_gpu.errors import MetadataError, UnsupportedError
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, UnsupportedError
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.place import normal_path
 from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_in
+from zarr_gpu.integrations.xarray.compat import AbstractDataStore, StoreBackendEntrypoint
 from zarr_gpu.integrations.xarray.decoding import placed, stored_variable, without_netcdf
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS
 from zarr_gpu.integrations.xarray.growing import settled_arrays
+from zarr_gpu.stores.resolve import open_store
+from zarr_gpu_plugins.for_xarray import KEYWORDS, OPTIONS
+
+
+def open_dataset(source: Any, **keywords: Any) -> xr.Dataset:
+    """Open one group, with the keywords of the engine."""
+    group, read = _open(source, **keywords)
+    return read(group)
+
+
+def open_groups(source: Any, **keywords: Any) -> dict[str, xr.Dataset]:
+    """Open a group and all below it. As with xarray's own engine, paths are absolute unless `group` is given."""
+    top, read = _open(source, **keywords)
+    below = {path: member for path, member in top.members(None) if isinstance(member, Group)}
+    own, prefix = (".", "") if keywords.get("group") else ("/", "/")
+    return {own: read(top)} | {prefix + path: read(group) for path, group in below.items()}
+
+
+def _open(
+    source: Any,
+    group: str | None = None,
+    consolidated: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    use_zarr_fill_value_as_mask: bool | None = None,
+    **keywords: Any,
+) -> tuple[Group, Callable[[Group], xr.Dataset]]:
+    if unknown := keywords.keys() - KEYWORDS:
+        raise TypeError(f'the engine "zarr_gpu" got an unexpected keyword argument {min(unknown)!r}')
+    options = {name: keywords.pop(name) for name in OPTIONS if name in keywords}
+    if not isinstance(dropped := keywords.get("drop_variables"), str | None):
+        keywords["drop_variables"] = set(dropped)  # an iterator would serve only the first group
+    store = open_store(source, storage_options=storage_options)
+    found = _find(partial(open_group, store, use_consolidated=consolidated, **options), normal_path(group or ""))
+    return found, partial(dataset_of, fill_value_masks=use_zarr_fill_value_as_mask, **keywords)
+
+
+def _find(open_at: Callable[..., Group], path: str) -> Group:
+    """xarray keeps consolidated metadata at the root, also for a dataset in a group below."""
+    if path:
+        with suppress(NodeNotFoundError):
+            return open_at().get_group(path)
+    return open_at(path=path)
 
 
 class _Contents(AbstractDataStore):

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray
 
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import address_of, gpu_of
@@ -20,7 +19,7 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
 from zarr_gpu.errors import MetadataError
-from zarr_gpu.integrations.xarray.compat import FillValueCoder, indexing
+from zarr_gpu.integrations.xarray.compat import BackendArray, FillValueCoder, indexing
 from zarr_gpu.integrations.xarray.device import DeviceVariable, MovedValues, convertible, lazily
 from zarr_gpu.metadata import nczarr
 from zarr_gpu.metadata.dtypes import DType

@@ -5,13 +5,19 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray
 
 from zarr_gpu.cuda.arrays import as_array, export, gpu_of, is_device_array, on_device_of
 from zarr_gpu.cuda.devices import Gpu, resolve
 from zarr_gpu.integrations.dask import blocks_to_dask
 from zarr_gpu.integrations.dask_compat import meta_of
-from zarr_gpu.integrations.xarray.compat import OperatorHooks, as_compatible_data, data_array, held_by, indexing
+from zarr_gpu.integrations.xarray.compat import (
+    BackendArray,
+    OperatorHooks,
+    as_compatible_data,
+    data_array,
+    held_by,
+    indexing,
+)
 from zarr_gpu.metadata.dtypes import native
 from zarr_gpu.options import Options
 

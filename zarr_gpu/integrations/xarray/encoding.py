@@ -10,10 +10,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.dtypes import StringDType
-from xarray.backends.zarr import encode_zarr_variable
-from xarray.coders import CFDatetimeCoder, CFTimedeltaCoder
-from xarray.coding.times import TIME_UNITS
-from xarray.coding.variables import CFScaleOffsetCoder
 
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import address_of, export, gpu_of, is_device_array, on_device_of
@@ -22,6 +18,7 @@ from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
 from zarr_gpu.engine.write.values import check_none_missing
 from zarr_gpu.integrations.dask import store_blocks
+from zarr_gpu.integrations.xarray.compat import TIME_UNITS, CFScaleOffsetCoder, encode_zarr_variable
 from zarr_gpu.metadata.dtypes import STRING, DType
 
 _THREADS, _ITEMS = 256, 4
@@ -242,8 +239,8 @@ def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
     unit: Any = "ns" if times.dtype.kind == "O" else np.datetime_data(times.dtype)[0]
     return xr.decode_cf(
         xr.Dataset({"": numbers}),
-        decode_times=CFDatetimeCoder(True if times.dtype.kind == "O" else None, unit),
-        decode_timedelta=CFTimedeltaCoder(unit),
+        decode_times=xr.coders.CFDatetimeCoder(True if times.dtype.kind == "O" else None, unit),
+        decode_timedelta=xr.coders.CFTimedeltaCoder(unit),
         decode_coords=False,
     ).variables[""]
 

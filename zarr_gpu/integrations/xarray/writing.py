@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends.zarr import FillValueCoder
-from xarray.conventions import encode_dataset_coordinates
 
 from zarr_gpu.api.creating import WRITABLE, place_in, refuse_unknown
 from zarr_gpu.api.opening import consolidate_metadata, open_group
@@ -20,6 +18,7 @@ from zarr_gpu.hierarchy.new_array import plan_array
 from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, MARK_PREFIX, check_finished, marks_in
+from zarr_gpu.integrations.xarray.compat import FillValueCoder, encode_dataset_coordinates
 from zarr_gpu.integrations.xarray.datasets import dataset_of
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time, store_values
 from zarr_gpu.integrations.xarray.growing import cut_back, grow
