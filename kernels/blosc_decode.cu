@@ -10,14 +10,19 @@ struct Survey {
     u64 shuffled_frames;
 };
 
+struct Span { u64 start, stop; };  // of a frame's decoded bytes
+
 struct Frames {
     Step step;  // its targets take the decompressed streams
+    const Span* wanted;  // for each row; null if all is
     ShuffleLayout* layouts;
     Survey* survey;
     // For list_streams:
     Streams streams[METHODS];
     u32* listed;  // for each method
     const u8** results;  // the room for each unshuffled frame; becomes the address of its decoded bytes
+
+    METHOD Span span(u32 row) const { return wanted ? wanted[row] : Span{0, ~u64(0)}; }
 };
 
 struct Frame {
@@ -54,13 +59,14 @@ DEVICE bool header_is_sound(const Frame& frame, u64 size, u64 capacity) {
     return BLOSC_HEADER_BYTES + u64(frame.blocks()) * BLOSC_WORD <= frame.stored_bytes;
 }
 
-// Calls visit(stored bytes, their size, decoded position, decoded size) for each stream of this lane's blocks.
-// False if one does not lie within the frame.
+// Calls visit(stored bytes, their size, decoded position, decoded size) for each stream of those of this lane's
+// blocks that hold wanted bytes. False if one does not lie within the frame.
 template <class Visitor>
-DEVICE bool walk_streams(const Frame& frame, Visitor visit) {
+DEVICE bool walk_streams(const Frame& frame, Span wanted, Visitor visit) {
     const u32 blocks = frame.blocks();
     for (u32 block = lane_id(); block < blocks; block += WARP) {
         u32 position = block * frame.block_bytes, bytes = min(frame.block_bytes, frame.decoded_bytes - position);
+        if (position >= wanted.stop || position + bytes <= wanted.start) continue;
         u32 splits = bytes == frame.block_bytes ? frame.splits() : 1, share = bytes / splits;
         u32 at = little_endian_word(frame.data + BLOSC_HEADER_BYTES + block * BLOSC_WORD);
         if (at < BLOSC_HEADER_BYTES + blocks * BLOSC_WORD) return false;
@@ -95,7 +101,7 @@ KERNEL(ROW_THREADS) survey_frames(const Frames job) {
     const Frame frame = size >= BLOSC_HEADER_BYTES ? frame_at(step.rows.addresses[row]) : Frame{};
     Tally raw = {}, compressed = {};
     bool sound = frame.data && header_is_sound(frame, size, step.target_sizes[row]);
-    sound = sound && walk_streams(frame, [&](const u8*, u32 stored, u32, u32 decoded) {
+    sound = sound && walk_streams(frame, job.span(row), [&](const u8*, u32 stored, u32, u32 decoded) {
         if (stored == decoded) count_stream(raw, decoded);
         else count_stream(compressed, decoded);
     });
@@ -115,7 +121,7 @@ KERNEL(ROW_THREADS) list_streams(const Frames job) {
     if (row >= step.rows.count || !step.rows.sound(row)) return;
     const Frame frame = frame_at(step.rows.addresses[row]);
     u8* target = step.target(row);
-    walk_streams(frame, [&](const u8* source, u32 stored, u32 position, u32 decoded) {
+    walk_streams(frame, job.span(row), [&](const u8* source, u32 stored, u32 position, u32 decoded) {
         u32 method = stored == decoded ? u32(RAW) : frame.method();
         job.streams[method].set(atomicAdd(job.listed + method, 1u), row, source, stored, target + position, decoded);
     });

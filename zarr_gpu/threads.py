@@ -195,6 +195,9 @@ def parallel_map(
     `queued` calls share one set of threads, which serves the earliest call first. So several callers keep the cores
     busy without a gap and without crowding them, and still finish one after another.
     """
+    if len(items) == 1:
+        check_cancelled()
+        return [function(items[0])]
     threads = min(len(items), threads or core_count())
     results: list[R | None] = [None] * len(items)
     waiting = deque(enumerate(items))

@@ -30,6 +30,10 @@ SIZES = {
     "index_batch_bytes": [1, 1 << 25],
     "cache_load_bytes": [1000, 1 << 26],
     "least_slab_bytes": [1, 1 << 20],
+    "small_chunk_bytes": [0, 1 << 17],
+    "span_step_bytes": [1, 16, 1 << 16],
+    "span_gap_bytes": [0, 8],
+    "codec_block_bytes": [1, 1 << 17],
     "wave_bytes": [2000, 1 << 16],
 }
 

@@ -17,6 +17,7 @@ from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.batch import Size as Size
 from zarr_gpu.codecs.device_decoding import PluginDecoder, StageDecoder
 from zarr_gpu.codecs.device_encoding import StageEncoder
+from zarr_gpu.codecs.partial import Access, StoredPart, Wanted
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError, UnsupportedError
 from zarr_gpu.importing import imported
@@ -265,6 +266,8 @@ class Codec(ABC):
         Whether each item is coded on its own, so that many chunks can pass as one.
     decodes_to_itself : bool
         Whether decoding leaves the bytes as they are, so that the device can skip it.
+    is_checksum : bool
+        Whether decoding only verifies a checksum and removes it.
     device : callable or None
         The device form of `decode`, as a method `device(encoded, sizes, decoded)` on CuPy matrices with a row for each
         chunk. Row `i` of `encoded` holds `sizes[i]` bytes and then zeros. It fills `decoded`, and returns None if every
@@ -291,6 +294,7 @@ class Codec(ABC):
     max_bytes: ClassVar[int | None] = None
     is_itemwise: ClassVar[bool] = False
     decodes_to_itself: bool = False
+    is_checksum: ClassVar[bool] = False
     device: Any = None
 
     def __init__(self, name: str, settings: Settings, source: Source) -> None:
@@ -348,6 +352,68 @@ class Codec(ABC):
         numpy.ndarray
             The chunk's contents. The chain checks their size, and gives them the type and shape of `form`.
         """
+
+    def access(self, is_verified: bool) -> Access:
+        """Say how much must be decoded to get at part of a chunk. Override it along with `decode_part`.
+
+        Parameters
+        ----------
+        is_verified : bool
+            Whether a checksum follows this codec in the chain.
+
+        Returns
+        -------
+        Access
+            `WHOLE`, `PREFIX` or `BLOCKS`. A codec that gives `BLOCKS` also defines `stored_parts`.
+        """
+        return Access.WHOLE
+
+    def decode_part(self, values: Values, form: Form, out: Bytes, wanted: Wanted) -> Values:
+        """Decode at least part of one chunk. A chunk that is cut short, or fails a checksum, must still raise.
+
+        Parameters
+        ----------
+        values : numpy.ndarray
+            The whole encoded chunk.
+        form : Form
+            The form of the decoded chunk.
+        out : numpy.ndarray
+            `form.size` bytes, which may be filled and returned.
+        wanted : Wanted
+            The ranges of the decoded bytes that will be looked at.
+
+        Returns
+        -------
+        numpy.ndarray
+            As for `decode`, with any bytes outside those ranges.
+        """
+        return self.decode(values, form, out)
+
+    def stored_parts(self, head: Bytes, stored_bytes: int, form: Form, wanted: Wanted) -> list[StoredPart]:
+        """Find the ranges of a stored chunk that hold the wanted bytes, so that the rest need not be fetched.
+
+        Parameters
+        ----------
+        head : numpy.ndarray
+            The first 4 KiB of the encoded chunk, or more.
+        stored_bytes : int
+            The size of the encoded chunk.
+        form : Form
+            The form of the decoded chunk.
+        wanted : Wanted
+            The ranges of the decoded bytes that will be looked at.
+
+        Returns
+        -------
+        list of StoredPart
+            Each with the function that decodes it.
+
+        Raises
+        ------
+        CorruptChunkError
+            If they cannot be told. The chunk is then fetched and decoded whole.
+        """
+        raise CorruptChunkError("has no blocks")
 
     def encode_many(self, batch: ChunkBatch, form: Form) -> ChunkBatch:
         """Encode many small chunks. Override it if that can be done with less Python than a call of `encode` for each.

@@ -18,6 +18,7 @@ from zarr_gpu.codecs.base import Codec, ElementCodec, Form, Rates, Source, as_by
 from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
 from zarr_gpu.codecs.device_encoding import DeviceEncoder
+from zarr_gpu.codecs.partial import Access, StoredPart, Wanted, copied_parts
 from zarr_gpu.codecs.raw import Raw
 from zarr_gpu.codecs.registry import bind_codec, understood
 from zarr_gpu.codecs.reorder import Transpose, permute, unpermute
@@ -46,6 +47,8 @@ class CodecChain:
         self.stored_dtype = stored_dtype
         self.stages = tuple(stages)
         self._to_array_axes = unpermute(tuple(range(len(axes))), axes)
+        # The stage whose decoding makes the chunk's bytes, since those before it leave them as they are.
+        self._final = next((at for at, stage in enumerate(stages) if not stage.decodes_to_itself), len(stages))
         self._device_decoders: dict[bool, DeviceDecoder | None] = {}
 
     @cached_property
@@ -82,13 +85,42 @@ class CodecChain:
             with naming(f"codec {stage.name!r}"):
                 stage.check_writable(form)
 
-    def decode(self, data: Bytes, shape: Shape, scratch: Bytes | None = None) -> Values:
-        """Decode one chunk. The result may be a view of `data`, or of `scratch`, which has exactly the decoded size."""
-        return self._decode(data, shape, scratch).transpose(self._to_array_axes)
+    @cached_property
+    def access(self) -> Access:
+        """How much must be decoded to get at part of a chunk."""
+        if self.stored_dtype.hasobject or not all(stage.is_checksum for stage in self.stages[self._final + 1 :]):
+            return Access.WHOLE
+        return self.stages[self._final].access(self._is_verified) if self.stages[self._final :] else Access.BYTES
 
-    def decode_into(self, data: Bytes, shape: Shape, target: Bytes) -> None:
-        """Decode one chunk into the bytes of `target`, which has exactly its size."""
-        leave_in(target, self._decode(data, shape, target))
+    @property
+    def _is_verified(self) -> bool:
+        return len(self.stages) > self._final + 1
+
+    @cached_property
+    def has_stored_parts(self) -> bool:
+        """Whether part of a chunk decodes from part of its stored bytes. A checksum needs them all."""
+        return self.access in (Access.BLOCKS, Access.BYTES) and not self._is_verified
+
+    def stored_parts(self, head: Bytes, stored_bytes: int, shape: Shape, wanted: Wanted) -> list[StoredPart]:
+        """As `Codec.stored_parts`, given `has_stored_parts`. An uncompressed chunk needs no `head`."""
+        if self.access is Access.BYTES:
+            return copied_parts(wanted)
+        return self.stages[self._final].stored_parts(head, stored_bytes, self.forms(shape)[self._final], wanted)
+
+    def as_chunk(self, decoded: Bytes, shape: Shape) -> Values:
+        """View a chunk's decoded bytes as its items."""
+        return self.forms(shape)[0].conform(decoded).transpose(self._to_array_axes)
+
+    def decode(self, data: Bytes, shape: Shape, scratch: Bytes | None = None, wanted: Wanted | None = None) -> Values:
+        """Decode one chunk. The result may be a view of `data`, or of `scratch`, which has exactly the decoded size.
+
+        With `wanted` and `scratch`, the items outside its spans may hold anything.
+        """
+        return self._decode(data, shape, scratch, wanted).transpose(self._to_array_axes)
+
+    def decode_into(self, data: Bytes, shape: Shape, target: Bytes, wanted: Wanted | None = None) -> None:
+        """Decode one chunk, or the wanted part of it, into the bytes of `target`, which has exactly its size."""
+        leave_in(target, self._decode(data, shape, target, wanted))
 
     def decode_many(self, buffer: Bytes, offsets: Table, sizes: Table, shape: Shape, scratch: Bytes) -> Values:
         """Decode chunks of one shape and a type of fixed size, and return them along a new first axis.
@@ -125,7 +157,7 @@ class CodecChain:
             batch = self.stages[position].decode_many(batch, encoded, form, rows)
         return None
 
-    def _decode(self, data: Bytes, shape: Shape, out: Bytes | None) -> Values:
+    def _decode(self, data: Bytes, shape: Shape, out: Bytes | None, wanted: Wanted | None) -> Values:
         forms = self.forms(shape)
         if not len(data):
             raise CorruptChunkError("is empty")
@@ -135,8 +167,12 @@ class CodecChain:
         try:
             while position:
                 position -= 1
-                form = forms[position]
-                values = form.conform(self.stages[position].decode(values, form, None if position else out))
+                stage, form, room = self.stages[position], forms[position], out if position == self._final else None
+                if room is None or wanted is None or self.access is Access.WHOLE:
+                    values = form.conform(stage.decode(values, form, room))
+                else:
+                    part = wanted._replace(is_verified=True) if self._is_verified else wanted
+                    values = form.conform(stage.decode_part(values, form, room, part))
         except (MemoryError, UnsupportedError):
             raise
         except CorruptChunkError as error:

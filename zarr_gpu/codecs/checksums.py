@@ -41,6 +41,8 @@ _COMPARE_CHECKSUMS = _PROGRAM.kernel("compare_checksums", _Checksums)
 class Checksum(Codec):
     """crc32c, crc32 and adler32."""
 
+    is_checksum = True
+
     def configure(self, settings: Settings, source: Source) -> None:
         self._compute, default = CHECKSUMS[self.name]
         choices = ("start", "end") if settings.legacy else (default,)
@@ -122,6 +124,8 @@ class Crc32cEncoder:
 
 class Hdf5Checksum(Codec):
     """fletcher32 and jenkins_lookup3."""
+
+    is_checksum = True
 
     def configure(self, settings: Settings, source: Source) -> None:
         if self.name == "fletcher32":

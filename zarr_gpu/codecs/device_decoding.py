@@ -10,7 +10,7 @@ The rest is what a stage is built from: a `Step` from rows to new rows, `StreamD
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -70,11 +70,18 @@ class DeviceDecoder:
             total += decoder.scratch_bytes(capacities)
         return total
 
-    def decode(self, work: Workspace, rows: DeviceBatch, decoded_bytes: Table) -> DeviceBatch:
-        """Rows lie at any address. The gather rejects those of another size than `decoded_bytes`."""
+    def decode(
+        self, work: Workspace, rows: DeviceBatch, decoded_bytes: Table, hulls: Table | None = None
+    ) -> DeviceBatch:
+        """Rows lie at any address. The gather rejects those of another size than `decoded_bytes`.
+
+        `hulls` has for each row the start and stop of the wanted decoded bytes. The last stage may skip others.
+        """
         if not rows.count:
             return rows
-        for decoder, capacities in reversed(list(self._with_capacities(decoded_bytes))):
+        for later, (decoder, capacities) in reversed(list(enumerate(self._with_capacities(decoded_bytes)))):
+            if hulls is not None and not later:
+                rows = replace(rows, wanted=work.upload(hulls))
             rows = decoder.decode(work, rows, capacities)
         return rows
 

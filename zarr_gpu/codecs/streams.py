@@ -15,6 +15,7 @@ from isal import igzip_lib
 from zarr_gpu.codecs.base import Codec, Form, Rates, Source, as_bytes, require, wrap
 from zarr_gpu.codecs.batch import ChunkBatch, Size
 from zarr_gpu.codecs.device_decoding import Load, Outcome, StageDecoder, StreamDecoder, Streams
+from zarr_gpu.codecs.partial import Access, Wanted
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.cuda.program import WARP, Program, words
 from zarr_gpu.cuda.workspace import ALLOCATION_BYTES, Workspace
@@ -80,6 +81,20 @@ class Deflate(Codec):
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         data = as_bytes(values)
         return inflate(data, form, partial(_deflate_decoder, data[0]))
+
+    def access(self, is_verified: bool) -> Access:
+        """Every stream ends in a checksum of the decoded bytes. Only a checksum of the stored ones can stand in."""
+        return Access.PREFIX if is_verified and self.name == "gzip" else Access.WHOLE
+
+    def decode_part(self, values: Values, form: Form, out: Bytes, wanted: Wanted) -> Values:
+        data, stop = as_bytes(values), wanted.spans[-1][1]
+        # Only gzip declares a size: that of the last member, in its last four bytes.
+        if stop < len(out) and data[0] == GZIP_FIRST_BYTE and int.from_bytes(data[-4:].data, "little") == len(out):
+            decoder = _deflate_decoder(data[0])
+            if len(start := decoder.decompress(data, stop)) == stop and not decoder.eof:
+                out[:stop] = wrap(start)
+                return out
+        return self.decode(values, form, out)
 
     def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         def inflate_one_member(data: memoryview) -> bytes:

@@ -146,6 +146,7 @@ class DeviceBatch:
     sizes: int  # device u64[count]
     statuses: int  # device i32[count], shared by all stages of the wave
     bounds: Table  # on the host: an upper bound on each size
+    wanted: int = 0  # device u64[count][2], if any: the start and stop of the decoded bytes that will be looked at
 
     @property
     def argument(self) -> BatchArgument:

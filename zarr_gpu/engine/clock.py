@@ -3,18 +3,23 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 _laps: ContextVar[list[tuple[str, float]] | None] = ContextVar("laps", default=None)
+_UNCLOCKED = nullcontext()
+
+
+def clocked(stage: str) -> AbstractContextManager[None]:
+    """Count the time within the context for a stage, if anybody asks."""
+    return _UNCLOCKED if (laps := _laps.get()) is None else _lap(stage, laps)
 
 
 @contextmanager
-def clocked(stage: str) -> Iterator[None]:
+def _lap(stage: str, laps: list[tuple[str, float]]) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    if (laps := _laps.get()) is not None:
-        laps.append((stage, time.perf_counter() - start))
+    laps.append((stage, time.perf_counter() - start))
 
 
 @contextmanager

@@ -11,10 +11,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from zarr_gpu.codecs.layout import Layout
+from zarr_gpu.codecs.partial import Access
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.plan.planner import ChunkPlan, Indexed
+from zarr_gpu.plan.spans import Spans, wanted_spans
 from zarr_gpu.tables import Flags, Shape, Table, Values, expand, sort_rows
 from zarr_gpu.tuning import tuning
+
+# Where more than this share of their items is wanted, chunks are decoded whole.
+_MOST_SHARE = 0.75
+
+Field: TypeAlias = str | list[str] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +111,6 @@ def describe_chunk(context: ArrayContext, chunk: Table) -> str:
     return f"{context.name}, shard {key}, chunk {tuple(within.tolist())}"
 
 
-Field: TypeAlias = str | list[str] | None
-
-
 @dataclass(frozen=True, eq=False)
 class Padding:
     plan: ChunkPlan
@@ -162,6 +166,40 @@ class ReadJob(Job):
         """Room for each chunk if it did not compress at all."""
         return self.decoded_bytes + self.decoded_bytes // 64 + 256
 
+    @property
+    def _plans(self) -> list[tuple[ChunkPlan, Table | None]]:
+        """Those that take values from its chunks, each with the rows of its own chunks if they are not the job's."""
+        return [(self.plan, None)]
+
+    @cached_property
+    def spans(self) -> Spans | None:
+        """The wanted bytes of each chunk, if decoding no others can save work. Every route and store goes by this."""
+        layout, count = self.context.layout, len(self.plan.chunks)
+        if not (len(self.plan.row) and self.context.can_stack_chunks) or layout.chain.access is Access.WHOLE:
+            return None
+        shape, item_bytes = layout.grid.largest_shape, layout.chain.stored_dtype.itemsize
+        if (items := math.prod(shape)) * item_bytes <= tuning.small_chunk_bytes:
+            return None
+        if sum(plan.count.prod(axis=1).sum(dtype=float) for plan, _ in self._plans) > _MOST_SHARE * count * items:
+            return None
+        spans = wanted_spans(self._plans, count, shape, layout.chain.axes, item_bytes)
+        is_remote = layout.chain.access is Access.BYTES and self.context.store.concurrency
+        return spans.joined() if is_remote else spans  # no chunk then takes a second request
+
+    @cached_property
+    def needed_bytes(self) -> Table:
+        """The bytes that must be decoded of each chunk. Blocks are taken to have their usual size."""
+        if (spans := self.spans) is None:
+            return self.decoded_bytes
+        if (access := self.context.layout.chain.access) is Access.PREFIX:
+            return spans.hulls()[1]
+        sizes = spans.stop - spans.start
+        if access is Access.BLOCKS:
+            block_bytes = tuning.codec_block_bytes
+            sizes = ((spans.stop - 1) // block_bytes - spans.start // block_bytes + 1) * block_bytes
+        sizes = sizes if len(sizes) == len(self.plan.chunks) else np.add.reduceat(sizes, spans.first[:-1])
+        return np.minimum(sizes, self.decoded_bytes)
+
     def end_along(self, axis: int) -> int:
         """One past the furthest item that it reads along an axis of the array."""
         plan = self.plan
@@ -170,14 +208,8 @@ class ReadJob(Job):
             start, count = plan.start[:, dim], plan.count[:, dim]
             if isinstance(kind, Indexed) and axis in kind.axes:
                 projection, within = expand(count)
-                return (
-                    int(
-                        (origins[projection] + kind.local[kind.axes.index(axis)][start[projection] + within]).max(
-                            initial=-1
-                        )
-                    )
-                    + 1
-                )
+                local = kind.local[kind.axes.index(axis)][start[projection] + within]
+                return int((origins[projection] + local).max(initial=-1)) + 1
             if not isinstance(kind, Indexed) and kind.axis == axis:
                 return int((origins + start + (count - 1) * max(kind.step, 0)).max(initial=-1)) + 1
         raise AssertionError("every axis belongs to a dimension")
@@ -209,9 +241,13 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SharedJob(ReadJob):
-    """Its plan only lists the chunks: the projections and the targets are those of the outlets."""
+    """Its plan only lists the chunks: the projections and the targets are those of the outputs."""
 
     outputs: Sequence[Output] = ()
+
+    @property
+    def _plans(self) -> list[tuple[ChunkPlan, Table | None]]:
+        return [(job.plan, rows) for job, rows in self.outputs]
 
     def take(self, rows: Table) -> "SharedJob":
         places = np.full(len(self.plan.chunks), -1)
@@ -233,7 +269,7 @@ def share_chunks(jobs: Sequence[ReadJob]) -> list[ReadJob]:
 
 def _joined(jobs: list[ReadJob]) -> list[ReadJob]:
     first = jobs[0].context.metadata
-    # A handle from before a resize has another grid.
+    # An array that was opened before a resize has another grid.
     if len(jobs) == 1 or any(job.context.metadata.document != first.document for job in jobs):
         return jobs
     chunks = np.concatenate([job.plan.chunks for job in jobs])

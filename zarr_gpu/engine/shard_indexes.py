@@ -112,7 +112,8 @@ class IndexWalk:
             return
         index_bytes = np.array([level.index_bytes(math.prod(shard.index_shape)) for shard in unknown])
         for begin, end in cut_by_weight(index_bytes, tuning.index_batch_bytes):
-            self._from_store(level, unknown[begin:end], index_bytes[begin:end], entries)
+            with clocked("fetch"):
+                self._from_store(level, unknown[begin:end], index_bytes[begin:end], entries)
 
     def _name(self, shard: _Shard) -> Hashable:
         return self._context.identity, self._keys[shard.object], shard.start, shard.size, shard.index_shape
@@ -128,7 +129,6 @@ class IndexWalk:
         self._narrow(shard, index.version, found)
         return True
 
-    @clocked("fetch")
     def _from_store(self, level: ShardLevel, shards: list[_Shard], index_bytes: Table, entries: Table) -> None:
         object_of, start, size = np.array([shard[:3] for shard in shards]).T
         asked = np.where(size == WHOLE, index_bytes, np.minimum(index_bytes, size))

@@ -6,7 +6,10 @@ first needs them.
 """
 
 import struct
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +19,12 @@ from zarr_gpu.codecs.base import BYTE, COPY_RATES, Codec, Form, Rates, Source, a
 from zarr_gpu.codecs.batch import ChunkBatch, Size
 from zarr_gpu.codecs.device_decoding import StageDecoder
 from zarr_gpu.codecs.device_encoding import MAX_STREAM_BYTES, StageEncoder
+from zarr_gpu.codecs.partial import Access, StoredPart, Wanted, copied_parts
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.limits import KiB
+from zarr_gpu.limits import KiB, MiB
 from zarr_gpu.tables import Bytes, Values, offsets_of
+from zarr_gpu.threads import parallel_map
 
 COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
 DEVICE_COMPRESSORS = ("lz4", "lz4hc", "zstd")
@@ -38,6 +43,10 @@ MAX_SPLITS, MIN_SPLIT_BYTES = 16, 128
 MAX_MERGED_BYTES = 64 * KiB
 # A smaller block is not worth the Python that takes it to another library.
 MIN_RECODED_BYTES = 16 * KiB
+# Past this share of a frame, copying its blocks into a new one costs more than decoding the others.
+MOST_PARTIAL_SHARE = 0.9
+# Threads share a large chunk in runs of this size, whose copies stay in a core's cache.
+MOST_RUN_BYTES = 1 * MiB
 # The streams of the library's default blocks.
 USUAL_STREAM_BYTES = 128 * KiB
 
@@ -110,21 +119,64 @@ class Blosc(Codec):
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
         frame = as_bytes(values)
-        header = _checked_header(frame, form)
+        header, _ = _checked_header(frame, len(frame), form)
         frame = frame[: header.frame_bytes]  # z5py leaves bytes after it
         out = np.empty(header.decoded_bytes, BYTE) if out is None else out
         if header.flags & COPIED:
             out[:] = frame[HEADER.size :]
-            return out
+        else:
+            self._decompress(frame, header, out)
+        return out
+
+    def _decompress(self, frame: Bytes, header: Header, out: Bytes) -> None:
         if decode_stream := _stream_decoder(header):
             frame = _recode(frame, header, LZ4_FORMAT, decode_stream)
         self._blosc.decompress(frame, out)
-        return out
+
+    def access(self, is_verified: bool) -> Access:
+        return Access.BLOCKS
+
+    def decode_part(self, values: Values, form: Form, out: Bytes, wanted: Wanted) -> Values:
+        frame = as_bytes(values)
+        with suppress(CorruptChunkError):  # the whole frame has the last word
+            parts = self.stored_parts(frame, len(frame), form, wanted)
+            if len(parts) > 1 or (parts[0].stop - parts[0].start) / len(frame) < MOST_PARTIAL_SHARE:
+                parallel_map(lambda part: part.decode(frame[part.start : part.stop], out), parts, wanted.threads)
+                return out
+        return self.decode(values, form, out)
+
+    def stored_parts(self, head: Bytes, stored_bytes: int, form: Form, wanted: Wanted) -> list[StoredPart]:
+        """A part for each run of blocks. Writers with several threads store the blocks in any order."""
+        header, offsets = _checked_header(head, stored_bytes, form)
+        if header.flags & COPIED:
+            return copied_parts(wanted, HEADER.size)
+        ends, parts = [*sorted(offsets), header.frame_bytes], []
+        for first, end in _block_runs(wanted, header.block_bytes):
+            own = offsets[first:end]
+            start, stop = min(own), ends[bisect_right(ends, max(own))]
+            parts.append(StoredPart(start, stop, partial(self._decode_blocks, header, first, own)))
+        return parts
+
+    def _decode_blocks(self, whole: Header, first: int, offsets: tuple[int, ...], data: Bytes, out: Bytes) -> None:
+        """Give successive blocks a header of their own. `data` starts at the lowest of their offsets."""
+        out = out[first * whole.block_bytes : (first + len(offsets)) * whole.block_bytes]
+        table_end = HEADER.size + WORD.size * len(offsets)
+        # A short last block is never split, and no frame may be shorter than its blocks.
+        flags = whole.flags | UNSPLIT * (len(out) < whole.block_bytes)
+        sizes = len(out), min(len(out), whole.block_bytes), table_end + len(data)
+        header, shift = Header(whole.version, whole.compressor_version, flags, whole.typesize, *sizes), min(offsets)
+        table = struct.pack(f"<{len(offsets)}i", *[offset - shift + table_end for offset in offsets])
+        try:
+            self._decompress(wrap(b"".join([HEADER.pack(*header), table, data.data])), header, out)
+        except (MemoryError, CorruptChunkError):
+            raise
+        except Exception as error:  # each library has its own classes
+            raise CorruptChunkError(f"failed: {error}") from error
 
     def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         """Decode small chunks of one block each by one call, as the blocks of a common frame."""
         first = batch.buffer[batch.offsets[0] :][: batch.sizes[0]]
-        header = _checked_header(first, form)
+        header, _ = _checked_header(first, len(first), form)
         if form.size is not None and form.size <= MAX_MERGED_BYTES and _are_alike(batch):
             if header.flags & COPIED:
                 return batch.trimmed(HEADER.size)
@@ -192,8 +244,11 @@ def _merged(frames: ChunkBatch, header: Header) -> bytes:
     return b"".join([HEADER.pack(*header), starts.astype("<i4").data, *frames.runs()])
 
 
-def _checked_header(frame: Bytes, form: Form) -> Header:
-    """Read and check a frame's header and block offsets. The library trusts them, and checks only the streams."""
+def _checked_header(frame: Bytes, stored_bytes: int, form: Form) -> tuple[Header, tuple[int, ...]]:
+    """Read and check a frame's header and block offsets. The library trusts them, and checks only the streams.
+
+    `frame` may be just the start of the `stored_bytes` that there are.
+    """
     if len(frame) < HEADER.size:
         raise CorruptChunkError(f"has {len(frame)} bytes, too few for its header")
     header = Header._make(HEADER.unpack_from(frame.data))
@@ -201,21 +256,36 @@ def _checked_header(frame: Bytes, form: Form) -> Header:
     if version != 2 or not typesize or not 0 < block_bytes <= decoded_bytes:
         raise CorruptChunkError(f"has an invalid {header}")
     form.check_size(decoded_bytes)
-    if frame_bytes > len(frame):
-        raise CorruptChunkError(f"has {len(frame)} of its {frame_bytes} bytes")
+    if frame_bytes > stored_bytes:
+        raise CorruptChunkError(f"has {stored_bytes} of its {frame_bytes} bytes")
     if flags & COPIED:
         if frame_bytes != HEADER.size + decoded_bytes:
             raise CorruptChunkError(f"has an invalid {header}")
-        return header
+        return header, ()
     blocks = header.blocks
     first = HEADER.size + WORD.size * blocks
     # With an uneven split the library would leave the end of each block unwritten.
-    if first > frame_bytes or block_bytes % header.splits:
+    if first > min(frame_bytes, len(frame)) or block_bytes % header.splits:
         raise CorruptChunkError(f"has an invalid {header}")
     offsets = struct.unpack_from(f"<{blocks}i", frame.data, HEADER.size)
     if min(offsets) < first or max(offsets) > frame_bytes - WORD.size:
         raise CorruptChunkError("has a block offset outside its frame")
-    return header
+    return header, offsets
+
+
+def _block_runs(wanted: Wanted, block_bytes: int) -> Iterator[tuple[int, int]]:
+    """The first and the end of each run of blocks that hold wanted bytes, cut up so that all threads have work."""
+    runs: list[list[int]] = []
+    for start, stop in wanted.spans:
+        first, end = start // block_bytes, -(-stop // block_bytes)
+        if runs and first <= runs[-1][1]:
+            runs[-1][1] = end
+        else:
+            runs.append([first, end])
+    step = -(-sum(end - first for first, end in runs) // wanted.threads)
+    if wanted.threads > 1:
+        step = min(step, max(1, MOST_RUN_BYTES // block_bytes))
+    return ((at, min(at + step, end)) for first, end in runs for at in range(first, end, step))
 
 
 def _stream_decoder(header: Header) -> Callable[[Bytes, int], Bytes] | None:

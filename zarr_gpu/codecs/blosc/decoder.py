@@ -53,7 +53,7 @@ FIXED_BYTES = 2 * STEP_BYTES + 6 * ALLOCATION_BYTES + 128 + NVCOMP_FIXED_BYTES
 class Frames(ctypes.Structure):
     _fields_ = (
         ("step", Step),
-        *words("layouts", "survey"),
+        *words("wanted", "layouts", "survey"),
         ("streams", Streams * METHODS),
         *words("listed", "results"),
     )
@@ -98,11 +98,11 @@ class BloscDecoder:
     def decode(self, work: Workspace, rows: DeviceBatch, capacities: Table) -> DeviceBatch:
         step = open_step(work, rows, capacities)
         layouts = work.allocate(LAYOUT.itemsize * rows.count)
-        loads, any_shuffled = _survey(work, step, layouts)
+        loads, any_shuffled = _survey(work, step, rows.wanted, layouts)
         final = (open_step if any_shuffled else open_view)(work, step.results(capacities), capacities)
         streams = (Streams * METHODS)(*(Streams.allocate(work, load.streams, rows) for load in loads))
         fields = {"streams": streams, "listed": work.zeros(4 * METHODS), "results": final.targets}
-        launch_threads(work, _LIST_STREAMS, rows.count * WARP, step=step, **fields)
+        launch_threads(work, _LIST_STREAMS, rows.count * WARP, step=step, wanted=rows.wanted, **fields)
         room = int(self._stream_room(capacities).sum()) - STREAM_BYTES * sum(load.streams for load in loads)
         self._decompress(work, list(streams), loads, room)
         if any_shuffled:
@@ -122,10 +122,11 @@ class BloscDecoder:
             decode_streams(work, decompressor, streams[2], zstd, exact=True)
 
 
-def _survey(work: Workspace, step: Step, layouts: int) -> tuple[list[Load], bool]:
+def _survey(work: Workspace, step: Step, wanted: int, layouts: int) -> tuple[list[Load], bool]:
     """Reject damaged frames. Of the others, return the streams of each method, and whether any frame is shuffled."""
     survey = work.zeros(8 * SURVEY_WORDS)
-    launch_threads(work, _SURVEY_FRAMES, step.rows.count * WARP, step=step, layouts=layouts, survey=survey)
+    fields = {"wanted": wanted, "layouts": layouts, "survey": survey}
+    launch_threads(work, _SURVEY_FRAMES, step.rows.count * WARP, step=step, **fields)
     found = work.download(survey, SURVEY_WORDS, np.uint64)
     work.wait()
     return [Load(*tally) for tally in found[:-1].reshape(METHODS, 3).tolist()], bool(found[-1])

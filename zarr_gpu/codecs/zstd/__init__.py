@@ -6,6 +6,7 @@ This is the host form. `device.py` has the device forms, and loads when a GPU fi
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from zarr_gpu.codecs.base import BYTE, Codec, Form, Rates, Source, as_bytes, req
 from zarr_gpu.codecs.batch import ChunkBatch, Size
 from zarr_gpu.codecs.device_decoding import StageDecoder, StreamDecoder
 from zarr_gpu.codecs.device_encoding import MAX_STREAM_BYTES, StageEncoder
+from zarr_gpu.codecs.partial import Access, Wanted
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB, KiB, MiB
@@ -26,6 +28,8 @@ BLOCK_BYTES = 128 * KiB
 SINGLE_SEGMENT, HAS_CHECKSUM = 0x20, 0x04  # in a frame's descriptor; the latter is also the checksum's size
 RLE_BLOCK, COMPRESSED_BLOCK = 1, 2
 MIN_LEVEL, MAX_LEVEL = -131072, 22
+# Stopping early takes a copy through the library's window, which past this share costs more than it saves.
+MOST_PARTIAL_SHARE = 0.9
 # A context grows with the level and the window, to hundreds of MiB. A thread keeps only a small one.
 KEPT_CONTEXT_BYTES = 8 * MiB
 # The most that `zstd --long` writes. Only as much of a window is touched as the chunk decodes to.
@@ -83,14 +87,25 @@ class Zstd(Codec):
             form.check_size(least)
         if out is None:
             out = np.empty(min(most, form.limit), BYTE)
-        context = vars(_contexts).pop("decoder", None) or zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
-        reader = context.stream_reader(data, read_size=len(data), read_across_frames=True)
-        size = reader.readinto(out) if len(out) else 0
-        if reader.read(1):
-            raise CorruptChunkError(f"holds more than {len(out)} bytes")
-        if context.memory_size() <= KEPT_CONTEXT_BYTES:
-            _contexts.decoder = context
-        return out[:size]
+        return out[: _decompress(data, out, to_end=True)]
+
+    def access(self, is_verified: bool) -> Access:
+        return Access.PREFIX if is_verified or not self._has_checksum else Access.WHOLE
+
+    def decode_part(self, values: Values, form: Form, out: Bytes, wanted: Wanted) -> Values:
+        """Stop early in a chunk that is one whole frame, declares the right size, and has no checksum left to test."""
+        data, stop = as_bytes(values).data, wanted.spans[-1][1]
+        with suppress(struct.error, CorruptChunkError):  # the whole chunk has the last word
+            magic, descriptor = _frame_start(data)
+            may_stop = magic == MAGIC and (wanted.is_verified or not descriptor & HAS_CHECKSUM)
+            if (
+                may_stop
+                and stop < MOST_PARTIAL_SHARE * len(out)
+                and _measure_frame(data, 5, descriptor) == (len(data), len(out), len(out))
+                and _decompress(data, out[:stop], to_end=False) == stop
+            ):
+                return out
+        return self.decode(values, form, out)
 
     def decode_many(self, batch: ChunkBatch, encoded: Form, form: Form, out: Bytes) -> ChunkBatch | None:
         """Decode small chunks as one run of frames, in which the library holds each frame to the size it declares."""
@@ -118,6 +133,18 @@ class Zstd(Codec):
 
     def encoding_rates(self) -> Rates | None:
         return ENCODING_RATES if self._level <= HIGHEST_DEVICE_LEVEL else None
+
+
+def _decompress(data: memoryview, out: Bytes, to_end: bool) -> int:
+    """Fill `out` as far as the frames reach, and return that size. With `to_end`, they may hold no more."""
+    context = vars(_contexts).pop("decoder", None) or zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
+    reader = context.stream_reader(data, read_size=len(data), read_across_frames=True)
+    size = reader.readinto(out) if len(out) else 0
+    if to_end and reader.read(1):
+        raise CorruptChunkError(f"holds more than {len(out)} bytes")
+    if context.memory_size() <= KEPT_CONTEXT_BYTES:
+        _contexts.decoder = context
+    return size
 
 
 def _is_one_block(batch: ChunkBatch, decoded_bytes: int) -> Flags:

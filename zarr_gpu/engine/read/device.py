@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
+from zarr_gpu.codecs.partial import Access
 from zarr_gpu.codecs.shard_index import chunk_rows
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.devices import Gpu
@@ -23,6 +24,7 @@ from zarr_gpu.engine.device_gather import Column, fill_projections, prepare_gath
 from zarr_gpu.engine.job import ReadJob, SharedJob, Target
 from zarr_gpu.engine.read.host import ChunkSink, decode_on_host
 from zarr_gpu.engine.read.locate import ChunkRanges, Fetched, Located, Part, ShardEntries, fetch_part
+from zarr_gpu.engine.read.partial import fetch_hulls, fetches_parts
 from zarr_gpu.engine.waves import Costs, WaveScheduler
 from zarr_gpu.plan.planner import ChunkPlan, Indexed
 from zarr_gpu.tables import MISSING, REJECTED, VALID, Bytes, Flags, Shape, Table, Values, offsets_of
@@ -30,10 +32,12 @@ from zarr_gpu.threads import blocking, core_count, parallel_map, run_in_order, s
 
 # The gather kernel moves 16 bytes at a time where it can.
 _ALIGNMENT = 16
+# A chunk's rows in the tables of the stages, and its alignment.
+_ROW_BYTES = 256
 
 
 def load_stored(work: Workspace, parts: Sequence[Part]) -> DeviceBatch:
-    """Chunks that changed or did not fit come as refused."""
+    """Chunks that changed or did not fit come as REJECTED."""
     tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run))]
     fetched = Fetched(*np.concatenate(tables, axis=1))
     rows = _upload_rows(work, fetched.offset, fetched.size, np.minimum(fetched.status, REJECTED))
@@ -75,7 +79,7 @@ def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(Part.room_bytes, parts)]
     work.wait()  # the store's transfers are not ordered with the stream
     answers = _fetch(parts, cast(list[Bytes], buffers))
-    return [each._replace(offset=buffer.address + each.offset) for buffer, each in zip(buffers, answers, strict=True)]
+    return list(map(_at_address, parts, answers, [buffer.address for buffer in buffers]))
 
 
 def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
@@ -83,19 +87,35 @@ def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
     bounds = [0, *accumulate(map(Part.room_bytes, parts))]
     address, pinned = work.allocate(bounds[-1]), work.pinned(bounds[-1])
     answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)]), []
-    for start, (status, offset, size) in zip(bounds, answers, strict=False):
-        used_bytes = int((offset + size).max(where=size > 0, initial=0))
+    for part, start, fetched in zip(parts, bounds, answers, strict=False):
+        used_bytes = int((fetched.offset + fetched.size).max(where=fetched.size > 0, initial=0))
         work.copy_in(address + start, pinned[start : start + used_bytes])
-        tables.append(Fetched(status, address + start + offset, size))
+        tables.append(_at_address(part, fetched, address + start))
     return tables
+
+
+def _fetches_hulls(part: Part) -> bool:
+    return fetches_parts(part) and part.located.job.context.layout.chain.access is Access.BYTES
+
+
+def _at_address(part: Part, fetched: Fetched, address: int) -> Fetched:
+    """Of an uncompressed chunk only the hull may be there. The gather looks at no more, so it passes for the whole."""
+    status, offset, size = fetched
+    if (spans := part.located.job.spans) is not None and _fetches_hulls(part):
+        offset, size = offset - spans.hulls(part.rows)[0], (size > 0) * part.located.job.largest_bytes()
+    return Fetched(status, address + offset, size)
 
 
 def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
     """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
     in_flight = max(part.located.concurrency for part in parts)
+
+    def fetch(number: int) -> Fetched:
+        return (fetch_hulls if _fetches_hulls(parts[number]) else fetch_part)(parts[number], buffers[number], threads)
+
     with blocking():
-        answers = parallel_map(lambda i: fetch_part(parts[i], buffers[i], threads), range(len(parts)), in_flight)
+        answers = parallel_map(fetch, range(len(parts)), in_flight)
     return [Fetched(status, offset, size * (status == VALID)) for status, offset, size in answers]
 
 
@@ -126,7 +146,7 @@ class _PinnedSink(ChunkSink):
 
 
 def load_decoded(work: Workspace, parts: Sequence[Part], lock: AbstractContextManager[object]) -> DeviceBatch:
-    """Decodes within `lock`, which gives it all the cores. Chunks that changed come as refused."""
+    """Decodes within `lock`, which gives it all the cores. Chunks that changed come as REJECTED."""
     sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
     starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REJECTED)
     total_bytes = int(starts[-1] + sizes[-1])
@@ -135,8 +155,8 @@ def load_decoded(work: Workspace, parts: Sequence[Part], lock: AbstractContextMa
     sinks = [_PinnedSink(part, pinned, starts[i:], statuses[i:]) for part, i in zip(parts, firsts, strict=True)]
     with lock:
         decode_on_host(list(zip(parts, sinks, strict=True)))
-    if len(sound := np.flatnonzero(statuses == VALID)):
-        low, high = int(starts[sound[0]]), int(starts[sound[-1]] + sizes[sound[-1]])
+    if len(valid := np.flatnonzero(statuses == VALID)):
+        low, high = int(starts[valid[0]]), int(starts[valid[-1]] + sizes[valid[-1]])
         work.copy_in(address + low, pinned[low:high])
     return _upload_rows(work, address + starts, np.where(statuses == VALID, sizes, 0), statuses)
 
@@ -145,10 +165,6 @@ def _upload_rows(work: Workspace, addresses: Table, sizes: Table, statuses: Valu
     count, columns = len(sizes), (addresses, sizes, statuses.astype(np.int32))
     table = work.upload(np.concatenate([column.view(np.uint8) for column in columns]))
     return DeviceBatch(count, table, table + 8 * count, table + 16 * count, sizes)
-
-
-# A chunk's rows in the tables of the stages, and its alignment.
-_ROW_BYTES = 256
 
 
 def _projection_bytes(plan: ChunkPlan) -> int:
@@ -231,7 +247,7 @@ class DeviceRead:
             gathers = [each for pair in zip(parts, first_rows, strict=True) for each in _prepare_gathers(work, *pair)]
             if self._decoder is not None:
                 decoded_bytes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
-                rows = self._decoder.decode(work, rows, decoded_bytes)
+                rows = self._decoder.decode(work, rows, decoded_bytes, _block_hulls(parts))
             work.wait_for(self._allocated)
             for gather in gathers:
                 gather(rows)
@@ -240,6 +256,18 @@ class DeviceRead:
         if statuses.any():
             for part, first_row in zip(parts, first_rows, strict=True):
                 _note_statuses(part, statuses[first_row : first_row + part.end - part.begin])
+
+
+def _block_hulls(parts: Sequence[Part]) -> Table | None:
+    """For a codec that can skip blocks: the start and stop of what is wanted of each chunk."""
+    jobs = [part.located.job for part in parts]
+    if jobs[0].context.layout.chain.access is not Access.BLOCKS or all(job.spans is None for job in jobs):
+        return None
+    hulls = []
+    for job, part in zip(jobs, parts, strict=True):
+        sizes = job.decoded_bytes[part.rows]
+        hulls.append((np.zeros_like(sizes), sizes) if job.spans is None else job.spans.hulls(part.rows))
+    return np.concatenate(hulls, axis=1).T.copy()
 
 
 def _opens_unit(located: Located) -> Flags:

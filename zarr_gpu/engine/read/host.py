@@ -1,4 +1,4 @@
-"""The host route: each thread fetches a few chunks, decodes them and hands them on."""
+"""The host route: each thread fetches a batch of a few chunks, decodes them, and hands them to a `ChunkSink`."""
 
 import math
 from collections import deque
@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zarr_gpu.codecs.partial import Access, StoredPart, Wanted
 from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.engine.job import ReadJob, SharedJob
 from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks, prefetch_part
+from zarr_gpu.engine.read.partial import fetched_parts, fetches_parts, may_fetch_parts
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
@@ -27,6 +29,8 @@ LAST_BATCH_SHARE = 4
 LONG_BATCH_FACTOR = 4
 # A core decodes about as much as this many connections to an object store carry.
 BATCHES_PER_CORE = 4
+# A core copies at least this many bytes in the time that it decodes one.
+COPIES_PER_DECODING = 4
 # Fewer threads work on chunks so large that all of them together would hold more.
 SCRATCH_BYTES = 2 * GiB
 
@@ -59,7 +63,8 @@ class ResultSink(ChunkSink):
         self._chain, self._field = job.context.layout.chain, job.field
         self._fill = self._selected(job.context.metadata.fill)
         self._copier = ProjectionCopier(job.plan, job.target.values, job.target)
-        self._may_be_direct = job.field is None and self._copier.may_hold_chunks(self._chain.stored_dtype)
+        takes_all = job.field is None and job.spans is None
+        self._may_be_direct = takes_all and self._copier.may_hold_chunks(self._chain.stored_dtype)
 
     def _selected(self, values: Values) -> Values:
         return values if self._field is None else values[self._field]
@@ -128,10 +133,16 @@ def cut_batches(parts: Sequence[Part]) -> tuple[Pace, list[list[Part]]]:
 
 def _weights(part: Part) -> Table:
     """The bytes that each chunk counts for. With text, or the gap before it, it can take more stored than decoded."""
-    located, decoded_bytes = part.located, part.located.job.decoded_bytes[part.rows]
-    if isinstance(located.within, ChunkRanges) and len(decoded_bytes) > 1:
-        return np.maximum(decoded_bytes, located.room_bytes[part.rows])
-    return decoded_bytes
+    located, job = part.located, part.located.job
+    if job.spans is not None:
+        needed_bytes = job.needed_bytes[part.rows]
+        if not may_fetch_parts(located):
+            return np.maximum(needed_bytes, located.room_bytes[part.rows] // COPIES_PER_DECODING)
+        is_copied = job.context.layout.chain.access is Access.BYTES
+        return needed_bytes // COPIES_PER_DECODING + 1 if is_copied else needed_bytes
+    if isinstance(located.within, ChunkRanges) and part.end - part.begin > 1:
+        return np.maximum(job.decoded_bytes[part.rows], located.room_bytes[part.rows])
+    return job.decoded_bytes[part.rows]
 
 
 def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
@@ -152,7 +163,7 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
             cores,
             min(in_flight, max(in_flight * tuning.host_batch_bytes // max(most, tuning.host_batch_bytes), enough)),
         )
-    elif len(parts) == 1 and total_bytes <= tuning.host_batch_bytes // LAST_BATCH_SHARE:
+    elif len(parts) == 1 and total_bytes <= _lone_batch_bytes(parts[0]):
         # Threads that each make a few short reads hand the interpreter to and fro, for longer than one takes for all.
         least, most, threads = total_bytes, total_bytes, 1
     else:
@@ -163,6 +174,11 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
         )
     affordable = SCRATCH_BYTES // (max(largest_bytes, most) + largest_bytes)
     return Pace(least, most, max(1, min(threads, affordable)), max(1, min(cores, affordable)))
+
+
+def _lone_batch_bytes(part: Part) -> int:
+    """Up to this size a read is one batch, which one thread fetches and all decode."""
+    return tuning.host_batch_bytes if fetches_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
 
 
 def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
@@ -200,32 +216,69 @@ def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
         with suppress(IndexError):
             while cold[0][0] <= number + lead:
                 prefetch_part(cold.popleft()[1])
-        _read_batch(*batches[number], core_permits, cores)
+        part, sink = batches[number]
+        (_read_in_parts if fetches_parts(part) else _read_whole)(part, sink, core_permits, cores)
 
     parallel_map(read, range(len(batches)), pace.threads)
 
 
 def _is_prefetched(part: Part) -> bool:
-    return part.located.medium is Medium.DISK
+    return part.located.medium is Medium.DISK and not fetches_parts(part)
 
 
-def _read_batch(
+def _read_in_parts(part: Part, sink: ChunkSink, core_permits: AbstractContextManager[object], cores: int) -> None:
+    """Fetch and decode only the wanted parts of each chunk."""
+    located, layout = part.located, part.located.job.context.layout
+    shape, threads = layout.grid.largest_shape, max(1, cores // (part.end - part.begin))
+
+    def decode(rows: list[int]) -> None:
+        with host_scratch(chunk_bytes := located.job.largest_bytes()) as scratch:
+            for row in rows:
+                place = sink.place_of(row, shape)
+                try:
+                    _decode_parts(chunks.found[row], scratch[:chunk_bytes] if place is None else place, threads)
+                except CorruptChunkError:
+                    chunks.left.append(row)
+                    continue
+                if place is None:
+                    sink.take(row, layout.chain.as_chunk(scratch[:chunk_bytes], shape))
+
+    with fetched_parts(part, threads) as chunks, core_permits, clocked("decode"):
+        rows = list(chunks.found)
+        parallel_map(decode, [rows[number::cores] for number in range(min(cores, len(rows)))], cores)
+        if chunks.absent:
+            located.check_may_be_absent(chunks.absent[0])
+            sink.absent(np.array(chunks.absent))
+    for row in chunks.left:
+        _read_whole(Part(located, row, row + 1), sink, core_permits, 1)
+
+
+def _decode_parts(parts: list[tuple[StoredPart, Bytes]], out: Bytes, threads: int) -> None:
+    if threads > 1:
+        parallel_map(lambda pair: pair[0].decode(pair[1], out), parts, threads)
+        return
+    for part, data in parts:
+        part.decode(data, out)
+
+
+def _read_whole(
     part: Part, sink: ChunkSink, core_permits: AbstractContextManager[object], cores: int, room_bytes: int | None = None
 ) -> None:
+    """Fetch whole chunks, and decode what is wanted of them. Cores that have no chunk of their own help with one."""
     located, count = part.located, part.end - part.begin
     room_bytes = part.first_room_bytes() if room_bytes is None else room_bytes
-    cores = min(cores, count)
+    cores, threads = min(cores, count), max(1, cores // count)
     group = min(_group_size(located.job), -(-count // cores))
     group = group if room_bytes and group >= tuning.least_group_chunks else 1
     chunk_bytes = located.job.largest_bytes(part.rows) if room_bytes else 0
     with host_scratch(cores * group * chunk_bytes + room_bytes) as memory:
         scratch = memory[: cores * group * chunk_bytes].reshape(cores, group, chunk_bytes)
         buffer = memory[scratch.size :] if room_bytes else memory[:0]
-        fetched = fetch_part(part, buffer)
+        fetched = fetch_part(part, buffer, threads if count == 1 and room_bytes > tuning.host_batch_bytes else 1)
         if isinstance(located.within, ShardEntries):
             fetched = find_chunks(part, located.within, fetched, buffer)
         found = rows_where(fetched.status == VALID)
-        chunks = _Chunks(found + part.begin, fetched.offset[found], fetched.size[found], buffer)
+        chunks = _Chunks(found + part.begin, fetched.offset[found], fetched.size[found], buffer, threads)
         with core_permits, clocked("decode"):
             parallel_map(lambda i: _decode(located, chunks.share(i, cores), sink, scratch[i]), range(cores), cores)
             if len(found) < count and len(absent := part.begin + rows_where(fetched.status == MISSING)):
@@ -234,7 +287,7 @@ def _read_batch(
     if len(found) < count:
         for row in (part.begin + rows_where(fetched.status == NO_ROOM)).tolist():
             located.check_stored_size(row, size := int(fetched.size[row - part.begin]))
-            _read_batch(Part(located, row, row + 1), sink, core_permits, 1, size)
+            _read_whole(Part(located, row, row + 1), sink, core_permits, threads, size)
 
 
 class _Chunks(NamedTuple):
@@ -244,9 +297,10 @@ class _Chunks(NamedTuple):
     offsets: Table
     sizes: Table
     buffer: Bytes
+    threads: int  # for each chunk
 
     def part(self, begin: int, end: int) -> "_Chunks":
-        return _Chunks(self.rows[begin:end], self.offsets[begin:end], self.sizes[begin:end], self.buffer)
+        return _Chunks(self.rows[begin:end], self.offsets[begin:end], self.sizes[begin:end], self.buffer, self.threads)
 
     def share(self, number: int, count: int) -> "_Chunks":
         return self.part(len(self.rows) * number // count, len(self.rows) * (number + 1) // count)
@@ -265,7 +319,7 @@ def _decode(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) 
         return
     layout = located.job.context.layout
     for begin in range(0, len(chunks.rows), len(scratch)):
-        rows, offsets, sizes, buffer = group = chunks.part(begin, begin + len(scratch))
+        rows, offsets, sizes, buffer, _ = group = chunks.part(begin, begin + len(scratch))
         try:
             decoded = layout.chain.decode_many(buffer, offsets, sizes, layout.grid.largest_shape, scratch[: len(rows)])
         except CorruptChunkError:
@@ -277,13 +331,16 @@ def _decode(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) 
 def _decode_each(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) -> None:
     chain, item_bytes = located.job.context.layout.chain, located.job.context.metadata.dtype.itemsize
     columns = chunks.rows.tolist(), chunks.offsets.tolist(), chunks.sizes.tolist(), located.job.shapes_at(chunks.rows)
+    spans, wanted = located.job.spans, None
     for row, offset, size, shape in zip(*columns, strict=False):
-        data = chunks.buffer[offset : offset + size]
+        data, chunk_bytes = chunks.buffer[offset : offset + size], math.prod(shape) * item_bytes
+        if spans is not None or (chunks.threads > 1 and chain.access is Access.BLOCKS):
+            wanted = Wanted([(0, chunk_bytes)] if spans is None else spans.of_chunk(row), chunks.threads)
         try:
             if (place := sink.place_of(row, shape)) is not None:
-                chain.decode_into(data, shape, place)
+                chain.decode_into(data, shape, place, wanted)
             else:
-                sink.take(row, chain.decode(data, shape, scratch[: math.prod(shape) * item_bytes]))
+                sink.take(row, chain.decode(data, shape, scratch[:chunk_bytes], wanted))
         except CorruptChunkError as error:
             if not sink.tolerates(row, error):
                 raise located.damage(row, error) from None

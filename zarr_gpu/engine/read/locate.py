@@ -210,13 +210,13 @@ class Fetched(NamedTuple):
     size: Table
 
 
-@clocked("fetch")
 def fetch_part(part: Part, buffer: Bytes, threads: int = 1) -> Fetched:
     """Objects that turn out to have changed are flagged in `part.located`."""
     located = part.located
-    if isinstance(located.within, ChunkRanges):
-        return _fetch_ranges(part, located.within, buffer, threads)
-    answers = located.reader.fetch(_whole_objects(part), buffer, threads)
+    with clocked("fetch"):
+        if isinstance(located.within, ChunkRanges):
+            return _fetch_ranges(part, located.within, buffer, threads)
+        answers = located.reader.fetch(_whole_objects(part), buffer, threads)
     return Fetched(answers.status, answers.offset, answers.size)
 
 

@@ -85,12 +85,6 @@ def fetch_whole_files(root: str, requests: ByteRanges, buffer: Bytes, known_fold
     return Answers(status, offset, sizes, sizes.copy(), versions, settled.astype(bool))
 
 
-def _may_hold(changing: bool) -> bool:
-    """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
-    share = min(_MAX_HELD_FILES, files.descriptor_limit() // 4)
-    return len(_held_in_process()) < (share if changing else share // 2)
-
-
 class LocalReader(Reader):
     """As a context, it holds open the files that are read by range, so that a rename does not change them."""
 
@@ -99,7 +93,7 @@ class LocalReader(Reader):
     def __init__(self, root: str) -> None:
         self._root = root
         self._held: dict[str, OpenFile] = {}
-        self._holding = False
+        self._holding, self._share = False, 0
         self._known_folders: set[str] = set()
         self._lock = threading.Lock()
 
@@ -182,15 +176,18 @@ class LocalReader(Reader):
             return file, True
         with self._lock:
             if key not in self._held:
-                if not (
-                    self._holding and _may_hold(file.unsettled_ns > 0 or expected not in (ANY_VERSION, file.version))
-                ):
+                if not self._may_hold(file.unsettled_ns > 0 or expected not in (ANY_VERSION, file.version)):
                     return file, True
                 self._held[key] = file
                 _held_in_process().add(file.descriptor)
                 return file, False
             os.close(file.descriptor)  # another thread was first
             return self._held[key], False
+
+    def _may_hold(self, changing: bool) -> bool:
+        """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
+        self._share = self._share or min(_MAX_HELD_FILES, files.descriptor_limit() // 4)
+        return self._holding and len(_held_in_process()) < (self._share if changing else self._share // 2)
 
     def _close(self, passing: Sequence[OpenFile], ranged: bool) -> None:
         """An inode is not reused while it is open. Once the clock has moved on, its next file gets another version."""
