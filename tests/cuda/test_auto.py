@@ -106,8 +106,12 @@ def write(array):
     array[...] = array.xp.asarray(VALUES)
 
 
+def read(array):
+    assert array[...].tolist() == VALUES.tolist()
+
+
 # An operation, and a kernel that only its device route launches.
-OPERATIONS = [(write, "encode_zstd")]
+OPERATIONS = [(read, "scan_chunks"), (write, "encode_zstd")]
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from zarr_gpu.engine.job import ReadJob, share_chunks
 from zarr_gpu.engine.read.device import DeviceRead, pad_on_device
 from zarr_gpu.engine.read.host import pad_on_host, read_on_host
 from zarr_gpu.engine.read.locate import Located, locate, split_by_cache, split_whole_shards
-from zarr_gpu.engine.route import HOST_ROUTE, Route, choose_route, fetches_whole_shards
+from zarr_gpu.engine.route import HOST_ROUTE, Route, fetches_whole_shards, take_route
 from zarr_gpu.engine.shard_indexes import Trust
 from zarr_gpu.errors import CorruptChunkError, NodeNotFoundError, StoreError
 from zarr_gpu.threads import parallel_map, serialized
@@ -71,8 +71,7 @@ def _read_to_host(jobs: Sequence[ReadJob]) -> None:
 
 def _read_to_gpu(gpu: Gpu, jobs: Sequence[ReadJob]) -> None:
     """When the GPU's memory runs out, the read starts again by a route that needs less. The last needs none."""
-    with gpu.activate():
-        route = choose_route(gpu, [job for job in jobs if len(job.plan.chunks)])
+    with gpu.activate(), take_route(gpu, [job for job in jobs if len(job.plan.chunks)]) as route:
         while route.gpu is not None:
             is_local = route.decoder is not None and not any(job.context.store.concurrency for job in jobs)
             with suppress(MemoryError):
