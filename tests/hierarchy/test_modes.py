@@ -1,5 +1,6 @@
 """What opening, overwriting and deleting may remove, and what they may not."""
 
+import errno
 import os
 
 import numpy as np
@@ -207,3 +208,19 @@ def test_a_creator_gives_way_to_a_writer_of_another_kind(tmp_path, monkeypatch):
     with pytest.raises(NodeExistsError):
         zarr_gpu.create_array(tmp_path, zarr_format=2, **NEW)
     assert list(contents(tmp_path)) == [".zgroup"]
+
+
+def test_a_failed_creation_leaves_nothing_where_folders_cannot_be_renamed(tmp_path, monkeypatch):
+    class Failing:
+        shape, dtype = VALUES.shape, VALUES.dtype
+
+        def __getitem__(self, key):
+            monkeypatch.setattr(os, "rename", unimplemented)
+            raise LookupError("the source is gone")
+
+    def unimplemented(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    with pytest.raises(LookupError, match="the source is gone"):
+        zarr_gpu.create_array(tmp_path / "a", data=Failing())
+    assert os.listdir(tmp_path) == []

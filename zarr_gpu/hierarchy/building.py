@@ -106,6 +106,8 @@ class Build:
         with self.place.store.writing(durable=False):  # a store that is read-only raises
             pass
         creation.settle_parents(self.place, self._nodes[""].zarr_format, self._durable)
+        if staging.is_unused(self.place):
+            return False
         staging.settle(self.place, self._durable)
         return bool(self._check_path().documents)
 

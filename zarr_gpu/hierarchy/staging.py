@@ -4,6 +4,7 @@ A node whose own metadata file is there is whole. Whoever changes a path in more
 that file first and writes it last, and notes in the lease what lies there meanwhile.
 """
 
+import errno
 import os
 import re
 import zlib
@@ -40,8 +41,20 @@ def staging_areas(place: Place) -> list[Place]:
     within = [Place(store, join(place.path, f".build{HIDDEN_SUFFIX}"))] if store.takes_hidden_keys else []
     if not isinstance(store, LocalStore):
         return within
-    parent, name = os.path.split(place.name)
-    return [Place(store.at(parent), f".{name[:50]}.{zlib.crc32(os.fsencode(name)):08x}.build{HIDDEN_SUFFIX}"), *within]
+    parent, name = os.path.split(_area_beside(place.name))
+    return [Place(store.at(parent), name), *within]
+
+
+def _area_beside(folder: str) -> str:
+    parent, name = os.path.split(folder)
+    return os.path.join(parent, f".{name[:50]}.{zlib.crc32(os.fsencode(name)):08x}.build{HIDDEN_SUFFIX}")
+
+
+def is_unused(place: Place) -> bool:
+    """Return True for a new name in an existing folder, where there is nothing to recover and nothing in the way."""
+    if not isinstance(place.store.uncached, LocalStore) or not os.path.isdir(os.path.dirname(place.name)):
+        return False
+    return not (os.path.lexists(place.name) or os.path.lexists(_area_beside(place.name)))
 
 
 def _stages(place: Place) -> Iterator[Place]:
@@ -66,8 +79,13 @@ def remove_stage(stage: Place) -> None:
     area = Place(stage.store, stage.path.rpartition("/")[0])
     try:
         with reporting(stage.name), suppress(FileNotFoundError, NotADirectoryError):
-            os.rename(stage.name, area.child(remover.token).name)
-            area.store.delete_tree(area.child(remover.token).prefix, durable=False)
+            try:
+                os.rename(stage.name, (removed := area.child(remover.token)).name)
+            except OSError as error:
+                if error.errno != errno.ENOSYS:
+                    raise
+                removed = stage  # the file system renames nothing
+            area.store.delete_tree(removed.prefix, durable=False)
     finally:
         remover.has_ended = True
     folders.remove_if_empty(area.name)
