@@ -101,13 +101,13 @@ lint: $(call with,test lint) ## Check formatting, types and the direction of imp
 	$(BIN)/lint-imports
 
 docs: $(call with,docs) ## Build the manual into site/; a broken link fails it
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python docs/build.py
 
 bench: $(call with,bench) ## Time this library beside zarr-python, zarrs and tensorstore
 	PATH="$(abspath $(dir $(WEED))):$$PATH" $(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 clean: ## Remove the environments, tools and build output
-	rm -rf .venv .venv-* .tools build dist site zarr_gpu.egg-info
+	rm -rf .venv .venv-* .cache .tools build dist site zarr_gpu.egg-info
 
 compiler:
 	@command -v gcc >/dev/null || { \

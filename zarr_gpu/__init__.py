@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from zarr_gpu.imaging.copying import copy
     from zarr_gpu.imaging.mapping import map_blocks
     from zarr_gpu.integrations.dask import from_dask, to_dask
+    from zarr_gpu.integrations.xarray.device import to_device as to_device
     from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
     from zarr_gpu.integrations.zarr_pipeline import ZarrGpuCodecPipeline as ZarrGpuCodecPipeline
     from zarr_gpu.loader.cast import Cast
@@ -85,6 +86,7 @@ _LAZY = {
     "from_dask": "integrations.dask",
     "to_dask": "integrations.dask",
     "ZarrGpuCodecPipeline": "integrations.zarr_pipeline",
+    "to_device": "integrations.xarray.device",
     "to_zarr": "integrations.xarray.writing",
 }
 

@@ -89,9 +89,9 @@ def test_a_write_reports_a_replacement_that_did_not_wait_for_it():
 
 def test_a_write_that_waits_does_not_hold_up_the_deletion(monkeypatch):
     array = zg.create_array(None, **OLD)
-    shown, show = [], coherence._NodeLock.show
+    shown, show = [], coherence._NodeLock.set_flags
     with ThreadPoolExecutor(1) as pool, coherence.node_lock(array.store, "", to_delete=True):
-        monkeypatch.setattr(coherence._NodeLock, "show", lambda own: (shown.append(own), show(own)))
+        monkeypatch.setattr(coherence._NodeLock, "set_flags", lambda own: (shown.append(own), show(own)))
         wait([write := pool.submit(array.__setitem__, 0, 7)], HEAD_START)
         assert not write.done()
         assert len(shown) <= 1

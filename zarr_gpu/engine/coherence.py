@@ -1,4 +1,11 @@
-"""Keeps open arrays in step with their stores, which other threads, processes and libraries may change."""
+"""Keeps open arrays in step with their stores, which other threads, processes and libraries may change.
+
+- `node_lock` keeps a deletion and the changes of a node apart.
+- An array's metadata has a version, as a shard has. A write checks it before and after, in `writing_in_place`. A read
+  checks it when it ends, with a `MetadataCheck`: by a `stat` on a disk, and over a network by a request beside its
+  others, every few seconds.
+- `ShapeWatch` keeps a write to an edge chunk from undoing another writer's append.
+"""
 
 import itertools
 import math
@@ -32,21 +39,23 @@ from zarr_gpu.stores.local.locks import FolderMarks
 from zarr_gpu.tables import Flags, Shape
 from zarr_gpu.threads import PerProcess, check_cancelled, parallel_map, submit
 
-# That holds among a process's threads in every store, and among a machine's processes in a folder. Each side shows its
-# mark before it looks for the other's, so they cannot miss each other. Turns must not be nested.
-
 _CHANGING, _DELETING = range(2)
 # The longest pause between looks. Pauses vary, so that two who would delete the same node get out of step.
 _PAUSE_SECONDS = 0.005
+# Of the objects that a read wants, so many are looked for where an array has no document.
+_PROBED_KEYS = 16
+_NO_ATTRIBUTES: Document = {"attributes": None}
+
+_unreadable: ContextVar[tuple[str, ...]] = ContextVar("unreadable", default=())
 
 
 class _NodeLock:
-    def __init__(self, store: Store, path: str, mark: int) -> None:
+    def __init__(self, store: Store, path: str, purpose: int) -> None:
         store = store.uncached
         name = f"{store.name}/{path}" if path else store.name
-        self.prefix, self.mark = f"{name}/", mark
+        self.prefix, self.purpose = f"{name}/", purpose
         self._folders: list[FolderMarks] = []
-        # For the node and each group around it: the folders that bear its marks, and where in them.
+        # For the node and each group around it: the folders that bear its flags, and where in them.
         self._places: list[list[tuple[FolderMarks, int]]] = []
         if isinstance(store, LocalStore):
             line = [name.rsplit("/", up)[0] for up in range(path.count("/") + bool(path))]
@@ -54,46 +63,48 @@ class _NodeLock:
             self._folders = list(map(FolderMarks, [*line, os.path.dirname(line[-1])]))
             pairs = zip(line, itertools.pairwise(self._folders), strict=True)
             self._places = [[(own, 0), (parent, _place_in_parent(folder))] for folder, (own, parent) in pairs]
-            if mark == _DELETING and name.startswith(f"{os.path.realpath(name)}/"):
-                del self._places[0][0]  # a link to a group around it, where it would wait for its own mark
+            if purpose == _DELETING and name.startswith(f"{os.path.realpath(name)}/"):
+                del self._places[0][0]  # a link to a group around it, where it would wait for its own flag
 
     def open(self) -> None:
         for folder in self._folders:
             folder.open()
 
-    def show(self) -> None:
-        _shown().add(self)
+    def set_flags(self) -> None:
+        _held_locks().add(self)
         for height, places in enumerate(self._places):
             for folder, start in places:
-                folder.set(start + (_CHANGING if height else self.mark))
+                folder.set(start + (_CHANGING if height else self.purpose))
 
     def close(self) -> None:
-        _shown().discard(self)
+        _held_locks().discard(self)
         for folder in self._folders:
             folder.close()
 
     def _others(self) -> set["_NodeLock"]:
-        return _shown() - {self}
+        return _held_locks() - {self}
 
     def meets_deletion(self) -> bool:
         """Of this node, or of a group around it."""
-        here = any(other.mark == _DELETING and self.prefix.startswith(other.prefix) for other in self._others())
-        return here or self._is_marked(_DELETING, len(self._places))
+        here = any(other.purpose == _DELETING and self.prefix.startswith(other.prefix) for other in self._others())
+        return here or self._is_flagged(_DELETING, len(self._places))
 
     def meets_change(self) -> bool:
         """Of this node, or of anything in it."""
         here = any(other.prefix.startswith(self.prefix) for other in self._others())
-        return here or self._is_marked(_CHANGING, 1)
+        return here or self._is_flagged(_CHANGING, 1)
 
-    def _is_marked(self, mark: int, heights: int) -> bool:
-        return any(folder.is_set_by_another(start + mark) for each in self._places[:heights] for folder, start in each)
+    def _is_flagged(self, purpose: int, heights: int) -> bool:
+        return any(
+            folder.is_set_by_another(start + purpose) for each in self._places[:heights] for folder, start in each
+        )
 
 
-_shown = PerProcess(set[_NodeLock])
+_held_locks = PerProcess(set[_NodeLock])
 
 
 def _place_in_parent(folder: str) -> int:
-    """Marks there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links."""
+    """Flags there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links."""
     return 2 * (1 + zlib.crc32(os.fsencode(os.path.basename(folder))))
 
 
@@ -111,14 +122,18 @@ def _is_node(folder: str) -> bool:
 
 @contextmanager
 def node_lock(store: Store, path: str, to_delete: bool = False) -> Iterator[None]:
-    """Any number may change a node together."""
+    """Hold a shared lock on a node to change it, or an exclusive one to delete it. Locks must not be nested.
+
+    It holds among a process's threads in every store, and among a machine's processes in a folder. Each side sets its
+    flag before it looks for the other's, so they cannot miss each other.
+    """
     for attempt in itertools.count():
         own = _NodeLock(store, path, _DELETING if to_delete else _CHANGING)
         try:
             own.open()
-            # The brief marks of many who wait would keep the deletion from ever starting.
+            # The brief flags of many who wait would keep the deletion from ever starting.
             if not (attempt and own.meets_deletion()):
-                own.show()
+                own.set_flags()
                 if not own.meets_deletion():
                     while to_delete and own.meets_change():
                         _pause()
@@ -137,30 +152,22 @@ def _pause() -> None:
     time.sleep(_PAUSE_SECONDS * os.urandom(1)[0] / 255)
 
 
-_name: ContextVar[str | None] = ContextVar("unreadable", default=None)
-
-
 @contextmanager
 def unreadable(target: ArrayContext) -> Iterator[None]:
-    """A staged target has the name of the array that it will replace, which stays whole."""
-    token = _name.set(None if target.label else target.name)
+    """Refuse reads of a job's target. A staged one has the name of the array that it replaces, which stays whole."""
+    token = _unreadable.set(_unreadable.get() + (() if target.label else (target.name,)))
     try:
         yield
     finally:
-        _name.reset(token)
+        _unreadable.reset(token)
 
 
 def check_readable(context: ArrayContext) -> None:
-    if (name := _name.get()) is not None and name == context.name:
+    if (names := _unreadable.get()) and context.name in names:
         raise ValueError(
-            f"the function reads its own target {name}, which holds old values in some blocks and new ones in "
-            "others; read what it needs beforehand, or pass the array as a source"
+            f"the function reads its own target {context.name}, which holds old values in some blocks and new ones "
+            "in others; read what it needs beforehand, or pass the array as a source"
         )
-
-
-# A write that covers an edge chunk replaces it unread. If another writer has meanwhile appended to the array, that
-# chunk holds their data too. They hold the array's lease until they have stored the new shape, so a look at the lease
-# and then at the shape, while the chunk is locked, settles it.
 
 
 class ArrayGrewError(Exception):
@@ -168,6 +175,13 @@ class ArrayGrewError(Exception):
 
 
 class ShapeWatch:
+    """Notices that another writer has appended to an array.
+
+    A write that covers an edge chunk replaces it unread, and would lose what the other has put there. That one holds
+    the array's lease until it has stored the new shape, so a look at the lease and then at the shape, while the chunk
+    is locked, settles it.
+    """
+
     def __init__(self, context: ArrayContext) -> None:
         self._context = context
         self._key = context.document_key
@@ -175,7 +189,7 @@ class ShapeWatch:
         self._seen: tuple[bytes | None, Shape] = (None, context.metadata.shape)
 
     def bounds(self) -> Shape:
-        """On each axis, the larger of the handle's length and the one that is stored now or is about to be."""
+        """On each axis, the larger of the open array's length and the one that is stored now or is about to be."""
         store, key = self._lease
         if self._context.has_document and (note := parse_lease(*store.read([key], MAX_METADATA_BYTES))[1]):
             return tuple(map(max, self._stored_bounds(), self._within_reach(note.get("shape"))))
@@ -200,21 +214,12 @@ class ShapeWatch:
             raise ArrayGrewError
 
 
-# Its document has a version, as a shard has. A write looks before and after. A read looks when it ends: by a `stat` on
-# a
-# disk, and over a network by a request beside its others, every few seconds.
-
-_NO_ATTRIBUTES: Document = {"attributes": None}
-# Of the objects that a read wants, so many are looked for where an array has no document.
-_PROBED_KEYS = 16
-
-
 def check_in_place(context: ArrayContext) -> Shape:
     """Takes one small read, and returns the shape that is stored now."""
-    look, store, key = context.last_check, context.store.uncached, context.document_key
+    last, store, key = context.last_check, context.store.uncached, context.document_key
     deletions, now, stamp = deletion_count(), time.monotonic(), store.stamp(key)
     (text,) = store.read([key], MAX_METADATA_BYTES)
-    seen_hash, shape = look.document
+    seen_hash, shape = last.document
     if text is None or hash(text) != seen_hash:
         document = None if text is None else load_document(text, f"{store.name}/{key}")
         shape = check_document(context, document)
@@ -223,7 +228,7 @@ def check_in_place(context: ArrayContext) -> Shape:
     if context.fixed_attributes and context.metadata.format == 2:
         (attributes,) = store.read([key := context.prefix + V2_ATTRIBUTES_FILE], MAX_METADATA_BYTES)
         _check_attributes(context, load_document(attributes or b"{}", f"{store.name}/{key}"))
-    look.document, look.deletions, look.time, look.stamp = (hash(text), shape), deletions, now, stamp
+    last.document, last.deletions, last.time, last.stamp = (hash(text), shape), deletions, now, stamp
     return shape
 
 
@@ -238,16 +243,16 @@ def shape_now(context: ArrayContext, some_keys: Callable[[], list[str]] = list) 
     """As `check_in_place`, for a reader. Some stores hold a consolidated copy and chunks, and no other document."""
     if math.isinf(context.store.recheck_seconds):
         return context.metadata.shape
-    look = context.last_check
+    last = context.last_check
     try:
         return check_in_place(context)
     except (NodeNotFoundError, DeniedError, MetadataError) as error:
-        if look.document[0] is not None or (look.is_from_own_document and not isinstance(error, DeniedError)):
+        if last.document[0] is not None or (last.is_from_own_document and not isinstance(error, DeniedError)):
             raise
         if isinstance(error, MetadataError) or not (isinstance(error, DeniedError) or _has_chunks(context, some_keys)):
             error.add_note("If it was opened through consolidated metadata, that is stale: run consolidate_metadata.")
             raise
-    look.time, look.deletions = time.monotonic(), deletion_count()
+    last.time, last.deletions = time.monotonic(), deletion_count()
     return context.metadata.shape
 
 
@@ -272,7 +277,7 @@ def writing_in_place(context: ArrayContext, selection: Selection) -> Iterator[No
         _check_within(context, selection.end_along, check_in_place(context), "write")
         yield
         try:
-            check_in_place(context)  # other libraries and machines do not wait for their turn
+            check_in_place(context)  # other libraries and machines do not take the node lock
         except (MetadataError, NodeNotFoundError) as error:
             error.add_note("That happened during this write, whose chunks may now lie there, and be misread.")
             raise
@@ -295,12 +300,12 @@ class MetadataCheck:
         self._jobs, self._deletions = jobs, deletion_count()
         self._fetches = [job.context.last_check.fetches for job in jobs]
         due = [job for job in jobs if job.context.store.recheck_seconds and job.context.cache is None and _is_due(job)]
-        self._request = submit(partial(_look, due)) if due else None  # over a network, beside the read's own
+        self._request = submit(partial(_check_all, due)) if due else None  # over a network, beside the read's own
 
     def explain_failure(self) -> None:
         """Raise a better error if an array has been replaced or deleted."""
         with suppress(StoreError):
-            _look([job for job in self._jobs if job.context.has_document])
+            _check_all([job for job in self._jobs if job.context.has_document])
 
     def holds(self) -> bool:
         """False if the read must be made again. Raises if an array is no longer the one that was opened."""
@@ -309,7 +314,7 @@ class MetadataCheck:
         for job, fetches in zip(self._jobs, self._fetches, strict=True):
             context, last = job.context, job.context.last_check
             if (context.cache is None or last.fetches != fetches) and _is_due(job):
-                _look([job])
+                _check_all([job])
             if last.document[0] is not None and last.document[1] != context.metadata.shape:
                 _check_within(context, job.end_along, last.document[1], "read")
         # An array of the same kind may have taken its place, and chunks were absent meanwhile.
@@ -318,20 +323,20 @@ class MetadataCheck:
 
 
 def _is_due(job: ReadJob) -> bool:
-    context, look = job.context, job.context.last_check
+    context, last = job.context, job.context.last_check
     if not context.has_document:
         return False
     if not (seconds := context.store.recheck_seconds):
-        return look.stamp is None or look.stamp != context.store.uncached.stamp(context.document_key)
-    if (deletions := deletion_count()) != look.deletions:
-        if may_be_deleted(context.name, look.deletions):
+        return last.stamp is None or last.stamp != context.store.uncached.stamp(context.document_key)
+    if (deletions := deletion_count()) != last.deletions:
+        if may_be_deleted(context.name, last.deletions):
             return True
-        look.deletions = deletions
-    return time.monotonic() - look.time > seconds
+        last.deletions = deletions
+    return time.monotonic() - last.time > seconds
 
 
-def _look(jobs: Sequence[ReadJob]) -> None:
-    def look(job: ReadJob) -> None:
+def _check_all(jobs: Sequence[ReadJob]) -> None:
+    def check(job: ReadJob) -> None:
         try:
             shape_now(job.context, lambda: job.context.keys(job.placement.objects[:_PROBED_KEYS]))
         except (MetadataError, NodeNotFoundError):
@@ -340,9 +345,9 @@ def _look(jobs: Sequence[ReadJob]) -> None:
             raise
 
     if len(jobs) == 1:
-        look(jobs[0])
+        check(jobs[0])
     elif distinct := list({id(job.context.last_check): job for job in jobs}.values()):
-        parallel_map(look, distinct, max(job.context.store.concurrency for job in distinct) or 1)
+        parallel_map(check, distinct, max(job.context.store.concurrency for job in distinct) or 1)
 
 
 def check_document(context: ArrayContext, document: Document | None) -> Shape:

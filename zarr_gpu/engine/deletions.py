@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from zarr_gpu.tables import Shape
 
-# A handle that has not been read for longer than this asks its store.
+# An array that has not been read for longer than this asks its store.
 _KEPT = 1024
 
 _numbers = itertools.count(1)

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import functools
 import os
 import signal
@@ -137,6 +136,8 @@ def is_open_elsewhere(descriptor: int) -> bool:
     """Whether anything else has the file open, which is when a lease is refused. False where that cannot be told."""
     if sys.platform != "linux":
         return False
+    import fcntl
+
     try:
         # Opening a leased file signals the holder; unlike SIGIO, this signal is ignored by default.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
