@@ -10,6 +10,7 @@ from tests.cuda.probes import add, launches_of_cupy
 from tests.values import assert_same
 from zarr_gpu.cuda import budget
 from zarr_gpu.limits import MiB
+from zarr_gpu.tuning import tuning
 
 
 @pytest.fixture
@@ -138,3 +139,20 @@ def test_a_repeated_read_allocates_nothing_and_launches_only_our_kernels(gpu, em
 def test_a_budget_too_small_for_a_wave_is_refused(set_budget):
     with pytest.raises(ValueError, match="pinned_bytes must be at least 1,048,576, not 0"):
         set_budget(pinned_bytes=0)
+
+
+@pytest.mark.parametrize("shards", [None, (4, 1024)])
+@pytest.mark.parametrize("route", ["device", "host"])
+def test_dropped_arrays_are_freed_without_the_collector(gpu, monkeypatch, route, shards):
+    monkeypatch.setattr(tuning, "wave_bytes", 4096)
+    layout = {"shape": (8, 1024), "dtype": "u2", "chunks": (1, 1024), "shards": shards}
+    array, pool = zg.create_array(**layout, device="cuda", decode=route, encode=route), gpu.xp.get_default_memory_pool()
+    gc.collect()
+    gc.disable()
+    try:
+        before = pool.used_bytes()
+        array[...] = gpu.xp.ones(array.shape, "u2")
+        assert array[...].shape == array.shape
+        assert pool.used_bytes() == before
+    finally:
+        gc.enable()

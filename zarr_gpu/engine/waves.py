@@ -79,7 +79,9 @@ class WaveScheduler:
         run: Callable[[Workspace, int, int], Task | None],
         run_on_host: Callable[[int, int], None] | None = None,
     ) -> None:
-        self._gpu, self._costs, self._run, self._run_on_host = gpu, costs, run, run_on_host or self._give_up
+        self._gpu, self._costs, self._run = gpu, costs, run
+        # A bound method here would form a cycle, which would keep a read's result until the collector runs.
+        self._run_on_host = run_on_host or partial(_give_up, gpu)
         weights = costs.weights(gpu)
         self._weight_before = np.append(0, weights.cumsum())
         count = max(math.ceil(self._weight_before[-1] - 1e-9), 1)
@@ -137,8 +139,9 @@ class WaveScheduler:
             work.resize(0, 0)
             self._run_halving(work, *half)
 
-    def _give_up(self, begin: int, end: int) -> None:
-        raise MemoryError(f"GPU {self._gpu.number} has no room for one chunk and its scratch")
+
+def _give_up(gpu: Gpu, begin: int, end: int) -> None:
+    raise MemoryError(f"GPU {gpu.number} has no room for one chunk and its scratch")
 
 
 def _await_oldest(running: list[threading.Event]) -> bool:
