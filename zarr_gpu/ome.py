@@ -1,5 +1,6 @@
-"""OME-Zarr 0.4 and 0.5: images with their pyramids, labels, and plates."""
+"""OME-Zarr: images with their pyramids, labels, and plates. Versions 0.1 to 0.6 are read, and 0.4 to 0.6 written."""
 
+from zarr_gpu.imaging.ome.levels import build_pyramid as build_pyramid
 from zarr_gpu.imaging.ome.metadata import Axis, Channel
 from zarr_gpu.imaging.ome.plates import create_plate
 from zarr_gpu.imaging.ome.reading import Image, Level, Plate, Series, open

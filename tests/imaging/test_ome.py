@@ -50,7 +50,7 @@ def test_any_shape_and_layout_gives_the_same_levels(seed):
     assert_pyramid(image.group, values, [(2,) * values.ndim] * 4)
 
 
-@pytest.mark.parametrize("version", ["0.4", "0.5"])
+@pytest.mark.parametrize("version", ["0.4", "0.5", "0.6"])
 def test_each_level_puts_its_items_where_their_values_came_from(version):
     z, y, x = np.indices((8, 32, 32)) * np.reshape([2, 0.5, 0.5], (3, 1, 1, 1)) + np.reshape([10, 0, -1], (3, 1, 1, 1))
     ome.write(objects := {}, np.stack([z, y, x]), version=version, **ABOUT)
@@ -91,7 +91,7 @@ def test_a_level_is_chosen_by_resolution(resolution, level):
             image.level_for(wrong)
 
 
-@pytest.mark.parametrize("version", ["0.4", "0.5"])
+@pytest.mark.parametrize("version", ["0.4", "0.5", "0.6"])
 def test_labels_keep_their_ids_and_follow_their_image(device, version):
     image, ids = (
         ome.write(objects := {}, VOLUME, version=version, **ABOUT),
@@ -120,6 +120,34 @@ def test_labels_leave_out_the_odd_edges_that_their_image_does(seed):
     for level in labels.levels:
         np.testing.assert_array_equal(level.array[...], ids, strict=True)
         ids = halved(ids[: ids.shape[0] // 2 * 2, : ids.shape[1] // 2 * 2], (2, 2), labels=True)
+
+
+@pytest.mark.parametrize(
+    ("image_shape", "shape", "axes"),
+    [
+        ((1, 2, 4, 6, 8), (4, 6, 8), "zyx"),
+        ((1, 1, 4, 6, 8), (1, 4, 6, 8), "tzyx"),
+        ((1, 2, 4, 6, 8), (2, 4, 6, 8), "czyx"),
+        ((1, 2, 1, 6, 8), (6, 8), "yx"),
+        ((3, 3, 1, 6, 8), (3, 6, 8), "tyx"),
+    ],
+)
+def test_labels_may_leave_out_axes_of_length_1(image_shape, shape, axes):
+    scales, ids = dict(zip("tczyx", (5, 1, 2, 2, 2), strict=True)), noise(shape, "uint8") % 3
+    image = ome.write(None, np.ones(image_shape, "uint8"), scale=scales, levels=2)
+    labels = ome.write_labels(image, "cells", ids)
+    assert (labels[0].dimension_names, labels.scale) == (tuple(axes), tuple(map(scales.get, axes)))
+    assert_pyramid(labels.group, ids, [tuple(1 + (axis in "zyx") for axis in axes)], labels=True)
+    assert ome.write(None, np.ones(shape), like=image).axes == labels.axes
+
+
+def test_labels_say_by_their_names_which_axis_they_lack_and_cannot_lack_a_longer_one():
+    image = ome.write(None, np.ones((1, 1, 4, 6, 8), "uint8"))
+    named = stored(None, np.ones((1, 4, 6, 8), "uint8"), dimension_names=[*"czyx"])
+    assert ome.write_labels(image, "a", named)[0].dimension_names == tuple("czyx")
+    for image_shape, shape in ((2, 1, 4, 6, 8), (4, 6, 8)), ((1, 1, 4, 6, 8), (6, 8)):
+        with pytest.raises(ValueError, match="may leave out only"):
+            ome.write_labels(ome.write(None, np.ones(image_shape, "uint8")), "a", np.ones(shape, "uint8"))
 
 
 def test_a_mask_is_stored_as_integers(device):
@@ -231,7 +259,11 @@ def hierarchy(documents):
 
 def explore(node):
     if isinstance(node, ome.Image):
-        return [repr(node), node.levels, *map(explore, node.labels.values())]
+        return [
+            repr(node),
+            [(level.scale, level.translation) for level in node.levels],
+            *map(explore, node.labels.values()),
+        ]
     return [repr(node), *map(explore, node.values())]
 
 
@@ -280,12 +312,6 @@ def test_an_attribute_named_version_is_not_that_of_ome():
 def test_a_level_opens_without_the_others():
     del ome.write(objects := {}, VOLUME, **ABOUT).group["3"]
     assert ome.open(objects).shape == VOLUME.shape
-
-
-def test_other_versions_and_transformations_are_refused():
-    for change in ({"version": "0.3"}, {"coordinateTransformations": [{"type": "scale", "path": "s"}]}):
-        with pytest.raises(zarr_gpu.UnsupportedError):
-            ome.open(hierarchy({"": {"multiscales": [MULTISCALE | change]}}))
 
 
 def places_in(value):

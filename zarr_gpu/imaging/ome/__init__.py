@@ -1,1 +1,1 @@
-"""What `zarr_gpu.ome` is made of."""
+"""OME-Zarr, whose public names are in `zarr_gpu.ome`. https://ngff.openmicroscopy.org"""

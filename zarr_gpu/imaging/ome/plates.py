@@ -23,6 +23,7 @@ from zarr_gpu.imaging.targets import creation_options, place_for, reopened
 from zarr_gpu.metadata.fields import Document, as_object, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import OptionKeywords
+from zarr_gpu.stores.zip import ZipStore
 
 _NAME = re.compile("[A-Za-z0-9]+")
 _FIELD_NAME_IN_0_6 = re.compile(r"(?!__)[A-Za-z0-9_.-]+")
@@ -72,7 +73,7 @@ def create_plate(
     storage_options : mapping, optional
         Settings for a store that is given as a URL.
     **options
-        The options of `zarr_gpu.open_array`, such as ``device``.
+        The options of the arrays, such as ``device``, as for `open_array`.
 
     Returns
     -------
@@ -95,7 +96,8 @@ def create_plate(
     >>> list(plate["B/2"])
     ['0']
     """
-    zarr_format, keywords = ome.format_of(version), dict(options)
+    place, keywords = place_for(store, path, storage_options), dict(options)
+    zarr_format = format_at(place, version)
     chosen = creation_options(keywords)
     if keywords:
         raise TypeError(f"create_plate() got an unexpected keyword argument {min(keywords)!r}")
@@ -106,13 +108,20 @@ def create_plate(
     nodes = {"": group_node(zarr_format, ome.as_attributes(version, {"plate": plate}))}
     nodes |= {well.partition("/")[0]: group_node(zarr_format, {}) for well in paths}
     nodes |= dict.fromkeys(paths, _empty_well(zarr_format, version))
-    place = place_for(store, path, storage_options)
     try:
         Build(place, nodes, overwrite, chosen.durable).run()
     except NodeExistsError:
         if not (exist_ok and _holds_plate(place, version, plate)):
             raise
     return Plate(reopened(place, chosen))
+
+
+def format_at(place: Place, version: str) -> Format:
+    """The Zarr format for a new group of this version. Raises if the place cannot hold it."""
+    store = place.store.uncached
+    if ome.format_of(version) == 2 and isinstance(store, ZipStore) and store.file.lower().endswith(".ozx"):
+        raise ValueError(f'{store.file}: an .ozx file holds OME-Zarr 0.5 or later; name it .zip for version "0.4"')
+    return ome.format_of(version)
 
 
 def _plate_document(
@@ -165,7 +174,7 @@ def _natural_order(name: object) -> list[tuple[bool, int, str]]:
 
 
 def _empty_well(zarr_format: Format, version: str) -> NodeMetadata:
-    well = {"images": []} | ome.own_version(version, "well")
+    well: Document = {"images": []} | ome.own_version(version, "well")
     return group_node(zarr_format, ome.as_attributes(version, {"well": well}))
 
 
@@ -223,7 +232,7 @@ class FieldOfView:
                 edit_attributes(self.plate, self.zarr_format, counted, durable)
 
 
-def field_at(place: Place, acquisition: int | None, is_required: bool) -> FieldOfView | None:
+def field_at(place: Place, version: str | None, acquisition: int | None, is_required: bool) -> FieldOfView | None:
     """Finds the well that an image at `place` lies in, however the place was named.
 
     Raises if the place is within a row of a plate but is no field of view, or if one `is_required` and it is none.
@@ -236,27 +245,29 @@ def field_at(place: Place, acquisition: int | None, is_required: bool) -> FieldO
             with naming(group.name):
                 wells, path = ome.parse_paths(plate, "wells"), place.relative_to(group)
             if path.rpartition("/")[0] in wells:
-                return _field(place, group, node, plate, acquisition)
+                return _field(place, group, node, plate, version, acquisition)
             if is_required or any(well.partition("/")[0] == path.partition("/")[0] for well in wells):
                 raise ValueError(
                     f"{path!r} is no field of view of the plate {group.name}: the path of one is a well that the "
                     f'plate lists and a name, such as "{wells[0] if wells else "A/1"}/0"'
                 )
     if nodes and nodes[-1] and (well := _part(nodes[-1], "well")):
-        return _field(place, None, nodes[-1], well, acquisition)
+        return _field(place, None, nodes[-1], well, version, acquisition)
     if is_required or acquisition is not None:
         raise ValueError(f'{place.name} is no field of view: its path in a plate is like "A/1/0", and in a well "0"')
     return None
 
 
 def _field(
-    place: Place, plate: Place | None, node: NodeMetadata, part: Document, acquisition: int | None
+    place: Place, plate: Place | None, node: NodeMetadata, part: Document, asked: str | None, acquisition: int | None
 ) -> FieldOfView:
     """`node` and `part` are the plate's, or else the well's."""
     well, name = place.ancestors()[-1], place.path.rpartition("/")[2]
     with naming((plate or well).name):
-        version = max(ome.version_of(node.attributes, part), min(ome.FORMATS))
+        version = ome.writable_version(ome.version_of(node.attributes, part))
         ids = [each.get("id") for each in ome.parse_objects(part.get("acquisitions") or [], "acquisitions")]
+    if asked not in (None, version):
+        raise ValueError(f"the images of {(plate or well).name} must be of version {version}, not {asked!r}")
     if not (_FIELD_NAME_IN_0_6 if version == "0.6" else _NAME).fullmatch(name):
         others = ', "-", "_" and "."' if version == "0.6" else ""
         raise ValueError(f"in OME-Zarr {version} a field of view is named by letters and digits{others}, not {name!r}")

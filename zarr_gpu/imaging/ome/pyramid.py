@@ -1,9 +1,10 @@
-"""Writes every level of a pyramid in one pass over the source.
+"""Halves blocks on the CPU or the GPU, and makes every level of a pyramid from them in one pass over the source.
 
-Each block of a level covers whole blocks of the level below, and those are visited depth first. So one block of
-each level is being filled at a time, and every stored object is written once.
+Each block of a level covers whole blocks of the level before, and those are visited depth first. So one block of each
+level is being filled at a time, and every stored object is written once. The CPU and the GPU give the same bits.
 """
 
+import copy
 import ctypes
 import itertools
 import math
@@ -17,7 +18,7 @@ from zarr_gpu.cuda.arrays import address_of, gpu_of, is_device_array
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
 from zarr_gpu.cuda.program import Kernel, Program
-from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, usual_block_bytes
+from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, blocks_of, stream_blocks, usual_block_bytes
 from zarr_gpu.engine.blocks.sources import Source, new_block
 from zarr_gpu.engine.blocks.tiling import Box, Tiling, choose_tiling, shape_of, within
 from zarr_gpu.engine.context import ArrayContext
@@ -27,7 +28,7 @@ from zarr_gpu.tables import Shape, Values
 from zarr_gpu.threads import parallel_map
 
 _AXES, _THREADS = 5, 256
-# New items in one turn of a thread. Its temporaries stay in the processor's cache.
+# A thread makes this many items at once, so that its temporaries stay in the processor's cache.
 _PART_ITEMS = 1 << 16
 
 
@@ -47,6 +48,7 @@ def kernel_for(type_name: str, labels: bool) -> Kernel:
 
 
 def reduced(shape: Shape, factors: Shape) -> Shape:
+    """The shape of the next level, which keeps an odd edge."""
     return tuple(-(-size // factor) for size, factor in zip(shape, factors, strict=True))
 
 
@@ -63,7 +65,7 @@ def downsample(source: Any, target: Any, factors: Shape, labels: bool) -> None:
         )
         target[box] = combine(_evened(source[covered], axes), axes) if axes else source[covered]
 
-    parallel_map(fill, list(_parts(target.shape)))
+    parallel_map(fill, list(_host_boxes(target.shape)))
     return None
 
 
@@ -82,7 +84,7 @@ def _on_device(source: Any, target: Any, factors: Shape, labels: bool) -> None:
         kernel.launch(gpu, gpu.current_stream(), -(-target.size // _THREADS), _THREADS, 0, kernel.pack(fields))
 
 
-def _parts(shape: Shape) -> Iterator[Box]:
+def _host_boxes(shape: Shape) -> Iterator[Box]:
     steps = [max(1, _PART_ITEMS // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
     cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True))
     return itertools.product(*cuts)
@@ -106,7 +108,7 @@ def _sums(values: Values, axes: list[int], dtype: Any) -> Values:
 
 
 def _integer_mean(values: Values, axes: list[int]) -> Values:
-    """Exact, with halves rounded to even."""
+    """The mean is exact, with halves rounded to even."""
     shift, dtype = len(axes), values.dtype
     if dtype.itemsize < 8:
         rest = _sums(values, axes, f"{dtype.kind}{2 * dtype.itemsize}")
@@ -118,7 +120,7 @@ def _integer_mean(values: Values, axes: list[int]) -> Values:
 
 
 def _real_mean(values: Values, axes: list[int]) -> Values:
-    """Axis by axis in float64. Every NaN becomes the same one."""
+    """The mean is taken axis by axis in float64. Every NaN becomes the same one."""
     with np.errstate(all="ignore"):
         if values.dtype.itemsize < 8:  # float64 holds their sums, so halving them at the end is the same
             means = _sums(values, axes, np.float64)
@@ -139,7 +141,7 @@ def _halfway(a: Values, b: Values) -> Values:
 
 
 def _most_frequent(values: Values, axes: list[int]) -> Values:
-    """Of equally frequent ones the largest."""
+    """In a tie the largest id wins, so that a label wins against the background."""
     corners = [values]
     for axis in axes:
         corners = [half for corner in corners for half in _pairs(corner, axis)]
@@ -157,15 +159,19 @@ def _most_frequent(values: Values, axes: list[int]) -> Values:
 
 
 class PyramidJob(BlockJob):
-    """Its blocks depend on each other, so they must all run here, in order."""
+    """Makes levels from `source`. Its blocks depend on each other, so they must all run in one place, in order.
+
+    `factors[k]` lead from level k to the next. `targets` are the levels to write: all of them, or all but the first
+    if the source is that level.
+    """
 
     def __init__(
-        self, source: Source, levels: Sequence[ArrayContext], factors: Sequence[Shape], labels: bool, room: int
+        self, source: Source, targets: Sequence[ArrayContext], factors: Sequence[Shape], labels: bool, room: int
     ) -> None:
-        """`factors[k]` lead from level k to the next."""
-        self._source, self.targets, self._factors, self._labels = source, levels, factors, labels
-        self._shapes = [level.metadata.shape for level in levels]
-        self.device, self.item_bytes = levels[0].options.device, source.dtype.itemsize
+        self._source, self.targets, self._factors, self._labels = source, targets, factors, labels
+        self._first_written = len(factors) + 1 - len(targets)
+        self._shapes = [source.shape] * self._first_written + [target.metadata.shape for target in targets]
+        self.device, self.item_bytes = targets[0].options.device, source.dtype.itemsize
         # Even a block that grows for the source's chunks leaves most of the room to the other levels.
         rank, limits = len(source.shape), (usual_block_bytes(room) // self.item_bytes, room // 3 // self.item_bytes)
         grid = ChunkGrid.regular(self._aligned(0, (1,) * rank))
@@ -173,20 +179,30 @@ class PyramidJob(BlockJob):
         self._block_shapes = [self.tiling.largest_shape]
         for level, factor in enumerate(factors, 1):
             self._block_shapes.append(self._aligned(level, reduced(self._block_shapes[-1], factor)))
+        #: The blocks of the last level. What lies under one is independent of all the rest.
+        self.parts = Tiling(self._shapes[-1], ChunkGrid.regular(self._block_shapes[-1]), (1,) * rank)
+        self._region: Box = tuple(slice(0, size) for size in self._shapes[-1])
         self._filling: dict[int, Any] = {}  # by level
 
+    def only(self, part: Box) -> "PyramidJob":
+        """The job for one of `parts`."""
+        job = copy.copy(self)
+        job._region, job._filling = part, {}
+        return job
+
     def _aligned(self, level: int, least: Shape) -> Shape:
-        """The smallest multiple that holds whole objects and whole pairs, or else all of the axis."""
-        context = self.targets[level]
-        if not context.metadata.grid.is_regular:
-            raise UnsupportedError(f"{context.name}: the levels of a pyramid need chunks and shards of one shape")
+        """The smallest multiple of `least` that holds whole objects and whole pairs, or else all of the axis."""
+        objects = self._source.chunks
+        if level >= self._first_written:
+            target = self.targets[level - self._first_written]
+            if not target.metadata.grid.is_regular:
+                raise UnsupportedError(f"{target.name}: the levels of a pyramid need chunks and shards of one shape")
+            objects = target.metadata.grid.largest_shape
         pairs = self._factors[level] if level < len(self._factors) else least
-        lengths = map(math.lcm, least, context.metadata.grid.largest_shape, pairs)
-        return tuple(map(min, lengths, self._shapes[level]))
+        return tuple(map(min, map(math.lcm, least, objects, pairs), self._shapes[level]))
 
     def boxes(self) -> Iterator[tuple[int, Box]]:
-        top = len(self.targets) - 1
-        return enumerate(self._under(top, tuple(slice(0, size) for size in self._shapes[top])))
+        return enumerate(self._under(len(self._factors), self._region))
 
     def _under(self, level: int, region: Box) -> Iterator[Box]:
         """The blocks of level 0 that make up a region of whole blocks of this level."""
@@ -196,9 +212,16 @@ class PyramidJob(BlockJob):
             if level == 0:
                 yield box
             else:
-                axes = zip(box, self._factors[level - 1], self._shapes[level], self._shapes[level - 1], strict=True)
-                below = tuple(slice(a.start * f, a.stop * f if a.stop < end else n) for a, f, end, n in axes)
-                yield from self._under(level - 1, below)
+                yield from self._under(level - 1, self._covered(level, box))
+
+    def _covered(self, level: int, box: Box) -> Box:
+        """The box of the level before that this one is made from, with any odd edge that it leaves out."""
+        axes = zip(box, self._factors[level - 1], self._shapes[level], self._shapes[level - 1], strict=True)
+        return tuple(slice(a.start * f, a.stop * f if a.stop < end else size) for a, f, end, size in axes)
+
+    def source_box(self, box: Box, level: int = 0) -> Box:
+        """The box of the source under a box of this level."""
+        return box if level == 0 else self.source_box(self._covered(level, box), level - 1)
 
     def held_bytes(self, depth: int) -> int:
         first, *others = (math.prod(shape) * self.item_bytes for shape in self._block_shapes)
@@ -208,9 +231,9 @@ class PyramidJob(BlockJob):
         return [(self._source, box)]
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
-        writes = [Write(self.targets[0], box, values[0].astype(self.targets[0].metadata.dtype, copy=False))]
+        finished = [(box, values[0].astype(self.targets[0].metadata.dtype, copy=False))]  # by level
         for level, factors in enumerate(self._factors, 1):
-            _, below, block = writes[-1]
+            below, block = finished[-1]
             axes = zip(below, factors, self._shapes[level], strict=True)
             part = tuple(slice(a.start // f, min(-(-a.stop // f), size)) for a, f, size in axes)
             if not all(shape_of(part)):  # an odd edge that this level leaves out
@@ -222,9 +245,36 @@ class PyramidJob(BlockJob):
             downsample(block, self._filling[level][within(part, whole)], factors, self._labels)
             if any(a.stop != b.stop for a, b in zip(part, whole, strict=True)):
                 break
-            writes.append(Write(self.targets[level], whole, self._filling.pop(level)))
-        return writes
+            finished.append((whole, self._filling.pop(level)))
+        return [
+            Write(target, *each) for target, each in zip(self.targets, finished[self._first_written :], strict=False)
+        ]
 
     def _block_around(self, level: int, part: Box) -> Box:
         axes = zip(part, self._block_shapes[level], self._shapes[level], strict=True)
         return tuple(slice(a.start // n * n, min((a.start // n + 1) * n, size)) for a, n, size in axes)
+
+
+class PyramidParts(BlockJob):
+    """A job whose blocks are the parts of a `PyramidJob`, so they may run anywhere and in any order.
+
+    A part may be larger than memory, so computing one streams its own blocks, and leaves nothing to write.
+    """
+
+    def __init__(self, job: PyramidJob, memory_bytes: int | None) -> None:
+        self._job, self._memory_bytes = job, memory_bytes
+        self.tiling, self.targets, self.device, self.item_bytes = job.parts, job.targets, job.device, job.item_bytes
+
+    def source_box(self, box: Box) -> Box:
+        return self._job.source_box(box, len(self._job._factors))
+
+    def held_bytes(self, depth: int) -> int:
+        return 0
+
+    def inputs(self, box: Box) -> list[tuple[Source, Box]]:
+        return []
+
+    def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
+        jobs = [self._job.only(box)]
+        stream_blocks(jobs, blocks_of(jobs), self._memory_bytes)
+        return []
