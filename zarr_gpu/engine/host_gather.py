@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,18 @@ from zarr_gpu.tuning import tuning
 _SHORT_ROW_BYTES = 512
 # Items this far apart share a few cache sets. In strips that those hold, a transposing copy is up to 3x as quick.
 _ALIASING_BYTES, _STRIP_ITEMS = 1024, 16
+# A chunk with this many projections is likely to have some of one shape.
+_MANY_PROJECTIONS = 32
+# Fewer are quicker to describe one by one.
+_FEW_PROJECTIONS = 4
+# No chunk is as long, and a longer step may not fit into 64 bits.
+_LONGEST_STEP = 1 << 40
+# A box's corners take as much memory as this many of its items.
+_CORNER_ITEMS = 64
+# Windows have twice the axes of what they show, and NumPy allows 64.
+_MOST_DIMS = 31
+
+Key = tuple[Any, ...]
 
 
 def copy_box(target: Values, source: Values) -> None:
@@ -62,26 +74,16 @@ def take_outer(source: Values, key: tuple[Any, ...], count: int) -> Values:
 
     An axis at a time is several times quicker. Those that shrink the most go first.
     """
-    piece = source[(slice(None),) * count + key[count:]]
-    for axis in sorted(range(count), key=lambda axis: len(key[axis]) / piece.shape[axis]):
-        piece = piece.take(key[axis].ravel(), axis)
-    return piece
-
-
-Key = tuple[Any, ...]
-
-# A chunk with this many projections is likely to have some of one shape.
-_MANY_PROJECTIONS = 32
-# A box's corners take as much memory as this many of its items.
-_CORNER_ITEMS = 64
-# Windows have twice the axes of what they show, and NumPy allows 64.
-_MOST_DIMS = 31
+    taken = source[(slice(None),) * count + key[count:]]
+    for axis in sorted(range(count), key=lambda axis: len(key[axis]) / taken.shape[axis]):
+        taken = taken.take(key[axis].ravel(), axis)
+    return taken
 
 
 class ProjectionCopier:
     """Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those.
 
-    Both sides are arranged to put picks first, where NumPy leaves the dimensions of index arrays.
+    Both sides are arranged to put the indexed dimensions first, where NumPy leaves the dimensions of index arrays.
     """
 
     def __init__(self, plan: ChunkPlan, values: Values, scaling: Target | None = None) -> None:
@@ -93,7 +95,7 @@ class ProjectionCopier:
         # A run with no axis gets one of length 1 in the chunk, which then broadcasts.
         self._new_axes = (*[slice(None)] * len(axes), *(None if run.axis is None else slice(None) for _, run in runs))
         axes += [run.axis for _, run in runs if run.axis is not None]
-        self._plan, self._picks, self._runs = plan, picks, runs
+        self._plan, self._indexed, self._strided = plan, picks, runs
         self._dims = [*dims, *(len(dims) + axis for axis in further)]
         self._axes = [*axes, *(len(axes) + axis for axis in further)]
         self._values = values.transpose(self._dims)
@@ -119,11 +121,10 @@ class ProjectionCopier:
     def gather_many(self, rows: Table, chunks: Values) -> None:
         """`chunks` has the rows' chunks along a first axis."""
         sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))
-        steps = [0 if run.axis is None else run.step for _, run in self._runs]
+        steps = [0 if run.axis is None else run.step for _, run in self._strided]
         for slots, projections, counts in self._by_shape(rows):
             if counts is None:
-                for slot, keys in zip(slots.tolist(), self._keys(projections), strict=True):
-                    self._gather_projection(sources[slot, *self._new_axes], *keys)
+                self._gather_each(sources[:, *self._new_axes], slots, projections)
                 continue
             projection, corners, places = self._corners(projections)
             boxes = windows(sources[:, *self._new_axes], 1 + len(corners) - len(counts), counts, steps)
@@ -131,6 +132,29 @@ class ProjectionCopier:
             if len(projection) == len(rows) and not np.any(corners) and (key[0] == np.arange(len(rows))).all():
                 key = (slice(None), *[0] * len(corners))  # a view, which saves a copy
             self._store_boxes(places, counts, boxes[key])
+
+    def _gather_each(self, sources: Values, slots: Table, projections: Table) -> None:
+        """Copy projections that differ in shape, as those of random crops do."""
+        values, is_forward = self._values, all(run.step > 0 for _, run in self._strided)
+        is_plain = is_forward and sources.strides[-1] == sources.itemsize and self._is_plain_copy(sources.dtype)
+        if self._indexed or not is_plain or len(slots) < _FEW_PROJECTIONS:
+            for slot, keys in zip(slots.tolist(), self._keys(projections), strict=True):
+                self._gather_projection(sources[slot], *keys)
+            return
+        # The loop holds the GIL, which the other threads wait for, so all the keys are made without Python.
+        plan, steps = self._plan, [min(run.step, _LONGEST_STEP) for _, run in self._strided]
+        start, count, target = (table.take(projections, axis=0).T for table in (plan.start, plan.count, plan.target))
+        stop = start + (count - 1) * np.array(steps)[:, None] + 1
+        chunk_keys = map(map, repeat(slice), start.tolist(), stop.tolist(), map(repeat, steps))
+        values_keys = map(map, repeat(slice), target.tolist(), (target + count).tolist())
+        keys = zip(zip(*values_keys, strict=True), zip(slots.tolist(), *chunk_keys, strict=True), strict=True)
+        for values_key, chunk_key in keys:
+            values[values_key] = sources[chunk_key]
+
+    def _is_plain_copy(self, source: np.dtype[Any]) -> bool:
+        """Whether NumPy's assignment gives the right values, since nothing is scaled and nothing can overflow."""
+        target = self._values.dtype
+        return self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4))
 
     def fill(self, rows: Table, value: Values) -> None:
         """As if the rows' chunks held `value` throughout."""
@@ -144,22 +168,22 @@ class ProjectionCopier:
     def scatter(self, rows: Table, chunks: Values) -> None:
         """`gather_many` in reverse. Where a dimension repeats one item of a chunk, its last value stays."""
         targets = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
-        steps = [0 if run.axis is None else run.step for _, run in self._runs]
-        last = (slice(None),) * len(self._picks) + tuple(slice(0 if step else -1, None) for step in steps)
+        steps = [0 if run.axis is None else run.step for _, run in self._strided]
+        last = (slice(None),) * len(self._indexed) + tuple(slice(0 if step else -1, None) for step in steps)
         for slots, projections, counts in self._by_shape(rows):
             if counts is None:
                 for slot, (chunk_key, values_key) in zip(slots.tolist(), self._keys(projections), strict=True):
                     _assign_cast(targets[slot], chunk_key, self._values[values_key][last])
                 continue
             projection, corners, places = self._corners(projections)
-            boxes = windows(self._values, len(self._picks), counts, [1] * len(counts))[tuple(places)]
-            boxes = boxes[:, *last[len(self._picks) :]]
+            boxes = windows(self._values, len(self._indexed), counts, [1] * len(counts))[tuple(places)]
+            boxes = boxes[:, *last[len(self._indexed) :]]
             holes = windows(targets, 1 + len(corners) - len(counts), boxes.shape[1 : 1 + len(counts)], steps)
             _assign_cast(holes, (slots[projection], *corners), boxes)
 
     def may_hold_chunks(self, dtype: np.dtype[Any]) -> bool:
         """Whether decoded chunks of this type could lie in the values as they are."""
-        return not (self._picks or self._scaling or dtype.hasobject) and dtype == self._values.dtype
+        return not (self._indexed or self._scaling or dtype.hasobject) and dtype == self._values.dtype
 
     def place_of(self, row: int, shape: Shape, memory_axes: Shape) -> Bytes | None:
         """Given `may_hold_chunks`: the part of the values that is, byte for byte, the whole chunk, if any is."""
@@ -169,7 +193,7 @@ class ProjectionCopier:
         if end - first != 1:
             return None
         counts, targets, key = self._plan.count[first].tolist(), self._plan.target[first].tolist(), []
-        for (_, run), count, target in zip(self._runs, counts, targets, strict=True):
+        for (_, run), count, target in zip(self._strided, counts, targets, strict=True):
             if count != (1 if run.axis is None else shape[run.axis]) or (run.step != 1 and count > 1):
                 return None
             key.append(target if run.axis is None else slice(target, target + count))
@@ -183,24 +207,23 @@ class ProjectionCopier:
         return slice(*self._plan.first_projection[row : row + 2].tolist())
 
     def _gather_projection(self, source: Values, chunk_key: Key, values_key: Key) -> None:
-        projection = take_outer(source, chunk_key, len(self._picks)) if self._is_outer else source[chunk_key]
+        projection = take_outer(source, chunk_key, len(self._indexed)) if self._is_outer else source[chunk_key]
         self._store(values_key, projection)
 
     def _store_boxes(self, places: list[Table], counts: list[int], boxes: Values) -> None:
-        self._store(tuple(places), boxes, lambda array: windows(array, len(self._picks), counts, [1] * len(counts)))
+        self._store(tuple(places), boxes, lambda array: windows(array, len(self._indexed), counts, [1] * len(counts)))
 
     def _store(self, key: Key, projection: Values, view: Callable[[Values], Values] = lambda array: array) -> None:
         """`key` indexes a `view` of the values."""
-        source, target = projection.dtype, self._values.dtype
-        if self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4)):
-            _assign(view(self._values), key, projection)  # nothing can overflow
+        if self._is_plain_copy(projection.dtype):
+            _assign(view(self._values), key, projection)
             return
         with np.errstate(all="ignore"):
             if self._scaling is not None:
                 scale, offset = map(view, self._scaling)
                 projection = projection.astype(scale.dtype) * scale[key]
                 projection += offset[key]
-            _assign(view(self._values), key, castable(projection, target))
+            _assign(view(self._values), key, castable(projection, self._values.dtype))
 
     def _keys(self, projections: slice | Table) -> Iterator[tuple[Key, Key]]:
         """The key into the chunk and the key into the values, for each projection."""
@@ -209,13 +232,13 @@ class ProjectionCopier:
         for starts, counts, targets in zip(*tables, strict=True):
             chunk_key: list[Any] = []
             values_key: list[Any] = []
-            for place, (dim, picks) in enumerate(self._picks, 1):
-                points = (slice(starts[dim], starts[dim] + counts[dim]), *[None] * (len(self._picks) - place))
+            for place, (dim, picks) in enumerate(self._indexed, 1):
+                points = (slice(starts[dim], starts[dim] + counts[dim]), *[None] * (len(self._indexed) - place))
                 chunk_key += [column[points] for column in picks.local]
                 values_key.append(picks.position[points])
             if values_key and all(index.item(-1) - index.item(0) < len(index) for index in values_key):
                 values_key = [slice(index.item(0), index.item(-1) + 1) for index in values_key]  # sorted indices
-            for dim, run in self._runs:
+            for dim, run in self._strided:
                 start, count, target = starts[dim], counts[dim], targets[dim]
                 stop = start + count * run.step
                 chunk_key.append(slice(start, stop if stop >= 0 else None, run.step))
@@ -235,15 +258,15 @@ class ProjectionCopier:
             and not self._values.dtype.hasobject
         ):
             counts = self._plan.count.take(projections, axis=0)
-            points = counts[:, [dim for dim, _ in self._picks]].prod(axis=1)
-            counts = counts[:, [dim for dim, _ in self._runs]]
+            points = counts[:, [dim for dim, _ in self._indexed]].prod(axis=1)
+            counts = counts[:, [dim for dim, _ in self._strided]]
             order, opens = sort_rows([points > tuning.most_listed_points, *counts.T], len(projections))
             left = np.ones(len(projections), bool)
             for begin, end in pairwise([*rows_where(opens).tolist(), len(order)]):
                 if end - begin >= tuning.least_alike_projections and points[order[begin]] <= tuning.most_listed_points:
                     alike = order[begin:end]
                     left[alike], shape = False, counts[alike[0]].tolist()
-                    most_points = int(points[alike].max()) if self._picks else 1
+                    most_points = int(points[alike].max()) if self._indexed else 1
                     step = max(1, tuning.most_copied_items // (most_points * (math.prod(shape) + _CORNER_ITEMS)))
                     for first in range(0, len(alike), step):
                         yield slots[some := alike[first : first + step]], projections[some], shape
@@ -254,19 +277,19 @@ class ProjectionCopier:
         """A box per combination of a projection's picks: its index into `projections`, and its corner on both sides."""
         plan, projection = self._plan, np.arange(len(projections))
         points: list[Table] = []
-        for dim, _ in self._picks:
+        for dim, _ in self._indexed:
             box, within = expand(plan.count[projections[projection], dim])
             projection = projection[box]
             points = [*(earlier[box] for earlier in points), plan.start[projections[projection], dim] + within]
-        picked = [(picks, chosen) for (_, picks), chosen in zip(self._picks, points, strict=True)]
+        picked = [(picks, chosen) for (_, picks), chosen in zip(self._indexed, points, strict=True)]
         corners = [column[chosen] for picks, chosen in picked for column in picks.local]
         places = [picks.position[chosen] for picks, chosen in picked]
         start, target = (
             plan.start.take(projections[projection], axis=0),
             plan.target.take(projections[projection], axis=0),
         )
-        corners += [start[:, dim] for dim, _ in self._runs]
-        return projection, corners, places + [target[:, dim] for dim, _ in self._runs]
+        corners += [start[:, dim] for dim, _ in self._strided]
+        return projection, corners, places + [target[:, dim] for dim, _ in self._strided]
 
 
 def _assign(target: Values, key: Key, source: Values) -> None:

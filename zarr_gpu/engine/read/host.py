@@ -178,7 +178,8 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
 
 def _lone_batch_bytes(part: Part) -> int:
     """Up to this size a read is one batch, which one thread fetches and all decode."""
-    return tuning.host_batch_bytes if fetches_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
+    in_parts = part.located.job.spans and fetches_parts(part)
+    return tuning.host_batch_bytes if in_parts else tuning.host_batch_bytes // LAST_BATCH_SHARE
 
 
 def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
@@ -217,7 +218,8 @@ def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
             while cold[0][0] <= number + lead:
                 prefetch_part(cold.popleft()[1])
         part, sink = batches[number]
-        (_read_in_parts if fetches_parts(part) else _read_whole)(part, sink, core_permits, cores)
+        in_parts = part.located.job.spans and fetches_parts(part)
+        (_read_in_parts if in_parts else _read_whole)(part, sink, core_permits, cores)
 
     parallel_map(read, range(len(batches)), pace.threads)
 

@@ -124,7 +124,7 @@ def _locate_all(
     stores = {id(job.context.store): job.context.store for job in jobs}
     readers = {name: snapshots.enter_context(store.snapshot()) for name, store in stores.items()}
     decoding_gpu = None if route.decoder is None else route.gpu
-    whole_shards = len(jobs) == 1 and fetches_whole_shards(route, jobs[0])
+    whole_shards = decoding_gpu is not None and len(jobs) == 1 and fetches_whole_shards(route, jobs[0])
 
     def locate_one(job: ReadJob) -> list[Located | None]:
         context, generation = job.context, _generation(job)
