@@ -29,9 +29,9 @@ from zarr_gpu.hierarchy.assignment import assign_in_blocks, goes_in_blocks
 from zarr_gpu.hierarchy.new_array import as_source
 from zarr_gpu.hierarchy.new_layout import as_lengths
 from zarr_gpu.hierarchy.node import Node
-from zarr_gpu.hierarchy.nodes import with_actual_separator
 from zarr_gpu.hierarchy.place import Place, with_documents
 from zarr_gpu.hierarchy.reports import Report, describe_bytes, printable, table
+from zarr_gpu.hierarchy.separators import with_actual_separator
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.dtypes import DType
 from zarr_gpu.metadata.fields import Document

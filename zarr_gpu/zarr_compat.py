@@ -4,8 +4,12 @@ zarr-python is optional, so each function imports what it needs. The base class 
 it is found in `zarr_gpu_plugins`, which must load without this package.
 """
 
+from contextlib import closing
+from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from zarr_gpu.importing import imported
 
@@ -29,3 +33,64 @@ def is_zarr_pythons_loop(loop: Any) -> bool:
     from zarr.core.sync import loop as loops
 
     return loop is loops[0]
+
+
+def registered_codec(name: str) -> Any:
+    """Return the class of the v3 codec that zarr-python has under `name`, or None."""
+    try:
+        return imported("zarr.registry").get_codec_class(name)
+    except (KeyError, getattr(imported("zarr.errors"), "UnknownCodecError", KeyError)):
+        return None
+
+
+def codec_kind(codec: type) -> Literal["array", "serializer", "bytes"]:
+    """Tell what a codec class maps, in the words of `Codec.kind`."""
+    bases = imported("zarr.abc.codec")
+    if issubclass(codec, bases.ArrayArrayCodec):
+        return "array"
+    return "serializer" if issubclass(codec, bases.ArrayBytesCodec) else "bytes"
+
+
+def chunk_spec(shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any) -> Any:
+    """Describe a chunk in host memory, as zarr-python does for its codecs."""
+    specs = imported("zarr.core.array_spec")
+    config = specs.ArrayConfig(order="C", write_empty_chunks=True)
+    return specs.ArraySpec(shape, _data_type(dtype), fill, config, imported("zarr.buffer.cpu").buffer_prototype)
+
+
+@cache
+def _data_type(dtype: np.dtype[Any]) -> Any:
+    types = imported("zarr.dtype")
+    return types.VariableLengthBytes() if dtype.kind == "O" else types.parse_data_type(dtype, zarr_format=3)
+
+
+def run_codec(
+    codec: Any, direction: Literal["encode", "decode"], values: np.ndarray[Any, Any], spec: Any, is_array: bool
+) -> np.ndarray[Any, Any]:
+    """Pass one chunk through a codec. `is_array` tells whether it takes `values` as an array or as bytes."""
+    prototype = spec.prototype
+    chunk = prototype.nd_buffer.from_numpy_array(values) if is_array else prototype.buffer.from_array_like(values)
+    if _has_synchronous_form(codec.__class__, direction):
+        result = getattr(codec, f"_{direction}_sync")(chunk, spec)
+    else:
+        (result,) = _wait_for(getattr(codec, direction)([(chunk, spec)]))
+    return result.as_numpy_array()
+
+
+@cache
+def _has_synchronous_form(codec: type, direction: str) -> bool:
+    """A subclass that overrides only the asynchronous form inherits a synchronous one that does something else."""
+    forms = {f"_{direction}_sync", f"_{direction}_single", direction}
+    return f"_{direction}_sync" in next(vars(base) for base in codec.__mro__ if forms & vars(base).keys())
+
+
+def _wait_for(coroutine: Any) -> Any:
+    """Run a coroutine in this thread, unless a loop runs here already, as in a notebook."""
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        with closing(asyncio.new_event_loop()) as loop:
+            return loop.run_until_complete(coroutine)
+    return imported("zarr.core.sync").sync(coroutine)

@@ -328,7 +328,14 @@ def java_lz4(raw):
 
 @pytest.mark.parametrize(
     ("compression", "compress"),
-    [('"raw"', bytes), ('"gzip", "useZlib": true', zlib.compress), ('"lz4", "blockSize": 65536', java_lz4)],
+    [
+        ('"raw"', bytes),
+        ('"gzip", "useZlib": true', zlib.compress),
+        ('"lz4", "blockSize": 65536', java_lz4),
+        ('"lz4", "blockSize": 6', lambda data: numcodecs.LZ4().encode(data)[4:]),  # z5
+        ('"lz4", "id": "lz4", "acceleration": 1', numcodecs.LZ4().encode),  # zarr-python 2
+        ('"adler32", "id": "adler32"', lambda data: bytes(numcodecs.Adler32().encode(data))),
+    ],
 )
 def test_n5_edge_blocks_may_be_cut_to_the_array(tmp_path, compression, compress):
     (tmp_path / "attributes.json").write_text(

@@ -39,6 +39,19 @@ SEEDS = {
         },
         "a/.zarray": V2,
     },
+    "v3 departures": {
+        "zarr.json": V3
+        | {"zarr_format": "3", "attributes": [], "dimension_names": "x"}
+        | {"codecs": [named("transpose", order="F"), *V3["codecs"], named("blosc", shuffle=1, clevel="1", nthreads=1)]}
+    },
+    "v2 departures": {
+        ".zarray": V2 | {"shape": 4, "compressor": {"type": "raw"}, "filters": {"id": "zstd", "checksum": "NO"}}
+    },
+    "links": {
+        ".zgroup": {},
+        ".zattrs": {"zarr_link": [{"name": "b", "source": ".", "path": "/a"}, {"name": "c", "path": "/b"}]},
+        "a/.zarray": V2,
+    },
     "n5": {"attributes.json": N5 | {"axes": ["x", "y"]}},
 }
 ODD = [None, True, False, 0, 1, -1, 2**31, 2**63, 10**400, 0.5, 1e308, float("nan"), float("inf"), [], {}, [[]], [0, 0]]

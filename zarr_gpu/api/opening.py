@@ -23,6 +23,7 @@ from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError, U
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.consolidation import consolidate
 from zarr_gpu.hierarchy.deletion import ZARR_FILES, node_files_at
+from zarr_gpu.hierarchy.links import find_linked
 from zarr_gpu.hierarchy.new_array import create_group_of, empty_like
 from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.nodes import ALL_FORMATS, Catalog, find_node, find_with_catalog
@@ -665,7 +666,7 @@ def _find(
     formats = ALL_FORMATS if zarr_format is None else (zarr_format,)
     if use_consolidated or (use_consolidated is None and options.read_only):
         file = use_consolidated if isinstance(use_consolidated, str) else V2_CONSOLIDATED_FILE
-        return find_with_catalog(place, formats, file)
+        return find_with_catalog(place, formats, file, is_optional=not use_consolidated)
     return find_node(place, formats), None
 
 
@@ -675,6 +676,8 @@ def _existing(
     """Open the node that is at `place`, which must be of `kind` if that is given."""
     last_check = LastCheck.now()
     node, catalog = _find(place, zarr_format, options, use_consolidated)
+    if node is None and (target := find_linked(place, zarr_format)):
+        return _existing(kind, target.place, target.node.zarr_format, options, use_consolidated)
     if node is None:
         version = f"v{zarr_format} " if zarr_format in (2, 3) else ""
         raise NodeNotFoundError(f"{place.name}: there is no Zarr {version}{kind or 'array or group'} here")

@@ -1,4 +1,4 @@
-"""Codecs: the chunks of an array to stored bytes, and back. These names are for plugins."""
+"""The codecs, which turn chunks into stored bytes and back. The names here are for writing plugins."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""numcodecs' json2, msgpack2 and base64."""
+"""The codecs of numcodecs that store a chunk as text or as a document: json2, msgpack2 and base64."""
 
 import json
 import math
@@ -19,7 +19,7 @@ MAX_TEXT_PER_BYTE = 256
 
 
 class Document(Codec):
-    """Nested lists of items, then the type and the shape.
+    """A chunk that is stored as nested lists of its items, followed by its type and its shape.
 
     numcodecs would allocate whatever type and shape a chunk declares, so only its encoder is used.
     """

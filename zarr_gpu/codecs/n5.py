@@ -1,4 +1,4 @@
-"""N5 blocks: a header with the block's own shape, then its values. An edge block may be cut to the array."""
+"""The codecs of N5, whose blocks have a header with their own shape. An edge block may be cut to the array."""
 
 import math
 import struct
@@ -14,9 +14,10 @@ from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Bytes, Shape, Values
 
 DEFAULT_MODE, VARLENGTH_MODE = 0, 1
-# N5's name of a compression, and numcodecs'. Their streams describe themselves.
+# numcodecs' name for each of N5's compressions whose stream describes itself.
 COMPRESSIONS = {"gzip": "gzip", "zlib": "zlib", "bzip2": "bz2", "xz": "lzma", "blosc": "blosc", "zstd": "zstd"}
 
+JAVA_LZ4_MAGIC = b"LZ4Block"
 JAVA_LZ4_HEADER = struct.Struct("<8sBIII")
 JAVA_LZ4_RAW, JAVA_LZ4_COMPRESSED = 0x10, 0x20
 JAVA_LZ4_SEED, JAVA_LZ4_CHECKSUM_MASK = 0x9747B28C, 0x0FFFFFFF
@@ -74,7 +75,7 @@ class N5Default(Codec):
 
 
 class N5(N5Default):
-    """Configured by a dataset's `compression` object. The array's axes are N5's, reversed."""
+    """The blocks of an N5 dataset, configured by its `compression` object. The array's axes are N5's, reversed."""
 
     _header_order = -1
 
@@ -84,14 +85,17 @@ class N5(N5Default):
         kind = settings.get("type")
         if kind == "raw":
             return bind_chain([], source)
-        if kind == "lz4":
-            axes = tuple(range(len(source.form.array_shape)))
-            return CodecChain(axes, self.dtype, [JavaLz4("lz4", Settings({}), source)])
-        if kind == "lzma":  # zarr-python 2 writes numcodecs' configuration
-            return bind_chain([CodecSpec("numcodecs.lzma", dict(settings.given))], source)
-        if not isinstance(kind, str) or kind not in COMPRESSIONS:
+        if isinstance(kind, str) and kind in COMPRESSIONS:
+            return bind_chain([CodecSpec(f"numcodecs.{COMPRESSIONS[kind]}")], source)
+        # zarr-python 2 writes the configuration of any other codec of numcodecs, and leaves the framing to that codec.
+        is_numcodecs = settings.given.get("id") == kind or kind == "lzma" or "acceleration" in settings.given
+        if is_numcodecs and isinstance(kind, str):
+            configuration = {key: value for key, value in settings.given.items() if key not in ("type", "id")}
+            return bind_chain([CodecSpec(f"numcodecs.{kind}", configuration)], source)
+        if kind != "lz4":
             raise UnsupportedError(f"compression {kind!r:.80} is unknown")
-        return bind_chain([CodecSpec(f"numcodecs.{COMPRESSIONS[kind]}")], source)
+        axes = tuple(range(len(source.form.array_shape)))
+        return CodecChain(axes, self.dtype, [N5Lz4("lz4", Settings({}), source)])
 
     def check_writable(self, form: Form) -> None:
         raise UnsupportedError("N5 is read-only")
@@ -100,23 +104,27 @@ class N5(N5Default):
         raise UnsupportedError("N5 is read-only")
 
 
-class JavaLz4(Codec):
-    """The block stream of lz4-java: LZ4 blocks with a header each, then an empty one."""
-
-    def configure(self, settings: Settings, source: Source) -> None:
-        self._hash = require("xxhash").xxh32_intdigest
+class N5Lz4(Codec):
+    """The stream of lz4-java, or one bare LZ4 block as z5 writes it. No valid block starts as the stream does."""
 
     def encode(self, values: Values) -> Values:
         raise UnsupportedError("N5 is read-only")
 
     def decode(self, values: Values, form: Form, out: Bytes | None) -> Values:
-        data, decoded = as_bytes(values), np.empty(form.bound, BYTE)
+        data = as_bytes(values)
+        if data[: len(JAVA_LZ4_MAGIC)].tobytes() == JAVA_LZ4_MAGIC:
+            return self._decode_stream(data, form)
+        return decode_block(data, form.bound)
+
+    def _decode_stream(self, data: Bytes, form: Form) -> Bytes:
+        """Decode LZ4 blocks that have a header each, up to an empty one."""
+        xxh32, decoded = require("xxhash").xxh32_intdigest, np.empty(form.bound, BYTE)
         position = filled = 0
         while position < len(data):
             magic, token, stored_bytes, size, checksum = JAVA_LZ4_HEADER.unpack_from(data.data, position)
             position += JAVA_LZ4_HEADER.size + stored_bytes
             method = token & 0xF0
-            if magic != b"LZ4Block" or method not in (JAVA_LZ4_RAW, JAVA_LZ4_COMPRESSED):
+            if magic != JAVA_LZ4_MAGIC or method not in (JAVA_LZ4_RAW, JAVA_LZ4_COMPRESSED):
                 raise CorruptChunkError("has an invalid block header")
             if (
                 position > len(data)
@@ -126,7 +134,7 @@ class JavaLz4(Codec):
                 raise CorruptChunkError("has a block of the wrong length")
             stored, block = data[position - stored_bytes : position], decoded[filled : filled + size]
             block[:] = stored if method == JAVA_LZ4_RAW else decode_block(stored, size)
-            if size and self._hash(block.data, JAVA_LZ4_SEED) & JAVA_LZ4_CHECKSUM_MASK != checksum:
+            if size and xxh32(block.data, JAVA_LZ4_SEED) & JAVA_LZ4_CHECKSUM_MASK != checksum:
                 raise CorruptChunkError("has a block that fails its checksum")
             filled += size
         return decoded[:filled]

@@ -1,4 +1,4 @@
-"""Finds every node below a group, for those who must miss none.
+"""Finds every node below a group, for `copy`, `load` and `verify`, which must miss none.
 
 A group's members leave out what a path still leads to: nodes of another format, nodes below a folder that is no group
 or below an array, and nodes that a consolidated copy lacks.
@@ -22,7 +22,7 @@ Find = Callable[[Sequence[Place], Sequence[Format]], list[NodeMetadata | None]]
 
 
 def every_node(group: Place, root: NodeMetadata, catalog: Catalog | None, find: Find = find_nodes) -> Nodes:
-    """By path, with the group itself and parents first. `catalog` names the nodes where the store has no listings."""
+    """Return the group and all below it by path, parents first. `catalog` names them if the store has no listings."""
     if root.zarr_format == "n5":  # where every folder is a group
         return {"": root} | walk(group, "n5", None, find)
     formats = sorted(ZARR_FORMATS, key=lambda other: other != root.zarr_format)

@@ -1,4 +1,4 @@
-"""Writes consolidated metadata, and keeps every copy of a document up to date when it changes."""
+"""Writes consolidated metadata, and keeps it up to date in every group above a node that changes."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,8 @@ _Changes: TypeAlias = dict[Place, bool]
 
 
 def consolidate(group: Place, zarr_format: Format, durable: bool) -> None:
+    """Copy the metadata of every node below a group into one document."""
+
     def change(document: Document | None) -> Document:
         root = find_node(group, [zarr_format])
         if root is None:
@@ -58,7 +60,7 @@ class _Copy(NamedTuple):
             return consolidated.parse_v3(document) if self.zarr_format == 3 else consolidated.parse_v2(document)
 
     def can_be_written(self, node: Place, opened: Place) -> bool:
-        """Above where a remote store was opened, only a try tells whether its credentials may write."""
+        """Tell whether the copy can be rewritten. Above the URL that was opened, only an attempt shows that."""
         store = self.group.store.uncached
         if isinstance(store, LocalStore):
             return os.access(store.root / self.group.path, os.W_OK)
@@ -70,7 +72,7 @@ class _Copy(NamedTuple):
         return True
 
     def refresh(self, changes: _Changes, durable: bool) -> None:
-        """The nodes are read while the copy is held, so whichever writer comes last leaves the latest state."""
+        """Rewrite the copy. The nodes are read while it is locked, so the last writer leaves the latest state."""
 
         def change(document: Document | None) -> Document | None:
             if document is None or (nodes := self.parse(document)) is None:
@@ -102,13 +104,13 @@ class _Copy(NamedTuple):
 
 
 def _existing(copies: Sequence[_Copy]) -> list[_Copy]:
-    """They share a store. A damaged one raises."""
+    """Return those of the copies that exist. They share a store, and a damaged one raises."""
     documents = read_keys(copies[0].group.store, [copy.group.prefix + copy.file for copy in copies]) if copies else []
     return [copy for copy, document in zip(copies, documents, strict=True) if copy.parse(document) is not None]
 
 
 class _Refresh:
-    """The changes that copies have yet to hear of."""
+    """The changes of nodes that have yet to be made in the consolidated metadata above them."""
 
     def __init__(self) -> None:
         self._changes: dict[_Copy, _Changes] = {}
@@ -130,7 +132,7 @@ class _Refresh:
             changes[node] = members_too or changes.get(node, False)
 
     def run(self, durable: bool) -> None:
-        """A copy may have been made since the changes began."""
+        """Refresh the copies, including any that were made since the changes began."""
         for store in {copy.group.store for copy in self._changes}:
             copies = [copy for copy in self._changes if copy.group.store == store]
             new = _existing([copy for copy in copies if copy not in self._existing])
@@ -144,7 +146,7 @@ _refresh: ContextVar[_Refresh | None] = ContextVar("refresh", default=None)
 
 @contextmanager
 def refreshing_once(durable: bool) -> Iterator[_Refresh]:
-    """Around changes of many nodes, so that each copy is rewritten once, at the end."""
+    """Collect the changes of many nodes, so that each copy is rewritten once, when the context ends."""
     if refresh := _refresh.get():
         yield refresh
         return
@@ -163,7 +165,7 @@ def refreshing_once(durable: bool) -> Iterator[_Refresh]:
 
 @contextmanager
 def refreshing_copies(place: Place, durable: bool, members_too: bool = False) -> Iterator[None]:
-    """Around a change of the node at `place`. Refuses beforehand if a copy could not be brought up to date."""
+    """Refresh the copies after a change of the node at `place`. Raises beforehand if one could not be refreshed."""
     with refreshing_once(durable) as refresh:
         refresh.add(place, members_too)
         yield

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.codecs.registry import find_codec
+from zarr_gpu.codecs.registry import find_codec, find_zarr_python_codec
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.metadata.departures import nonstandard_settings
 from zarr_gpu.metadata.dtypes import OBJECT, STRING, DType, kind_of, native, numpy_dtype, parse_v3_dtype
 from zarr_gpu.metadata.fields import Document, as_extension, as_list, invalid, to_json
 from zarr_gpu.metadata.fill import boxed, parse_fill, write_fill
@@ -225,8 +226,6 @@ def as_specs(value: Any, field: str) -> list[CodecSpec]:
 def _as_spec(codec: Any, field: str) -> CodecSpec:
     document = to_json(_document_of(codec), field)
     if isinstance(document, dict) and isinstance(document.get("id"), str):
-        if document["id"] == "zstd" and document.get("checksum") in ("NO", "YES"):  # as GDAL writes it
-            document["checksum"] = document["checksum"] == "YES"
         return CodecSpec(_PREFIX + document.pop("id"), document)
     return CodecSpec(*as_extension(document, f"each of {field}"))
 
@@ -283,7 +282,13 @@ def sharded(codecs: list[Document], chunk_shape: Shape, index_location: str, dty
     return _for_v3(CodecSpec("sharding_indexed", settings), dtype)
 
 
+def _check_settings(spec: CodecSpec) -> None:
+    if unknown := nonstandard_settings(spec.name.removeprefix(_PREFIX), spec.configuration):
+        raise UnsupportedError(f"codec {spec.name!r}: unknown configuration key {unknown[0]!r:.80}")
+
+
 def _for_v3(spec: CodecSpec, dtype: DType) -> Document:
+    _check_settings(spec)
     name, settings = _v3_name(spec), spec.configuration
     if name == f"{_PREFIX}lz4":  # v3 has no LZ4 of its own that all tools read
         name, settings = "blosc", {"cname": "lz4", "shuffle": "noshuffle"}
@@ -306,7 +311,7 @@ def _v3_name(spec: CodecSpec) -> str:
         return spec.name
     from numcodecs import registry
 
-    if bare in registry.codec_registry:
+    if bare in registry.codec_registry and find_zarr_python_codec(bare) is None:
         return _PREFIX + bare
     if find_codec(bare) is None:
         raise UnsupportedError(
@@ -326,6 +331,7 @@ def v2_codecs(filters: Any, compressors: Any, dtype: DType) -> Document:
 
 
 def _for_v2(spec: CodecSpec, dtype: DType) -> Document:
+    _check_settings(spec)
     name = spec.name.removeprefix(_PREFIX)
     settings = _DEFAULTS.get(name, {}) | spec.configuration
     if name == "zstd" and settings["checksum"] is False:  # tensorstore rejects the key

@@ -1,4 +1,4 @@
-"""From an array's documents to what the engine knows of it."""
+"""The location of a node in a store, and the reading and updating of the metadata there."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.deletions import LastCheck
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
-from zarr_gpu.metadata.fields import Document, dump_document, load_document, too_large
+from zarr_gpu.metadata.fields import Document, as_document, dump_document, load_document, parse_json, too_large
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import file_of, parse_array
 from zarr_gpu.metadata.v2 import may_have_nested_keys
@@ -17,7 +17,7 @@ from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Parts, Store
 
 
 def normal_path(path: str | None) -> str:
-    """Without slashes at either end, or doubled. A backslash is a slash, as in zarr-python."""
+    """Return a path without slashes at either end, or doubled ones. A backslash is a slash, as in zarr-python."""
     if path is not None and not isinstance(path, str):
         raise TypeError(f"a path in a store is a string, not {type(path).__name__}")
     names = [name for name in (path or "").replace("\\", "/").split("/") if name]
@@ -31,6 +31,8 @@ def join(*paths: str) -> str:
 
 
 class Place(NamedTuple):
+    """A path in a store, where there may be a node."""
+
     store: Store
     path: str  # normal; empty for the store's root
 
@@ -46,7 +48,7 @@ class Place(NamedTuple):
         return Place(self.store, self.prefix + path) if path else self
 
     def ancestors(self) -> list["Place"]:
-        """From the store's root down to the parent."""
+        """Return the places from the store's root down to the parent."""
         names = self.path.split("/") if self.path else []
         return [Place(self.store, "/".join(names[:depth])) for depth in range(len(names))]
 
@@ -57,11 +59,18 @@ class Place(NamedTuple):
         return read_documents([self], file)[0]
 
     def update(self, file: str, change: Callable[[Document | None], Document | None], durable: bool) -> None:
-        """Replaces a document by `change(old)` with no other writer's change lost. None is no document."""
+        """Replace a document by `change(old)` without losing another writer's change. None is no document.
+
+        `change` sees the standard form, and the fields that it leaves alone keep their writer's spelling.
+        """
         name = f"{self.name}/{file}"
 
         def change_text(old: Buffer | None) -> Parts | None:
-            new = change(None if old is None else load_document(bytes(old), name))
+            stored = None if old is None else parse_json(bytes(old), name)
+            standard = {} if old is None else as_document(stored, name)
+            new = change(None if old is None else dict(standard))
+            if new and stored:
+                new = new | {key: stored[key] for key in new.keys() & stored.keys() if new[key] is standard[key]}
             return None if new is None else [dump_document(new, name)]
 
         try:
@@ -72,7 +81,7 @@ class Place(NamedTuple):
 
 
 def read_documents(places: Sequence[Place], *files: str) -> list[Document | None]:
-    """The first file at each of `places`, which share a store, then the next. It takes one round of requests."""
+    """Read the first file at each of `places`, which share a store, then the next, in one round of requests."""
     return read_keys(places[0].store, [place.prefix + file for file in files for place in places]) if places else []
 
 
@@ -87,13 +96,13 @@ def read_keys(store: Store, keys: Sequence[str]) -> list[Document | None]:
 
 
 def stored_array(place: Place, node: NodeMetadata, options: Options, look: LastCheck | None = None) -> ArrayContext:
-    """`look` is from before `node` was read; by default that has just happened."""
+    """Return what the engine needs of an array. `look` is from before `node` was read, by default from now."""
     last_check = LastCheck.now() if look is None else replace(look)
     return ArrayContext(place.store, place.path, parse_array(node, place.name), options, last_check=last_check)
 
 
 def with_codecs_checked(context: ArrayContext) -> ArrayContext:
-    """Binds the codecs now, and not at the first read, so that a fault is reported with its file."""
+    """Bind the codecs now, and not at the first read, so that a fault is reported with its file."""
     try:
         _ = context.layout
     except (MetadataError, UnsupportedError) as error:
@@ -103,7 +112,7 @@ def with_codecs_checked(context: ArrayContext) -> ArrayContext:
 
 
 def with_documents(context: ArrayContext, document: Document, attributes: Document) -> ArrayContext:
-    """The same array after a change. It keeps the separator that was found in the store."""
+    """Return the same array after a change of its metadata. It keeps the separator that was found in the store."""
     metadata = parse_array(NodeMetadata(context.metadata.format, "array", document, attributes), context.name)
     if may_have_nested_keys(metadata):
         metadata = replace(metadata, key_encoding=context.metadata.key_encoding)

@@ -1,4 +1,4 @@
-"""Data types in v2 and v3 documents, to NumPy's and back."""
+"""Converts between NumPy's data types and their spellings in v2 and v3 metadata."""
 
 import math
 import re
@@ -50,12 +50,12 @@ _V2_TYPE = re.compile(r"[<>|=]?([biufcSUV][0-9]{1,10}|O8?|[Mm]8(\[([1-9][0-9]{0,
 
 
 def is_small_type(dtype: DType) -> bool:
-    """Whether ml_dtypes defines it. NumPy's `kind` says nothing reliable about those."""
+    """Tell whether ml_dtypes defines the type. NumPy's `kind` says nothing reliable about those."""
     return dtype.type.__module__ == "ml_dtypes"
 
 
 def kind_of(dtype: DType) -> str:
-    """NumPy's kind, also for the types of ml_dtypes."""
+    """Return NumPy's kind, also for the types of ml_dtypes."""
     if not is_small_type(dtype):
         return dtype.kind
     return "c" if "complex" in dtype.name else "f" if "float" in dtype.name else "u" if "uint" in dtype.name else "i"
@@ -66,7 +66,7 @@ def native(dtype: DType) -> DType:
 
 
 def numpy_dtype(value: Any) -> DType:
-    """`np.dtype` for what a user gives, which may be a name such as "bfloat16", or a type of PyTorch's."""
+    """Return the type that a user has given, perhaps by a name such as "bfloat16", or as a type of PyTorch's."""
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     try:
@@ -103,7 +103,7 @@ def _record(fields: list[tuple[Any, DType, tuple[int, ...]]], field: str) -> DTy
 
 
 def parse_v2_dtype(value: object) -> DType:
-    """With the document's byte order."""
+    """Parse the `dtype` of a v2 array, keeping its byte order."""
     if isinstance(value, list):
         return _record([_v2_field(entry) for entry in value], "dtype")
     if not isinstance(value, str):
@@ -156,7 +156,7 @@ def _v3_type(name: str, configuration: Document) -> DType:
 
 
 def _small_v3_type(name: str) -> DType | None:
-    """A complex type that ml_dtypes lacks is a record of its two parts."""
+    """Return the small type of this name, if any. A complex one that ml_dtypes lacks is a record of its two parts."""
     if _SMALL_TYPE.fullmatch(name):
         return _small_type(name)
     if name in _SMALL_COMPLEX and (whole := _small_type(_SMALL_COMPLEX[name])) is not None:
@@ -185,7 +185,7 @@ def _v3_field(entry: object) -> tuple[Any, DType, tuple[int, ...]]:
 
 
 def write_v2_dtype(dtype: DType) -> Any:
-    """Records are written without padding. The types of ml_dtypes take tensorstore's names."""
+    """Return the `dtype` of a v2 array. Records lose their padding, and small types take tensorstore's names."""
     if dtype.names is not None:
         fields = [(name, dtype[name]) for name in dtype.names]
         return [[name, write_v2_dtype(part.base), *([list(part.shape)] if part.shape else [])] for name, part in fields]

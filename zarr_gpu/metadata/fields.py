@@ -1,4 +1,4 @@
-"""JSON documents: their text, and checked access to their fields.
+"""Metadata documents as JSON: loading and dumping their text, and checked access to their fields.
 
 Bare NaN and Infinity are read and written, as zarr-python does.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH, MAX_METADATA_VALUES, MAX_RANK, KiB
+from zarr_gpu.metadata.departures import standardize
 from zarr_gpu.tables import Shape
 
 Document: TypeAlias = dict[str, Any]
@@ -21,10 +22,15 @@ Document: TypeAlias = dict[str, Any]
 MAX_LENGTH = (1 << 62) - 1
 
 _EXTENSION_FIELDS = {"name", "configuration", "must_understand"}
+# A value that we write must stay readable inside a document inside a consolidated copy.
+_MAX_VALUE_DEPTH = MAX_METADATA_DEPTH - 10
+# People read small documents. Indenting takes five times as long, and can triple the size.
+_MAX_INDENTED_BYTES = 16 * KiB
+_TOO_DEEP = f"the JSON nests deeper than the limit of {MAX_METADATA_DEPTH}"
 
 
 class naming:
-    """Puts the file's name before the message of a parser's error."""
+    """A context that puts a name, such as the file's, before the message of a parser's error."""
 
     def __init__(self, file: str) -> None:
         self._file = file
@@ -52,7 +58,7 @@ def required(document: Document, field: str) -> Any:
 
 
 def as_object(value: object, field: str) -> Document:
-    """Null is taken for an empty object."""
+    """Check that a field is a JSON object. Null is taken for an empty one."""
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -67,7 +73,7 @@ def as_list(value: object, field: str) -> list[Any]:
 
 
 def whole(value: Any) -> Any:
-    """JSON has one kind of number, so 10.0 is 10 as long as a float holds it exactly."""
+    """Turn a float that holds an integer exactly into that integer, since JSON has one kind of number."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53 else value
 
 
@@ -89,7 +95,7 @@ def as_shape(value: object, field: str) -> Shape:
 
 
 def as_chunk_shape(value: object, field: str, shape: Shape) -> Shape:
-    """Some writers give an empty axis chunks of length 0, which is read as 1."""
+    """Check a chunk shape against the array's. Some writers give an empty axis the length 0, which is read as 1."""
     lengths = as_shape(value, field)
     if len(lengths) != len(shape):
         raise invalid(field, f"a list of {len(shape)} lengths, one for each axis", value)
@@ -107,7 +113,7 @@ def as_separator(value: object, field: str) -> str:
 
 
 def as_extension(value: object, field: str) -> tuple[str, Document]:
-    """The name and configuration of a v3 extension, in its full or its short-hand form."""
+    """Return the name and the configuration of a v3 extension, which may be in its full or its short-hand form."""
     if isinstance(value, str):
         return value, {}
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
@@ -120,9 +126,9 @@ def as_extension(value: object, field: str) -> tuple[str, Document]:
 
 
 def check_understood(document: Document, known: Set[str], within: str = "") -> None:
-    """An unknown field may change what the chunks mean, so Zarr v3 has a reader refuse it."""
+    """Raise for an unknown field, since it may change what the chunks mean. Null and an empty list say nothing."""
     for field in document:
-        if field not in known and not may_ignore(document[field]):
+        if field not in known and document[field] not in (None, []) and not may_ignore(document[field]):
             name = within + field[:100]
             raise UnsupportedError(f'the field {name!r} is unknown, and not marked "must_understand": false')
 
@@ -131,48 +137,52 @@ def may_ignore(value: object) -> bool:
     return isinstance(value, dict) and value.get("must_understand") is False
 
 
-# A value that we write must stay readable inside a document inside a consolidated copy.
-_MAX_VALUE_DEPTH = MAX_METADATA_DEPTH - 10
-# People read small documents. Indenting takes five times as long, and can triple the size.
-_MAX_INDENTED_BYTES = 16 * KiB
-_TOO_DEEP = f"the JSON nests deeper than the limit of {MAX_METADATA_DEPTH}"
-
-
 def too_large(file: str) -> MetadataError:
     return MetadataError(f"{file}: the document is larger than the limit of {MAX_METADATA_BYTES} bytes")
 
 
 def load_document(data: bytes, file: str) -> Document:
+    """Parse a stored document, and return it in its standard form. `file` is its location, and ends in its key."""
+    return as_document(parse_json(data, file), file)
+
+
+def as_document(stored: Any, file: str) -> Document:
+    """Return the standard form of a stored document's parsed JSON."""
+    if not isinstance(document := standardize(stored, file), dict):
+        with naming(file):
+            raise invalid("the document", "a JSON object", stored)
+    return document
+
+
+def parse_json(data: bytes, file: str) -> Any:
+    """Parse JSON within the limits. Strings may hold tabs and line breaks that their writer has not escaped."""
     _check_count(data, file)
     try:
-        document = json.loads(data)
+        value = json.loads(data, strict=False)
     except MemoryError:
         raise MetadataError(f"{file}: there is too little memory for a document of {len(data):,} bytes") from None
     except RecursionError:
         raise MetadataError(f"{file}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise MetadataError(f"{file}: not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        with naming(file):
-            raise invalid("the document", "a JSON object", document)
-    if _nests_too_deep(document):
+    if _nests_too_deep(value):
         raise MetadataError(f"{file}: {_TOO_DEEP}")
-    return document
+    return value
 
 
 def _check_count(data: bytes, file: str) -> None:
-    """By the marks that come before values, which is quick and takes no memory."""
+    """Count the values by the punctuation before them, which is quick and takes no memory."""
     count = 0
     for start in range(0, len(data) if len(data) > MAX_METADATA_VALUES else 0, MAX_METADATA_VALUES):
-        count += sum(data.count(mark, start, start + MAX_METADATA_VALUES) for mark in (b",", b"[", b"{"))
+        count += sum(data.count(sign, start, start + MAX_METADATA_VALUES) for sign in (b",", b"[", b"{"))
         if count > MAX_METADATA_VALUES:
             raise MetadataError(f"{file}: has more values than the limit of {MAX_METADATA_VALUES:,}")
 
 
-def _nests_too_deep(document: Document) -> bool:
+def _nests_too_deep(document: Any) -> bool:
     level: list[Any] = [document]
     for _ in range(MAX_METADATA_DEPTH):
-        if not (level := gc.get_referents(*level)):  # what the lists and objects hold, with no loop turn for each
+        if not (level := gc.get_referents(*level)):  # what the lists and objects hold, without a Python loop
             return False
     return any(isinstance(value, dict | list) for value in level)
 
@@ -191,7 +201,7 @@ def dump_on_one_line(document: Document, file: str) -> bytes:
 
 
 def to_json(value: Any, field: str, depth: int = 0) -> Any:
-    """A copy of `value` in JSON's own types. NumPy and CuPy values become numbers and lists."""
+    """Copy `value` into JSON's own types. NumPy and CuPy values become numbers and lists."""
     if depth > _MAX_VALUE_DEPTH:
         raise MetadataError(f"{field} nests deeper than the limit of {_MAX_VALUE_DEPTH}")
     if value is None or type(value) in (str, int, float, bool):
@@ -208,7 +218,7 @@ def to_json(value: Any, field: str, depth: int = 0) -> Any:
 
 
 def _would_lose_meaning(value: Any) -> bool:
-    """Times would turn into bare counts, and long doubles stay what they are."""
+    """Tell whether `tolist` is of no use: times become bare counts, and long doubles stay what they are."""
     return isinstance(value, np.generic | np.ndarray) and value.dtype.char in "MmgG"
 
 

@@ -1,4 +1,4 @@
-"""Fill values in documents, to 0-d arrays and back."""
+"""Converts between the fill values in metadata and 0-d arrays."""
 
 import base64
 import math
@@ -17,7 +17,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def parse_fill(value: Any, dtype: DType) -> Values:
-    """`dtype` has the byte order of a fill that is given as bytes; the result is native."""
+    """Parse a fill value into native byte order. `dtype` has the byte order of one that is given as bytes."""
     kind = kind_of(dtype)
     if kind == "O":
         return boxed(b"" if _is_blank(value) else _bytes_of(value))
@@ -31,14 +31,14 @@ def parse_fill(value: Any, dtype: DType) -> Values:
 
 
 def boxed(item: object) -> Values:
-    """A 0-d object array, also of an item that is itself a sequence."""
+    """Put an item in a 0-d object array, even if it is itself a sequence."""
     box = np.empty((), object)
     box[()] = item
     return box
 
 
 def _is_blank(value: object) -> bool:
-    """zarr-python 2 gave every type the fill 0."""
+    """Tell whether a fill value stands for an empty item. zarr-python 2 gave every type the fill value 0."""
     return value is None or value == 0 or value == ""
 
 
@@ -151,7 +151,7 @@ _PARSERS = {
 
 
 def write_fill(fill: Values, zarr_format: int) -> Any:
-    """`fill` is 0-d. In v2 a record's bytes are written as they are, so it has the stored byte order."""
+    """Return the JSON for a 0-d array. In v2 a record is written as its bytes, so give it in the stored byte order."""
     dtype, kind = fill.dtype, kind_of(fill.dtype)
     if dtype.names is not None and zarr_format == 3:
         return {name: write_fill(fill[name], 3) for name in dtype.names}

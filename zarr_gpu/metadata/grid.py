@@ -21,9 +21,13 @@ from zarr_gpu.metadata.fields import (
 )
 from zarr_gpu.tables import Shape, Table, offsets_of
 
+_FIELD = "chunk_grid.chunk_shapes"
+
 
 @dataclass(frozen=True)
 class RegularAxis:
+    """An axis whose chunks all have one length."""
+
     length: int
 
     @property
@@ -42,7 +46,7 @@ class RegularAxis:
 
 @dataclass(frozen=True)
 class VaryingAxis:
-    """Chunk lengths as (length, repeats) runs, which are never expanded."""
+    """An axis of a rectilinear grid. Its chunk lengths are (length, repeats) runs, which are never expanded."""
 
     runs: tuple[tuple[int, int], ...]
 
@@ -76,7 +80,7 @@ GridAxis: TypeAlias = RegularAxis | VaryingAxis
 
 @dataclass(frozen=True)
 class ChunkGrid:
-    """Tables of chunks have a row per chunk and a column per axis. Edge chunks have their full length."""
+    """Maps positions to chunks. Its tables have a row per chunk and a column per axis. Edge chunks count in full."""
 
     axes: tuple[GridAxis, ...]
 
@@ -94,7 +98,7 @@ class ChunkGrid:
         return tuple(axis.longest for axis in self.axes)
 
     def counts(self, shape: Shape) -> Shape:
-        """How many chunks an array of `shape` has along each axis."""
+        """Return how many chunks an array of `shape` has along each axis."""
         return tuple(
             int(axis.chunk_at(np.array(size - 1))) + 1 if size else 0
             for axis, size in zip(self.axes, shape, strict=True)
@@ -118,9 +122,6 @@ class ChunkGrid:
     @cached_property
     def _lengths(self) -> Table:
         return np.array(self.largest_shape, np.int64)
-
-
-_FIELD = "chunk_grid.chunk_shapes"
 
 
 def parse_grid(value: object, shape: Shape) -> ChunkGrid:
@@ -173,7 +174,7 @@ def write_grid(grid: ChunkGrid) -> Document:
 
 
 def extend_grid(grid: ChunkGrid, shape: Shape, units: Shape) -> ChunkGrid:
-    """Where listed lengths end short of `shape`, adds one chunk: the rest, rounded up to that axis's unit."""
+    """Add a chunk to each axis whose listed lengths end short of `shape`: the rest, rounded up to that axis's unit."""
     axes: list[GridAxis] = []
     for axis, size, unit in zip(grid.axes, shape, units, strict=True):
         if isinstance(axis, VaryingAxis) and (short := size - _extent(axis)) > 0:

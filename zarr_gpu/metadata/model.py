@@ -15,6 +15,8 @@ Format: TypeAlias = Literal[2, 3, "n5"]
 
 @dataclass(frozen=True)
 class CodecSpec:
+    """A codec as the metadata names it, before it is bound to an array."""
+
     name: str
     configuration: dict[str, Any] = field(default_factory=dict)
     must_understand: bool = True
@@ -22,28 +24,30 @@ class CodecSpec:
 
 @dataclass(frozen=True)
 class KeyEncoding:
+    """How the coordinates of a chunk become its key."""
+
     name: Literal["default", "v2", "n5"]
     separator: str
 
     def keys(self, prefix: str, chunks: Table) -> list[str]:
-        """The key of each row of grid coordinates. `prefix` is empty or ends in a slash."""
+        """Return the key of each row of grid coordinates. `prefix` is empty or ends in a slash."""
         parts = ["c"] * (self.name == "default") + ["%d"] * chunks.shape[1]
         template = prefix.replace("%", "%%") + (self.separator.join(parts) or "0")
         rows = chunks[:, ::-1] if self.name == "n5" else chunks
         return [template % tuple(row) for row in rows.tolist()]
 
     def pattern(self, rank: int) -> re.Pattern[str]:
-        """Matches in full the chunk keys, less the array's prefix, with a group for each number in them."""
+        """Return a pattern for the chunk keys without the array's prefix, with a group for each coordinate."""
         parts = ["c"] * (self.name == "default") + ["(0|[1-9][0-9]*)"] * rank
         return re.compile(re.escape(self.separator).join(parts) or "0")
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayMetadata:
-    """`codecs` is in encoding order.
+    """An array's parsed metadata.
 
-    For v3 it is the document's list. For v2 it is `transpose` if the order is F, then each filter and the
-    compressor as `numcodecs.<id>`. For N5 it is one `n5` codec, configured by the `compression` object.
+    `codecs` is in encoding order. For v3 it is the document's list. For v2 it is `transpose` if the order is F, then
+    each filter and the compressor as `numcodecs.<id>`. For N5 it is one `n5` codec, configured by `compression`.
     """
 
     format: Format
@@ -56,7 +60,7 @@ class ArrayMetadata:
     codecs: tuple[CodecSpec, ...]
     dimension_names: tuple[str | None, ...] | None
     attributes: dict[str, Any]
-    document: dict[str, Any]  # as stored, so that a rewrite keeps what we do not know
+    document: dict[str, Any]  # in its standard form, with the fields that we do not know
     is_stored: bool = True  # False while the shape is only planned
 
     @property
@@ -69,7 +73,7 @@ class ArrayMetadata:
 
 @dataclass(frozen=True, eq=False)
 class NodeMetadata:
-    """An array's or group's document and attributes, as stored. For a group there is no more to know."""
+    """An array's or a group's metadata document and attributes. For a group there is no more to know."""
 
     zarr_format: Format
     node_type: Literal["array", "group"]

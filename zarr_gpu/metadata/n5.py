@@ -1,4 +1,4 @@
-"""N5 documents: https://github.com/saalfeldlab/n5. Axes are listed fastest first, so we reverse them."""
+"""Parses N5 metadata: https://github.com/saalfeldlab/n5. N5 lists axes fastest first, so we reverse them."""
 
 import numpy as np
 

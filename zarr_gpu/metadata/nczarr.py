@@ -24,7 +24,7 @@ def _section(name: str, *documents: Document) -> Document:
 
 
 def dimension_names(node: NodeMetadata | ArrayMetadata) -> list[str] | None:
-    """The last part of each reference to a dimension of a group. A scalar has none."""
+    """Return the last part of each of an array's references to dimensions. A scalar has none."""
     section = _section("_nczarr_array", node.attributes, node.document)
     references = section.get("dimension_references", section.get("dimrefs"))
     if not isinstance(references, list) or not all(isinstance(reference, str) for reference in references):
@@ -38,7 +38,7 @@ def _types(attributes: Document) -> Document:
 
 
 def typed_attribute(attributes: Document, name: str) -> Any:
-    """Numbers become NumPy scalars of their declared type. What does not fit that type stays as it is."""
+    """Return an attribute, with its numbers as NumPy scalars of their declared type if they fit that type."""
     value, declared = attributes[name], _types(attributes).get(name)
     if not isinstance(declared, str) or declared[1:2] not in ("i", "u", "f"):
         return value
@@ -52,7 +52,7 @@ def typed_attribute(attributes: Document, name: str) -> Any:
 
 
 def retype_attributes(attributes: Document, changed: Mapping[str, Any]) -> None:
-    """Declares the types of changed attributes that have NumPy's, and leaves netCDF to infer the others."""
+    """Declare the types of the changed attributes that are NumPy values, and leave netCDF to infer the others."""
     section = _section("_nczarr_attr", attributes)
     if not isinstance(types := section.get("types"), dict):
         return

@@ -1,4 +1,4 @@
-"""A node's documents to the model, whichever the format."""
+"""The names of the metadata files, and the parser for each format."""
 
 from zarr_gpu.metadata import n5, v2, v3
 from zarr_gpu.metadata.fields import naming
@@ -15,14 +15,14 @@ _ARRAY_PARSERS = {2: v2.parse_array, 3: v3.parse_array, "n5": n5.parse_array}
 
 
 def file_of(zarr_format: Format, node_type: str) -> str:
-    """The name of the document that makes a folder a node."""
+    """Return the name of the file that makes a folder a node."""
     if zarr_format == 2:
         return V2_ARRAY_FILE if node_type == "array" else V2_GROUP_FILE
     return V3_FILE if zarr_format == 3 else N5_FILE
 
 
 def parse_array(node: NodeMetadata, folder: str) -> ArrayMetadata:
-    """`folder` is the node's name in messages."""
+    """Parse an array's metadata in any format. `folder` names the array in errors."""
     with naming(f"{folder}/{file_of(node.zarr_format, 'array')}"):
         metadata = _ARRAY_PARSERS[node.zarr_format](node)
     metadata.fill.flags.writeable = False

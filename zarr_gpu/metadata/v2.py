@@ -1,4 +1,4 @@
-"""Zarr v2 documents: https://zarr-specs.readthedocs.io/en/latest/v2/v2.0.html."""
+"""Parses Zarr v2 metadata: https://zarr-specs.readthedocs.io/en/latest/v2/v2.0.html."""
 
 from typing import Any, Literal
 
@@ -82,13 +82,14 @@ def _parse_fill(value: Any, dtype: DType, codecs: list[CodecSpec]) -> Values:
 
 
 def _dimension_names(node: NodeMetadata, rank: int) -> tuple[str | None, ...] | None:
-    """These are conventions among the attributes, so names that do not fit are no error."""
-    for names in (node.attributes.get("_ARRAY_DIMENSIONS"), nczarr.dimension_names(node)):
+    """Return xarray's or netCDF's names. They are only conventions, so names that do not fit are no error."""
+    for given in (node.attributes.get("_ARRAY_DIMENSIONS"), nczarr.dimension_names(node)):
+        names = [given] if isinstance(given, str) else given
         if isinstance(names, list) and len(names) == rank and all(isinstance(name, str) for name in names):
             return tuple(names)
     return None
 
 
 def may_have_nested_keys(metadata: ArrayMetadata) -> bool:
-    """Stores from before `dimension_separator` may use either separator without saying which."""
+    """Tell whether the separator is undeclared. Arrays from before `dimension_separator` may use either."""
     return metadata.format == 2 and len(metadata.shape) > 1 and not metadata.document.get("dimension_separator")

@@ -1,4 +1,4 @@
-"""Zarr v3 documents: https://zarr-specs.readthedocs.io/en/latest/v3/core/."""
+"""Parses Zarr v3 metadata: https://zarr-specs.readthedocs.io/en/latest/v3/core/."""
 
 from types import NoneType
 from typing import Any
@@ -46,13 +46,14 @@ def parse_node(document: Document) -> NodeMetadata:
 
 
 def check_group(node: NodeMetadata) -> None:
-    copy = node.document.get(COPY_FIELD)  # zarr-python has written null
-    is_known = copy is None or has_copy(node.document)
+    """Raise if the group has a field that must be understood. Consolidated metadata of no stated kind is ignored."""
+    copy = node.document.get(COPY_FIELD)
+    is_known = not isinstance(copy, dict) or copy.get("kind") in (None, "inline")
     check_understood(node.document, _COMMON_FIELDS | {COPY_FIELD} if is_known else _COMMON_FIELDS)
 
 
 def has_copy(document: Document) -> bool:
-    """Of its members' documents. A copy of another kind is not used, as the members' own documents say the same."""
+    """Tell whether a group has consolidated metadata of the kind that we read."""
     copy = document.get(COPY_FIELD)
     return isinstance(copy, dict) and copy.get("kind") == "inline"
 
@@ -88,7 +89,7 @@ def parse_codecs(value: object, field: str = "codecs") -> tuple[CodecSpec, ...]:
 
 
 def _byte_order(codecs: tuple[CodecSpec, ...]) -> Any:
-    """A record's fill, where it is given as bytes, has the byte order of the chunks."""
+    """Return the byte order of the chunks, which is also that of a record's fill value if that is given as bytes."""
     for codec in codecs:
         if codec.name == "sharding_indexed":
             return _byte_order(parse_codecs(codec.configuration.get("codecs")))
