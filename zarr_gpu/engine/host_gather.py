@@ -124,7 +124,7 @@ class ProjectionCopier:
         steps = [0 if run.axis is None else run.step for _, run in self._strided]
         for slots, projections, counts in self._by_shape(rows):
             if counts is None:
-                self._gather_each(sources[:, *self._new_axes], slots, projections)
+                self._gather_each(sources, slots, projections)
                 continue
             projection, corners, places = self._corners(projections)
             boxes = windows(sources[:, *self._new_axes], 1 + len(corners) - len(counts), counts, steps)
@@ -137,11 +137,12 @@ class ProjectionCopier:
         """Copy projections that differ in shape, as those of random crops do."""
         values, is_forward = self._values, all(run.step > 0 for _, run in self._strided)
         is_plain = is_forward and sources.strides[-1] == sources.itemsize and self._is_plain_copy(sources.dtype)
-        if self._indexed or not is_plain or len(slots) < _FEW_PROJECTIONS:
+        if self._indexed or not is_plain or len(slots) < _FEW_PROJECTIONS or values.ndim > _MOST_DIMS:
             for slot, keys in zip(slots.tolist(), self._keys(projections), strict=True):
-                self._gather_projection(sources[slot], *keys)
+                self._gather_projection(sources[slot, *self._new_axes], *keys)
             return
         # The loop holds the GIL, which the other threads wait for, so all the keys are made without Python.
+        sources = sources[:, *self._new_axes]
         plan, steps = self._plan, [min(run.step, _LONGEST_STEP) for _, run in self._strided]
         start, count, target = (table.take(projections, axis=0).T for table in (plan.start, plan.count, plan.target))
         stop = start + (count - 1) * np.array(steps)[:, None] + 1
