@@ -23,6 +23,7 @@ from zarr_gpu.imaging.targets import creation_options, place_for, reopened
 from zarr_gpu.metadata.fields import Document, as_object, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import OptionKeywords
+from zarr_gpu.stores.ozx import is_ozx
 from zarr_gpu.stores.zip import ZipStore
 
 _NAME = re.compile("[A-Za-z0-9]+")
@@ -119,7 +120,7 @@ def create_plate(
 def format_at(place: Place, version: str) -> Format:
     """The Zarr format for a new group of this version. Raises if the place cannot hold it."""
     store = place.store.uncached
-    if ome.format_of(version) == 2 and isinstance(store, ZipStore) and store.file.lower().endswith(".ozx"):
+    if ome.format_of(version) == 2 and isinstance(store, ZipStore) and is_ozx(store.file):
         raise ValueError(f'{store.file}: an .ozx file holds OME-Zarr 0.5 or later; name it .zip for version "0.4"')
     return ome.format_of(version)
 
