@@ -123,7 +123,7 @@ def test_a_server_without_conditional_writes_needs_the_users_word(server):
     assert store.read(["n"], LIMIT) == [b"2"]
 
 
-def test_a_refused_write_or_listing_is_an_error(server):
+def test_a_rejected_write_or_listing_is_an_error(server):
     server.faults.extend([403, 403, (200, {}, b"<html>a portal</html>")])
     store = s3(server)
     for call in lambda: put(store, {"a": b""}), lambda: store.list_dir(""), lambda: store.list_dir(""):
@@ -261,7 +261,7 @@ def test_a_multipart_upload_is_complete_only_when_the_answer_says_so(server, sen
         put(s3(server), {"a": b"123"})
 
 
-def test_a_multipart_upload_whose_last_answer_was_lost_is_known_by_its_mark(server, sends_two_parts):
+def test_a_multipart_upload_whose_last_answer_was_lost_is_known_by_its_write_id(server, sends_two_parts):
     marks = lambda: {name: value for name, value in server.requests[0].headers.items() if "-meta-" in name}  # noqa: E731
     server.faults.extend(["reset", error(404, "NoSuchUpload"), lambda: (200, marks())])
     put(s3(server), {"a": b"123"})

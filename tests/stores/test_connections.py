@@ -67,7 +67,7 @@ def encoded(body, name=b"gzip"):
     return OK + b"Content-Encoding: %s\r\n\r\n%s" % (name, body)
 
 
-SOUND_ANSWERS = [
+VALID_ANSWERS = [
     OK + b"content-length:  005 \r\n\r\nhello",
     b"HTTP/1.0 200 OK\r\n\r\nhello",
     b"HTTP/1.1 103 Early Hints\r\nLink: </x>\r\n\r\n" + OK + b"Content-Length: 5\r\n\r\nhello",
@@ -81,7 +81,7 @@ SOUND_ANSWERS = [
 ]
 
 
-@pytest.mark.parametrize("answer", SOUND_ANSWERS, ids=range(len(SOUND_ANSWERS)))
+@pytest.mark.parametrize("answer", VALID_ANSWERS, ids=range(len(VALID_ANSWERS)))
 def test_every_way_to_frame_a_body_is_read(server, answer):
     server.faults.append(answer)
     assert read(server, retry_seconds=0) == b"hello"
@@ -123,9 +123,9 @@ def body_by_python(answer):
     return response.read()
 
 
-def test_fuzzed_answers_are_refused_or_read_as_python_reads_them():
+def test_fuzzed_answers_are_rejected_or_read_as_python_reads_them():
     rng, compared = random.Random(0), 0
-    seeds = [OK + b"Content-Length: 12\r\n\r\nhello, world", SOUND_ANSWERS[1], SOUND_ANSWERS[3], SOUND_ANSWERS[4]]
+    seeds = [OK + b"Content-Length: 12\r\n\r\nhello, world", VALID_ANSWERS[1], VALID_ANSWERS[3], VALID_ANSWERS[4]]
     for _ in range(int(os.environ.get("ZARR_GPU_FUZZ_CASES", 1000))):
         answer = bytearray(rng.choice(seeds))
         at = rng.randrange(len(answer))
@@ -173,9 +173,9 @@ def test_a_body_that_stalls_times_out(any_server):
 
 @pytest.mark.parametrize("fault", ["hang", "stall"])
 def test_abandoned_requests_do_not_hold_up_the_next_read(any_server, fault, monkeypatch):
-    waiters, stop = tasks._Waiters(), threading.Event()
+    requests, stop = tasks._RequestQueue(), threading.Event()
     monkeypatch.setattr(tasks, "MAX_IN_FLIGHT", 2)
-    monkeypatch.setattr(tasks, "_waiters", lambda: waiters)
+    monkeypatch.setattr(tasks, "_requests", lambda: requests)
     any_server.faults.extend([fault, lambda: stop.set() or fault])
     store = open_store(any_server.url, storage_options=any_server.options | {"timeout": float("inf")})
     with pytest.raises(Cancelled), cancellable(stop):
@@ -248,7 +248,7 @@ def test_a_redirect_is_encoded_and_stays_within_http(server):
 @pytest.mark.parametrize(
     "options", [{"missing_on_403": "false"}, {"concurrency": 1.5}, {"timeout": "5"}, {"verify": ""}]
 )
-def test_an_option_of_the_wrong_type_is_refused(server, options):
+def test_an_option_of_the_wrong_type_is_rejected(server, options):
     with pytest.raises(TypeError, match=next(iter(options))):
         read(server, **options)
 
@@ -259,7 +259,7 @@ def test_certificates_are_verified_unless_the_user_says_otherwise(secure_server)
     assert read(secure_server, ssl=False) == DATA
 
 
-def test_a_forked_child_leaves_its_parents_tls_connection_sound(secure_server):
+def test_a_forked_child_leaves_its_parents_tls_connection_intact(secure_server):
     read(secure_server)
     finish(forked(read, secure_server))
     assert read(secure_server, retry_seconds=0) == DATA

@@ -41,8 +41,8 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(download, "PIECE_BYTES", 1000)
+def small_segments(monkeypatch):
+    monkeypatch.setattr(download, "SEGMENT_BYTES", 1000)
 
 
 def opened(server, **options):
@@ -50,7 +50,7 @@ def opened(server, **options):
 
 
 @pytest.mark.parametrize("fault", [429, 500, 503, 408, "reset", "short"])
-def test_passing_faults_are_retried(server, fault):
+def test_transient_faults_are_retried(server, fault):
     for rows in [whole("a")], [("a", 5, 5000)], [("a", -100, 100)]:
         server.faults.extend([fault] * 2)
         assert fetch(opened(server), rows)[0] == expected(OBJECTS, rows)
@@ -115,13 +115,13 @@ def test_the_rows_of_a_fetch_are_in_flight_together(server):
 
 
 @pytest.mark.parametrize("row", [whole("a"), ("a", 7, 9500), ("a", -9500, 9500)])
-def test_long_reads_are_split(server, small_pieces, row):
+def test_long_reads_are_split(server, small_segments, row):
     server.faults.extend(["short", None, "reset", 503])
     assert fetch(opened(server), [row])[0] == expected(OBJECTS, [row])
     assert 10 <= len(server.requests) <= 15
 
 
-def test_an_object_replaced_between_pieces_is_never_mixed(server, small_pieces):
+def test_an_object_replaced_between_segments_is_never_mixed(server, small_segments):
     new = {"a": noise(10_000, 1)}
     for pinned in False, True:
         put(LocalStore(server.folder), OBJECTS)

@@ -1,11 +1,11 @@
-"""From whatever a user passes as `store` to a `Store`."""
+"""Turns whatever a user passes as `store` into a `Store`."""
 
 import os
 import re
 import sys
 from collections.abc import Mapping
 from typing import Any, cast
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from zarr_gpu.errors import ReadOnlyError
 from zarr_gpu.stores.base import Store
@@ -20,11 +20,26 @@ _ZIP_PART = re.compile(r"(.*/)([^/]+?\.(?:zip|ozx))(/.*)?", re.DOTALL | re.IGNOR
 # Some servers unpack a .zip file as they serve it, so only an .ozx file may be followed by a folder in it.
 _ZIP_AT_URL = re.compile(r"(.*[.]zip)|(.*?://(?:.*/)?[^/]+?[.]ozx)(/.*)?", re.DOTALL | re.IGNORECASE)
 # fsspec's file systems that we have our own client for.
-_SCHEMES = {"S3FileSystem": "s3://", "GCSFileSystem": "gs://", "AzureBlobFileSystem": "az://", "HTTPFileSystem": ""}
+_SCHEMES = {
+    "S3FileSystem": "s3://",
+    "GCSFileSystem": "gs://",
+    "ExtendedGcsFileSystem": "gs://",
+    "AzureBlobFileSystem": "az://",
+    "HfFileSystem": "hf://",
+    "HTTPFileSystem": "",
+}
+# A subclass in one of these packages is the same file system under a new name. Anyone else's may behave otherwise.
+_FILESYSTEM_PACKAGES = ("s3fs", "gcsfs", "adlfs")
+# What zarr-python's FsspecStore takes for a missing key by default.
+_ABSENCE_ERRORS = frozenset({FileNotFoundError, IsADirectoryError, NotADirectoryError})
+# The last segment of a URL pipeline may be one of these, with the path of a node.
+_PIPELINE_FORMATS = {"zarr": None, "zarr2": 2, "zarr3": 3}
 
 
 def open_store(store: Any, *, writable: bool = False, storage_options: Mapping[str, Any] | None = None) -> Store:
-    """Reads and writes no object. None gives a new store in memory."""
+    """Return the store for a path, a URL, a mapping or another library's store. None gives a new one in memory."""
+    if _is_instance(store, "zarr.storage", "URLPipeline"):
+        return _open_pipeline(store, writable, storage_options)
     if isinstance(store, str) and _URL.match(store):
         return _open_url(store, storage_options or {})
     if storage_options:
@@ -46,8 +61,18 @@ def open_store(store: Any, *, writable: bool = False, storage_options: Mapping[s
     raise TypeError(f"a store is a path, a URL, a mapping or a store object, not {type(store).__name__}")
 
 
+def format_named_by(store: Any, zarr_format: int | None) -> int | None:
+    """Return the format that a `URLPipeline` ends in, as `zarr2:`, or else `zarr_format`."""
+    named = None
+    if _is_instance(store, "zarr.storage", "URLPipeline"):
+        named = _PIPELINE_FORMATS.get(store.segments[-1].scheme)
+    if named and zarr_format not in (None, named):
+        raise ValueError(f"zarr_format={zarr_format} contradicts the URL pipeline, which ends in zarr{named}:")
+    return named or zarr_format
+
+
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Without importing the module: nothing is an instance of a class that has not been loaded."""
+    """Test without importing the module: nothing is an instance of a class that has not been loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -103,8 +128,8 @@ def _is_chain(url: str) -> bool:
 
 
 def _split_query(url: str) -> tuple[str, str]:
-    path, mark, query = url.partition("?")
-    return path, mark + query
+    path, separator, query = url.partition("?")
+    return path, separator + query
 
 
 def _open_remote_zip(url: str, root: str, options: Mapping[str, Any]) -> Store:
@@ -122,16 +147,42 @@ def _open_remote(url: str, options: Mapping[str, Any]) -> Store:
     return (None if _is_chain(url) else own_store(url, options)) or FileSystemStore(url, options)
 
 
-def _own_store_for(filesystem: Any, path: str) -> Store | None:
+def _open_pipeline(pipeline: Any, writable: bool, options: Mapping[str, Any] | None) -> Store:
+    """Open a folder or a zip file at a URL directly. Any other pipeline is left to zarr-python's adapters."""
+    from zarr_gpu.stores.remote.zarr_adapter import resolve_pipeline
+
+    root, *rest = pipeline.segments
+    node = rest.pop().body if rest and rest[-1].scheme in _PIPELINE_FORMATS else ""
+    is_zip = [(segment.scheme, segment.query) for segment in rest] == [("zip", None)]
+    url, query = _split_query(root.url)
+    if root.scheme == "file" and not query:
+        url = re.sub(r"^file:(//(localhost)?)?(?=/)", "", url)
+    is_ours = url.startswith(("/", "http://", "https://", "hf://", "s3://", "gs://", "az://"))
+    if not is_ours or (rest and not is_zip):
+        return open_store(resolve_pipeline(pipeline, writable, options), writable=writable)
+    folder = "/".join(name for name in f"{rest[0].body if is_zip else ''}/{node}".split("/") if name)
+    if is_zip:
+        is_local = url.startswith("/")
+        return ZipStore(url, root=folder) if is_local else _open_remote_zip(url + query, folder, options or {})
+    folder = quote(folder) if url.startswith("http") else folder
+    return open_store((f"{url.rstrip('/')}/{folder}" if folder else url) + query, storage_options=options)
+
+
+def _scheme_of(filesystem: Any) -> str | None:
+    kind = type(filesystem)
+    kinds = kind.__mro__ if kind.__module__.partition(".")[0] in _FILESYSTEM_PACKAGES else [kind]
+    return next((_SCHEMES[each.__name__] for each in kinds if each.__name__ in _SCHEMES), None)
+
+
+def _own_store_for(filesystem: Any, path: str, **more_options: bool) -> Store | None:
     from zarr_gpu.stores.remote.urls import own_store
 
     filesystem = getattr(filesystem, "sync_fs", filesystem)  # zarr-python wraps those that are not asynchronous
-    kind = type(filesystem).__name__
-    if kind == "LocalFileSystem":
+    if type(filesystem).__name__ == "LocalFileSystem":
         return LocalStore(filesystem._strip_protocol(path))
-    if kind not in _SCHEMES or filesystem.storage_args:
+    if (scheme := _scheme_of(filesystem)) is None or filesystem.storage_args:
         return None
-    return own_store(path if "://" in path else _SCHEMES[kind] + path, filesystem.storage_options)
+    return own_store(path if "://" in path else scheme + path, {**filesystem.storage_options, **more_options})
 
 
 def _open_filesystem(filesystem: Any, path: str) -> Store:
@@ -144,7 +195,7 @@ def _open_zarr_store(store: Any, path: str, writable: bool) -> Store:
     """zarr-python's stores of files and URLs are swapped for ours, which are faster and lose no concurrent write."""
     from zarr import storage
 
-    from zarr_gpu.stores.remote.zarr_adapter import ZarrAdapter
+    from zarr_gpu.stores.remote.zarr_adapter import ZarrAdapter, zip_file_of
 
     adapter = ZarrAdapter(store, path)
     if writable and store.read_only:
@@ -153,8 +204,13 @@ def _open_zarr_store(store: Any, path: str, writable: bool) -> Store:
         return LocalStore(store.root / path)
     if type(store).__name__ == "ObjectStore" and _is_instance(store.store, "obstore.store", "LocalStore"):
         return LocalStore(os.path.join(store.store.prefix or "/", path))
-    if type(store) is storage.ZipStore and store.read_only and store.path and store._zmode == "r":
-        return ZipStore(store.path, root=path)
+    if file := zip_file_of(store):
+        return ZipStore(file, root=path)
     if type(store) is storage.FsspecStore:
-        return _own_store_for(store.fs, f"{store.path.rstrip('/')}/{path}" if path else store.path) or adapter
+        folder = f"{store.path.rstrip('/')}/{path}" if path else store.path
+        # Only the store itself can tell the other errors that its user takes for missing keys, or for errors.
+        if not (differences := _ABSENCE_ERRORS.symmetric_difference(store.allowed_exceptions)):
+            return _own_store_for(store.fs, folder) or adapter
+        if differences == {PermissionError} and _scheme_of(store.fs) == "s3://":
+            return _own_store_for(store.fs, folder, missing_on_403=True) or adapter
     return adapter

@@ -12,9 +12,11 @@ from email.utils import formatdate
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.etree.ElementTree import Element
 
-from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.remote.bucket import Bucket, Listed, checked_endpoint, with_query
-from zarr_gpu.stores.remote.client import StorageOptions
+from zarr_gpu.stores.remote.client import Headers
+from zarr_gpu.stores.remote.logins import BearerToken, Token, configuration_version, library, obtain, shared
+from zarr_gpu.stores.remote.options import StorageOptions
+from zarr_gpu.stores.remote.secrets import digest
 from zarr_gpu.stores.remote.tasks import LocalToProcess
 from zarr_gpu.stores.remote.transport import Body, Reply
 
@@ -28,7 +30,7 @@ _SIGNED_HEADERS = (
 )  # fmt: skip
 
 
-def shared_key_header(method: str, url: str, headers: Mapping[str, str], size: int, account: str, key: bytes) -> str:
+def shared_key_header(method: str, url: str, headers: Headers, size: int, account: str, key: bytes) -> str:
     parts = urlsplit(url)
     values = {name.lower(): value for name, value in headers.items()} | {"content-length": str(size or "")}
     lines = [method, *(values.get(name, "") for name in _SIGNED_HEADERS)]
@@ -45,13 +47,15 @@ def _gives_tokens(credential: object) -> bool:
 
 
 def _name_in(entry: Element) -> str:
-    """Percent-encoded where XML cannot hold it."""
+    """Return the name of a listed blob, which is percent-encoded where XML cannot hold it."""
     name = entry.findtext("Name", "")
     return name if entry.find("Name[@Encoded='true']") is None else unquote(name)
 
 
 class AzureContainer(Bucket):
-    mark_header = "x-ms-meta-zarrgpuwrite"
+    """The blobs under one prefix of a container."""
+
+    write_id_header = "x-ms-meta-zarrgpuwrite"
     put_headers: Mapping[str, str] = {"x-ms-blob-type": "BlockBlob"}
     has_suffixes = False
     decodes_content = False
@@ -62,17 +66,21 @@ class AzureContainer(Bucket):
         container, _, host = container.partition("@")  # container@account.dfs.core.windows.net
         if container.endswith(".core.windows.net"):  # account.dfs.core.windows.net/container
             host, (container, slash, root) = container, root.partition("/")
-        self._anonymous = bool(options.take("anon", "skip_signature"))
+        anonymous = options.take("anon", "skip_signature")
+        by_default = os.environ.get("AZURE_STORAGE_ANON", "").lower() not in ("", "0", "f", "false")
         self._credential = options.take_if("credential", _gives_tokens)
+        self._credential_id = None if self._credential is None else os.urandom(16)  # the same in unpickled copies
         names = ("connection_string", "account_name", "account_key", "sas_token", *_PRINCIPAL)
         given = {name: options.take(name) for name in names}
         given["account_name"] = given["account_name"] or host.partition(".")[0]
         given["sas_token"] = given["sas_token"] or options.take("sas_key") or query
         self._read_account(given)
+        has_login = self._credential is not None or all(self._principal)
+        self._anonymous = by_default and not has_login if anonymous is None else bool(anonymous)
         if account_host := options.take("account_host") or host.replace(".dfs.", ".blob."):
             self._endpoint = f"https://{account_host}"
         self._endpoint = checked_endpoint(options.take("endpoint_url", "endpoint") or self._endpoint)
-        self._bearer = LocalToProcess[bucket.BearerToken]()
+        self._bearers = LocalToProcess[BearerToken]()
         super().__init__("az", container + slash + root, self._endpoint, options.take_settings())
 
     def _read_account(self, given: dict[str, str]) -> None:
@@ -97,30 +105,43 @@ class AzureContainer(Bucket):
     def bucket_url(self) -> str:
         return f"{self._endpoint}/{self.bucket}"
 
-    def _renew(self) -> tuple[str, float]:
+    def _new_bearer(self) -> BearerToken:
         credential = self._credential
         if credential is None:
-            identity = bucket.library("azure.identity", "azure-identity", self.name)
+            identity = library("azure.identity", "azure-identity", self.name)
             principal = self._principal
             credential = (
                 identity.ClientSecretCredential(*principal) if all(principal) else identity.DefaultAzureCredential()
             )
-        token = credential.get_token(_SCOPE)
-        return token.token, token.expires_on
 
-    def authorized(
-        self, method: str, url: str, headers: Mapping[str, str], body: Body | None
-    ) -> tuple[str, dict[str, str]]:
+        def renew(was_rejected: bool) -> Token:
+            token = credential.get_token(_SCOPE)
+            return Token(token.token, token.expires_on)
+
+        return BearerToken(renew)
+
+    @property
+    def _bearer(self) -> BearerToken | None:
+        def find() -> BearerToken:
+            key = AzureContainer, self._credential_id, digest(self._principal), configuration_version("AZURE_")
+            return shared(key, lambda: obtain(self.name, self._new_bearer))
+
+        return None if self._signed_query or self._key or self._anonymous else self._bearers.get(find)
+
+    def authorized(self, method: str, url: str, headers: Headers, body: Body | None) -> tuple[str, Headers]:
         headers = {**headers, "x-ms-version": _VERSION, "x-ms-date": formatdate(usegmt=True)}
         if self._signed_query:
             url += ("&" if "?" in url else "?") + self._signed_query
         elif self._key:
-            headers["Authorization"] = shared_key_header(
-                method, url, headers, len(body or b""), self._account, self._key
-            )
-        elif not self._anonymous:
-            headers["Authorization"] = self._bearer.get(lambda: bucket.BearerToken(self.name, self._renew)).header()
+            size = len(body or b"")
+            headers["Authorization"] = shared_key_header(method, url, headers, size, self._account, self._key)
+        elif bearer := self._bearer:
+            headers |= bearer.header(self.name)
         return url, headers
+
+    def _log_in(self, sent: Headers, reply: Reply) -> bool:
+        bearer = self._bearer if reply.status == 401 and "Authorization" in sent else None
+        return bearer is not None and bearer.replace_rejected(self.name, sent["Authorization"])
 
     def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[Listed], list[str], str]:
         query = {"restype": "container", "comp": "list", **query, "marker": token}
@@ -137,19 +158,19 @@ class AzureContainer(Bucket):
         ]
         return objects, list(map(_name_in, page.iterfind("Blobs/BlobPrefix"))), page.findtext("NextMarker", "")
 
-    def start_multipart(self, key: str, mark: str) -> str:
-        """There is no such request. The mark also tells this upload's blocks from others."""
-        return mark
+    def start_multipart(self, key: str, write_id: str) -> str:
+        """There is no such request. The id also tells this upload's blocks from others."""
+        return write_id
 
     def put_part(self, key: str, upload: str, number: int, data: Body) -> str:
         block = base64.b64encode(f"{upload[:24]}{number:06}".encode()).decode()
         self._call("PUT", key, self.url(key), {"comp": "block", "blockid": block}, data)
         return block
 
-    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
+    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Headers) -> Reply:
         blocks = "".join(f"<Latest>{block}</Latest>" for block in receipts)
         body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'.encode()
-        headers = {**headers, self.mark_header: upload}
+        headers = {**headers, self.write_id_header: upload}
         return self.send("PUT", key, with_query(self.url(key), {"comp": "blocklist"}), headers, body)
 
     def abort_multipart(self, key: str, upload: str) -> None:

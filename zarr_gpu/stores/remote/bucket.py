@@ -1,75 +1,49 @@
-"""An object store that speaks S3's XML dialect; the services override what they do differently."""
+"""Listing and writing an object store that speaks S3's XML dialect. Each service overrides what it does otherwise.
+
+A change that depends on what is stored is a conditional write, which starts again if another writer was first.
+"""
 
 import copy
 import os
 import re
-import threading
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from zarr_gpu.errors import StoreError, UnsupportedError
-from zarr_gpu.importing import imported
+from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import DOCUMENT_NAMES, Buffer, Guard, Parts, Store, Upload, check_keys, check_prefix
-from zarr_gpu.stores.remote.client import Client
-from zarr_gpu.stores.remote.secrets import describe, digest, public
-from zarr_gpu.stores.remote.tasks import TransientError, backoff_seconds, sleep
-from zarr_gpu.stores.remote.transport import Body, Reply, Settings
+from zarr_gpu.stores.remote.client import Client, Headers
+from zarr_gpu.stores.remote.logins import shared
+from zarr_gpu.stores.remote.options import Settings
+from zarr_gpu.stores.remote.secrets import digest, public
+from zarr_gpu.stores.remote.tasks import LocalToProcess, TransientError, backoff_seconds, sleep
+from zarr_gpu.stores.remote.transport import Body, Reply
 from zarr_gpu.stores.writers import UploadingWriter, key_lock
 from zarr_gpu.threads import parallel_map
-
-T = TypeVar("T")
-
-# A token is renewed this long before it ends, which allows for clocks that differ.
-_MARGIN_SECONDS = 120
-
-
-def library(module: str, package: str, name: str) -> ModuleType:
-    try:
-        return imported(module)
-    except ImportError:
-        advice = 'install the remote extra, give credentials in storage_options, or pass {"anon": True} there'
-        raise UnsupportedError(f"{name}: looking for credentials needs {package}; {advice}") from None
-
-
-def obtain(name: str, find: Callable[[], T]) -> T:
-    try:
-        return find()
-    except UnsupportedError:
-        raise
-    except Exception as error:
-        cause = describe(error)
-    raise StoreError(f'{name}: no credentials ({cause}). For public data, pass storage_options={{"anon": True}}')
-
-
-class BearerToken:
-    """`renew` gives a token and the time at which it ends."""
-
-    def __init__(self, name: str, renew: Callable[[], tuple[str, float]]) -> None:
-        self._name, self._renew = name, renew
-        self._token, self._end = "", 0.0
-        self._lock = threading.Lock()
-
-    def header(self) -> str:
-        with self._lock:
-            if time.time() > self._end - _MARGIN_SECONDS:
-                self._token, self._end = obtain(self._name, self._renew)
-            return f"Bearer {self._token}"
-
 
 # A page of a listing has at most 5,000 names of 1 KiB.
 MAX_PAGE_BYTES = 64 * MiB
 MOST_DELETED = 1000
 # With Azure's $web and $root.
 _BUCKET_NAME = re.compile(r"\$?\w[\w.:-]*", re.ASCII)
+# Parts are equal, as some services require. S3 takes 10,000 of them: 312 GiB.
+PART_BYTES = 32 * MiB
+_PARTS_IN_FLIGHT = 8
+# Each lost race means that another writer got on, so only a server that rejects every condition uses these up.
+_MAX_RACES = 200
+# After this many lost races the pause stops growing, or a loser would starve.
+_MAX_BACKOFF_STEP = 4
+# 409 also stands for what no second try mends, such as a retention policy.
+_RACE_CODES = ("", "ConditionalRequestConflict", "OperationAborted", "BlobAlreadyExists")
+# An ETag may return to an earlier value, so one that is rejected though unchanged is tried a few times, in both forms.
+_TRIES_OF_UNCHANGED_TAG = 4
 
 
 def checked_endpoint(endpoint: str) -> str:
@@ -84,9 +58,20 @@ class Listed(NamedTuple):
     tag: str
 
 
+@dataclass
+class Quirks:
+    """What a process has learned about a bucket from its answers."""
+
+    region: str | None = None
+    needs_checksums: bool = False
+    needs_unquoted_tags: bool = False
+
+
 class Bucket(Client):
-    #: Holds the mark by which a writer knows its own object.
-    mark_header: str
+    """The keys under one prefix of a bucket."""
+
+    #: Holds the random id by which a writer knows its own object.
+    write_id_header: str
     #: Holds the tag that a conditional write names.
     tag_header = "etag"
     #: Every put of a whole object has these.
@@ -105,7 +90,12 @@ class Bucket(Client):
             raise ValueError(f"a {scheme}:// URL starts with the name of a bucket; credentials go in storage_options")
         check_prefix(self._prefix)
         self._scheme_in_name, self._place = scheme, place
+        self._quirks = LocalToProcess[Quirks]()
         super().__init__(*self._named(root), settings)
+
+    @property
+    def quirks(self) -> Quirks:
+        return self._quirks.get(lambda: shared((Quirks, self._scheme_in_name, self._place, self.bucket), Quirks))
 
     def _named(self, root: str) -> tuple[str, int]:
         return public(f"{self._scheme_in_name}://{self.bucket}/{root}".rstrip("/")), digest(self._place, root)
@@ -125,7 +115,7 @@ class Bucket(Client):
         return f"{self.bucket_url()}/{quote(self._prefix + key)}"
 
     def condition(self, tag: str | None) -> dict[str, str]:
-        """Headers for a write that is to fail unless the object has this tag, or is absent for None."""
+        """Return the headers for a write that is to fail unless the object has this tag, or is absent for None."""
         return {"If-None-Match": "*"} if tag is None else {"If-Match": tag}
 
     def _call(
@@ -140,13 +130,13 @@ class Bucket(Client):
         def attempt() -> tuple[Reply, bytes]:
             with self.send(method, key, with_query(url, query), headers, body) as reply:
                 if reply.status >= 300:
-                    raise self.refusal(key, reply)
+                    raise self.error_for(key, reply)
                 return reply, self.body(key, reply, MAX_PAGE_BYTES)
 
         return self.retrying(attempt, key)
 
     def _xml(self, key: str, text: bytes, root: str) -> ElementTree.Element:
-        """Without namespaces, in which services differ."""
+        """Parse an answer without its namespaces, in which services differ."""
         with suppress(ElementTree.ParseError, ValueError, LookupError):
             document = ElementTree.fromstring(text)
             for element in document.iter():
@@ -156,7 +146,7 @@ class Bucket(Client):
         raise StoreError(f"{self.name_of(key)}: the server's answer is no {root}")
 
     def _page(self, prefix: str, query: dict[str, str], token: str) -> tuple[list[Listed], list[str], str]:
-        """Objects, folders, and the token of the next page."""
+        """Return one page of a listing: objects, folders, and the token of the next page."""
         # XML cannot hold every character that a key can. A server that does not encode them says so.
         query = {"list-type": "2", "encoding-type": "url", **query, **({"continuation-token": token} if token else {})}
         page = self._xml(prefix, self._call("GET", prefix, f"{self.bucket_url()}/", query)[1], "ListBucketResult")
@@ -174,7 +164,7 @@ class Bucket(Client):
         return objects, folders, token
 
     def _pages(self, prefix: str, **query: str) -> Iterator[tuple[list[Listed], list[str]]]:
-        """Names are from `prefix` on. Those that end in a slash are the marks that some tools put for folders."""
+        """Names are from `prefix` on. Those that end in a slash are placeholders that some tools put for folders."""
         full, token, used = self._prefix + prefix, "", set()
         while True:
             objects, folders, token = self._page(prefix, {"prefix": full, **query}, token)
@@ -203,11 +193,11 @@ class Bucket(Client):
         return ((prefix + each.key, (each.size, each.tag)) for objects, _ in self._pages(prefix) for each in objects)
 
     def delete_together(self, keys: Sequence[str]) -> bool:
-        """Up to `MOST_DELETED` by one request. False if some may be left, as where the service has no such request."""
+        """Delete up to `MOST_DELETED` objects by one request. Return False if some may be left."""
         return False
 
     def copy(self, source_key: str, key: str) -> bool:
-        """By the server. False if it will not, as S3 will not past 5 GiB."""
+        """Have the server copy an object. Return False if it will not, as S3 will not past 5 GiB."""
         if self.copy_header is None:
             return False
         headers = {self.copy_header: quote(f"/{self.bucket}/{self._prefix}{source_key}")}
@@ -218,17 +208,17 @@ class Bucket(Client):
 
         return self.retrying(attempt, key)
 
-    def start_multipart(self, key: str, mark: str) -> str:
-        text = self._call("POST", key, self.url(key), {"uploads": ""}, b"", {self.mark_header: mark})[1]
+    def start_multipart(self, key: str, write_id: str) -> str:
+        text = self._call("POST", key, self.url(key), {"uploads": ""}, b"", {self.write_id_header: write_id})[1]
         return self._xml(key, text, "InitiateMultipartUploadResult").findtext("UploadId", "")
 
     def put_part(self, key: str, upload: str, number: int, data: Body) -> str:
-        """Returns the part's receipt. Parts count from 1."""
+        """Upload a part, and return its receipt. Parts count from 1."""
         reply, _ = self._call("PUT", key, self.url(key), {"partNumber": str(number), "uploadId": upload}, data)
         return reply.headers.get("etag", "")
 
-    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Mapping[str, str]) -> Reply:
-        """One attempt."""
+    def complete_multipart(self, key: str, upload: str, receipts: Sequence[str], headers: Headers) -> Reply:
+        """Make one attempt to join the parts."""
         parts = "".join(
             f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(receipt)}</ETag></Part>"
             for number, receipt in enumerate(receipts, 1)
@@ -238,44 +228,36 @@ class Bucket(Client):
         with self.send("POST", key, with_query(self.url(key), {"uploadId": upload}), headers, body) as reply:
             # S3 sends its status before it knows the outcome.
             if reply.status < 300 and b"<CompleteMultipartUploadResult" not in reply.short_body:
-                raise TransientError(f"{reply.summary} for an unfinished upload", refused=bool(reply.error_code))
+                raise TransientError(f"{reply.summary} for an unfinished upload", rejected=bool(reply.error_code))
             return reply
 
     def abort_multipart(self, key: str, upload: str) -> None:
-        """One attempt, since it follows a failure."""
+        """Make one attempt to discard the parts, since this follows a failure."""
         self.send("DELETE", key, with_query(self.url(key), {"uploadId": upload}), {}).close()
 
 
 def with_query(url: str, query: Mapping[str, str]) -> str:
-    """In the order and the encoding that signatures are made from."""
+    """Add a query in the order and the encoding that signatures are made from."""
     return f"{url}?{urlencode(sorted(query.items()), quote_via=quote)}"
 
 
-# Parts are equal, as some services require. S3 takes 10,000 of them: 312 GiB.
-PART_BYTES = 32 * MiB
-_PARTS_IN_FLIGHT = 8
-# Each lost race means that another writer got on, so only a server that refuses every condition uses these up.
-_MAX_RACES = 200
-# After this many lost races the pause stops growing, or a loser would starve.
-_MAX_BACKOFF_STEP = 4
-# 409 also stands for what no second try mends, such as a retention policy.
-_RACE_CODES = ("", "ConditionalRequestConflict", "OperationAborted", "BlobAlreadyExists")
-
-
 def until_won(lock_name: Hashable, name: str, race: Callable[[], bool]) -> None:
-    """Repeats a conditional write. This process's threads take turns."""
+    """Repeat a conditional write until it succeeds. This process's threads go one after another."""
     with key_lock(lock_name):
         for tries in range(1, _MAX_RACES):
             if race():
                 return
             sleep(backoff_seconds(min(tries, _MAX_BACKOFF_STEP)))
-    raise StoreError(f"{name}: another writer came first {_MAX_RACES} times")
+    raise StoreError(f"{name}: another writer came first {_MAX_RACES} times, or the server rejects all conditions")
 
 
 class BucketWriter(UploadingWriter):
+    """Changes objects by single or multipart uploads."""
+
     def __init__(self, store: Store, bucket: Bucket) -> None:
         super().__init__()
         self._store, self.bucket = store, bucket
+        self._rejected: dict[str, tuple[str, int]] = {}  # by key: the ETag that last failed a condition, and how often
 
     def begin(self, key: str, head_bytes: int = 0) -> Upload:
         check_keys([key])
@@ -309,7 +291,9 @@ class BucketWriter(UploadingWriter):
         if not (source == self._store and self.bucket.copy(source_key, key)):
             super().copy(source, source_key, key)
 
-    def guarded(self, key: str, write: Callable[[Mapping[str, str]], bool], guard: Guard | None) -> None:
+    def guarded(self, key: str, write: Callable[[Headers], bool], guard: Guard | None) -> None:
+        """Call `write` with the condition that the object is still as it was before `guard` was called."""
+
         def race() -> bool:
             if guard is None:
                 return write({})
@@ -327,28 +311,50 @@ class BucketWriter(UploadingWriter):
             reply.close()
         return reply
 
-    def _condition(self, key: str, seen: Reply | None) -> Mapping[str, str]:
+    def _condition(self, key: str, seen: Reply | None) -> Headers:
         if not self.bucket.settings.conditional_writes:
             return {}
-        if seen and self.bucket.tag_header not in seen.headers:
+        if seen is None:
+            return self.bucket.condition(None)
+        if (tag := seen.headers.get(self.bucket.tag_header)) is None:
             raise self._no_conditions(key)
-        return self.bucket.condition(seen.headers[self.bucket.tag_header] if seen else None)
+        # A 412 for an unchanged ETag is no race. Some releases of Ceph give it unless the quotes are left off.
+        rejected, count = self._rejected.get(key, ("", 0))
+        count *= rejected == tag.strip('"')
+        if count >= _TRIES_OF_UNCHANGED_TAG:
+            del self._rejected[key]
+            raise self._no_conditions(key, "rejects a conditional write though the object has not changed")
+        is_unquoted = self.bucket.quirks.needs_unquoted_tags != bool(count % 2)
+        return self.bucket.condition(tag.strip('"') if is_unquoted else tag)
 
-    def _no_conditions(self, key: str) -> StoreError:
+    def _note_outcome(self, key: str, condition: Headers, status: int) -> None:
+        if (tag := condition.get("If-Match")) is None:
+            return
+        rejected, count = self._rejected.pop(key, ("", 0))
+        count *= rejected == tag.strip('"')
+        if status == 412:
+            self._rejected[key] = tag.strip('"'), count + 1
+        elif status < 300 and count:
+            self.bucket.quirks.needs_unquoted_tags = not tag.endswith('"')
+
+    def _no_conditions(self, key: str, fault: str = "has no conditional writes") -> StoreError:
         advice = 'if one process writes at a time, pass storage_options={"conditional_writes": False}'
-        return StoreError(f"{self.bucket.name_of(key)}: the server has no conditional writes; {advice}")
+        return StoreError(f"{self.bucket.name_of(key)}: the server {fault}; {advice}")
 
-    def put(self, key: str, data: bytes | None, condition: Mapping[str, str]) -> bool:
-        """Stores, or deletes for None. False if the condition no longer holds."""
-        bucket, mark = self.bucket, os.urandom(16).hex()
+    def put(self, key: str, data: bytes | None, condition: Headers) -> bool:
+        """Store `data`, or delete the object for None. Return False if the condition no longer holds."""
+        bucket, write_id = self.bucket, os.urandom(16).hex()
         if data is None and condition == bucket.condition(None):
             return True
-        method, headers = ("DELETE", {}) if data is None else ("PUT", {**bucket.put_headers, bucket.mark_header: mark})
+        method, headers = (
+            ("DELETE", {}) if data is None else ("PUT", {**bucket.put_headers, bucket.write_id_header: write_id})
+        )
         return self.write(
-            key, lambda: bucket.send(method, key, bucket.url(key), {**headers, **condition}, data), condition, mark
+            key, lambda: bucket.send(method, key, bucket.url(key), {**headers, **condition}, data), condition, write_id
         )
 
-    def write(self, key: str, send: Callable[[], Reply], condition: Mapping[str, str], mark: str) -> bool:
+    def write(self, key: str, send: Callable[[], Reply], condition: Headers, write_id: str) -> bool:
+        """Call `send` until it gets an answer. Return False if the condition no longer holds."""
         unanswered = False
 
         def attempt() -> Reply:
@@ -361,9 +367,10 @@ class BucketWriter(UploadingWriter):
                 raise
 
         reply = self.bucket.retrying(attempt, key)
+        self._note_outcome(key, condition, reply.status)
         if reply.status < 300:
             return True
-        if unanswered and reply.method != "DELETE" and self._has_mark(key, mark):
+        if unanswered and reply.method != "DELETE" and self._has_write_id(key, write_id):
             return True
         gone = reply.status == 404 and reply.error_code in ("", "NoSuchKey", "BlobNotFound")
         lost = (reply.status == 409 and reply.error_code in _RACE_CODES) or reply.status == 412
@@ -373,12 +380,12 @@ class BucketWriter(UploadingWriter):
             return False
         if gone and reply.method == "DELETE":
             return True
-        raise self._no_conditions(key) if condition and reply.status == 501 else self.bucket.refusal(key, reply)
+        raise self._no_conditions(key) if condition and reply.status == 501 else self.bucket.error_for(key, reply)
 
-    def _has_mark(self, key: str, mark: str) -> bool:
+    def _has_write_id(self, key: str, write_id: str) -> bool:
         """A write whose answer was lost may be the very change that its repetition ran into."""
         now = self._head(key)
-        return now is not None and now.headers.get(self.bucket.mark_header) == mark
+        return now is not None and now.headers.get(self.bucket.write_id_header) == write_id
 
     def _check_may_repeat(self, key: str) -> None:
         # To write the same values twice is harmless, but to append twice is not.
@@ -396,7 +403,7 @@ class _MultipartUpload(Upload):
         self._unsent: dict[int, bytearray] = {}  # by number, from 0
         self._receipts: dict[int, str] = {}
         self._upload: str | None = None
-        self._mark = os.urandom(16).hex()
+        self._write_id = os.urandom(16).hex()
         writer.uploads.add(self)
         self.append([bytes(head_bytes)])
 
@@ -406,12 +413,12 @@ class _MultipartUpload(Upload):
                 number, within = divmod(self._size, PART_BYTES)
                 if not within and len(self._unsent) >= self._held_parts + _PARTS_IN_FLIGHT:
                     self._send(list(self._unsent)[self._held_parts :])
-                piece, view = view[: PART_BYTES - within], view[PART_BYTES - within :]
-                self._unsent.setdefault(number, bytearray()).extend(piece)
-                self._size += len(piece)
+                segment, view = view[: PART_BYTES - within], view[PART_BYTES - within :]
+                self._unsent.setdefault(number, bytearray()).extend(segment)
+                self._size += len(segment)
 
     def _send(self, numbers: list[int]) -> None:
-        upload = self._upload = self._upload or self._bucket.start_multipart(self._key, self._mark)
+        upload = self._upload = self._upload or self._bucket.start_multipart(self._key, self._write_id)
 
         def send(number: int) -> None:
             self._receipts[number] = self._bucket.put_part(self._key, upload, number + 1, self._unsent.pop(number))
@@ -421,8 +428,8 @@ class _MultipartUpload(Upload):
     def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
         head = bytes(head)
         for at in range(0, len(head), PART_BYTES):
-            piece = head[at : at + PART_BYTES]
-            self._unsent[at // PART_BYTES][: len(piece)] = piece
+            segment = head[at : at + PART_BYTES]
+            self._unsent[at // PART_BYTES][: len(segment)] = segment
         if self._size <= PART_BYTES:
             self._writer.replace(self._key, list(self._unsent.values()), guard)
         else:
@@ -431,12 +438,12 @@ class _MultipartUpload(Upload):
             self._upload = None
         self.abort()
 
-    def _complete(self, condition: Mapping[str, str]) -> bool:
+    def _complete(self, condition: Headers) -> bool:
         assert self._upload is not None
         condition = condition if self._bucket.has_conditional_completion else {}
         receipts = [self._receipts[number] for number in sorted(self._receipts)]
         send = partial(self._bucket.complete_multipart, self._key, self._upload, receipts, condition)
-        return self._writer.write(self._key, send, condition, self._mark)
+        return self._writer.write(self._key, send, condition, self._write_id)
 
     def abort(self) -> None:
         upload, self._upload = self._upload, None

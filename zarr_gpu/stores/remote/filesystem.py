@@ -1,33 +1,78 @@
-"""Any fsspec file system."""
+"""A store over any fsspec file system, and all that has to be known about fsspec's classes to use one safely."""
 
 import copy
 import os
 import posixpath
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property, partial
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, TypeAlias
 
 from zarr_gpu.stores.base import ANY_VERSION, Buffer, Store, check_prefix, is_hidden
-from zarr_gpu.stores.remote.foreign import (
-    ForeignStore,
-    Listing,
-    Pause,
-    Span,
-    Stat,
-    has_own_find,
-    is_a,
-    listing_under,
-    unless_absent,
-    walk,
-)
+from zarr_gpu.stores.remote.foreign import ForeignStore, Pause, Span, Stat, causes
 from zarr_gpu.stores.remote.secrets import digest, public
 from zarr_gpu.stores.remote.tasks import LocalToProcess, TaskGroup
 from zarr_gpu.stores.writers import key_lock
 
 # What the file systems call the fields of `info` that change with an object's content.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "mtime", "LastModified", "created")
+# Each with the attribute that holds the file system within it.
+_WRAPPERS = {"AsyncFileSystemWrapper": "sync_fs", "CachingFileSystem": "fs", "DirFileSystem": "fs"}
+
+#: The `info` of each name.
+Listing: TypeAlias = dict[str, Mapping[str, Any]]
+
+
+@cache
+def _names_of(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def is_a(filesystem: object, class_name: str) -> bool:
+    return class_name in _names_of(type(filesystem))  # type: ignore[arg-type]
+
+
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """fsspec's HTTP turns every failure into FileNotFoundError; only one with no other cause is believed."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        for cause in causes(error.__cause__):
+            of_network = isinstance(cause, ConnectionError | TimeoutError) or "aiohttp" in type(cause).__module__
+            if of_network and getattr(cause, "status", None) != 404:
+                raise
+
+
+def has_own_find(filesystem: Any) -> bool:
+    """Whether `find` can be relied on. The inherited one leaves out the folders that it fails to list."""
+    for wrapper, attribute in _WRAPPERS.items():
+        if is_a(filesystem, wrapper):
+            return has_own_find(getattr(filesystem, attribute))
+    kinds = (kind for kind in type(filesystem).__mro__ if kind.__module__ not in ("fsspec.spec", "fsspec.asyn"))
+    return any("find" in vars(kind) or "_find" in vars(kind) for kind in kinds)
+
+
+def listing_under(path: str, ask: Callable[..., Iterable[Mapping[str, Any]]], filesystem: Any) -> Listing:
+    """List a folder, by name from `path` on. `ask` takes what `ls` takes."""
+    folder, start = path.rstrip("/") or path, path.lstrip("/")
+    filesystem.invalidate_cache(folder)
+    with unless_absent():
+        names = ((info["name"].lstrip("/"), info) for info in ask(folder, detail=True))
+        return {
+            rest: info for name, info in names if name.startswith(start) and (rest := name[len(start) :].rstrip("/"))
+        }
+    return {}
+
+
+def walk(list_folder: Callable[[str], Listing], prefix: str) -> Iterator[tuple[str, int]]:
+    """Yield the key and size of each file that is listed for `prefix`, or for a folder in it."""
+    for name, info in sorted(list_folder(prefix).items()):
+        if info["type"] == "directory":
+            yield from walk(list_folder, f"{prefix}{name}/")
+        else:
+            yield prefix + name, int(info.get("size") or 0)
 
 
 def _takes_one_thread(filesystem: Any) -> bool:
@@ -41,9 +86,9 @@ def _stat(filesystem: Any, path: str) -> Stat:
     info = filesystem.info(path)
     if info.get("type") == "directory":
         raise IsADirectoryError("it is a folder")
-    marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+    stamps = [info[field] for field in _VERSION_FIELDS if info.get(field)]
     size = len(filesystem.cat_file(path)) if info.get("size") is None else int(info["size"])
-    return Stat(size, digest(size, marks) if marks else ANY_VERSION)
+    return Stat(size, digest(size, stamps) if stamps else ANY_VERSION)
 
 
 def _stat_reference(filesystem: Any, path: str) -> Stat | None:
@@ -63,7 +108,7 @@ def _stat_in_memory(filesystem: Any, path: str) -> Stat | None:
 
 
 def _stat_cached(filesystem: Any, path: str) -> Stat:
-    """Of the copy, which this makes. fsspec keeps a download that failed, and takes any failure for absence."""
+    """Download a copy, and measure it. fsspec keeps a download that failed, and takes any failure for absence."""
     try:
         with filesystem.open(path, "rb") as file:
             return Stat(file.seek(0, os.SEEK_END))
@@ -89,13 +134,13 @@ def _evict(filesystem: Any, path: str) -> None:
 
 
 class FileSystemStore(ForeignStore):
-    """From a URL or chain with its options, or from a file system and a path in it."""
+    """A folder of a file system, given by a URL or chain with its options, or by the file system and a path."""
 
     def __init__(self, path: str, options: Mapping[str, Any], filesystem: Any = None) -> None:
         self._path, self._given = path, filesystem
         self._options: dict[str, Any] = dict(options)
         self._made_in = os.getpid()
-        self._opened = LocalToProcess[tuple[Any, str]]()
+        self._filesystems = LocalToProcess[tuple[Any, str]]()
 
     @property
     def name(self) -> str:
@@ -117,12 +162,12 @@ class FileSystemStore(ForeignStore):
             filesystem, root = self._given if self._made_in == os.getpid() else copy.deepcopy(self._given), self._path
         return filesystem, f"{root.rstrip('/')}/" if root else ""
 
-    def _ready(self) -> tuple[Any, str]:
-        """The file system and the root in it, with a failure to open reported as any other."""
-        return self.call("", partial(self._opened.get, self._open))
+    def opened(self) -> tuple[Any, str]:
+        """Return the file system and the root in it, with a failure to open reported as any other."""
+        return self.call("", partial(self._filesystems.get, self._open))
 
     def parent(self) -> tuple[Store, str] | None:
-        root = self._ready()[1]
+        root = self.opened()[1]
         above, slash, name = root.removesuffix("/").rpartition("/")
         if not slash or "://" in root:  # a bucket, or a web server
             return None
@@ -131,14 +176,14 @@ class FileSystemStore(ForeignStore):
             if (link := link.rstrip("/")).endswith(f"/{name}"):
                 links[number] = link.removesuffix(f"/{name}" if above else name)
                 store = copy.copy(self)
-                store._path, store._opened = "::".join(links), LocalToProcess()
+                store._path, store._filesystems = "::".join(links), LocalToProcess()
                 vars(store).pop("identity", None)
                 return store, name
         return None
 
     @contextmanager
     def _at(self, key: str) -> Iterator[tuple[Any, str]]:
-        filesystem, root = self._opened.get(self._open)
+        filesystem, root = self._filesystems.get(self._open)
         lock: AbstractContextManager[object] = nullcontext()
         if is_a(filesystem, "SimpleCacheFileSystem"):
             lock = key_lock((id(filesystem), root + key))
@@ -147,9 +192,9 @@ class FileSystemStore(ForeignStore):
         with lock:
             yield filesystem, root + key
 
-    def flight(self) -> TaskGroup:
-        filesystem, _ = self._ready()
-        return TaskGroup(1) if _takes_one_thread(filesystem) else super().flight()
+    def task_group(self) -> TaskGroup:
+        filesystem, _ = self.opened()
+        return TaskGroup(1) if _takes_one_thread(filesystem) else super().task_group()
 
     def stats(self, keys: Sequence[str], pause: Pause) -> list[Stat | None]:
         return [self.call(key, partial(self._stat, key), pause) for key in keys]
@@ -211,5 +256,5 @@ class FileSystemStore(ForeignStore):
         return sorted(listing.keys() - folders), sorted(folders)
 
     def list_sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
-        filesystem, _ = self._ready()
+        filesystem, _ = self.opened()
         yield from walk(partial(self._listing, finds=has_own_find(filesystem)), prefix)

@@ -1,10 +1,10 @@
 """The batched interface over another library's store, which gives sizes and bytes by separate calls."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     return any(
         isinstance(cause, ConnectionError | TimeoutError)
         or getattr(cause, "status", None) in TRANSIENT_STATUSES
@@ -72,6 +72,8 @@ def _is_denial(error: BaseException) -> bool:
 
 
 class ForeignStore(Store):
+    """A store of another library. A subclass asks it for sizes and bytes, and puts objects."""
+
     concurrency = 32
     settles_versions = False
     recheck_seconds = REMOTE_RECHECK_SECONDS
@@ -98,22 +100,22 @@ class ForeignStore(Store):
     def lock_name(self, key: str) -> Hashable:
         """The same for every store object through which the key's object may be written."""
 
-    def flight(self) -> TaskGroup:
+    def task_group(self) -> TaskGroup:
         return TaskGroup(self.concurrency // self.group_size)
 
     def groups(self, items: Sequence[T]) -> list[Sequence[T]]:
         return [items[at : at + self.group_size] for at in range(0, len(items), self.group_size)]
 
     def map_groups(self, function: Callable[[Sequence[T], Pause], list[R]], items: Sequence[T]) -> list[R]:
-        flight = self.flight()
-        results = flight.map(lambda group: function(group, flight.pause), self.groups(items))
+        tasks = self.task_group()
+        results = tasks.map(lambda group: function(group, tasks.pause), self.groups(items))
         return [result for group in results for result in group]
 
     def whole_span(self, limit_bytes: int) -> Span:
         return (0, limit_bytes + 1) if self.clips_spans else None
 
     def call(self, key: str, function: Callable[[], T], pause: Pause = sleep) -> T:
-        """Retries what may pass. The library's own errors are not kept, since they may hold credentials."""
+        """Call the library, and retry transient errors. Its own errors are not kept, since they may hold secrets."""
         name = f"{self.name}/{key}"
 
         def attempt() -> T:
@@ -128,7 +130,7 @@ class ForeignStore(Store):
                 text = describe(error, self._options)
                 connected = not any(isinstance(cause, ConnectionRefusedError) for cause in causes(error))
                 kind = DeniedError if _is_denial(error) else StoreError
-                failure = TransientError(text, connected=connected) if _may_pass(error) else kind(f"{name}: {text}")
+                failure = TransientError(text, connected=connected) if _is_transient(error) else kind(f"{name}: {text}")
             raise failure
 
         return retrying(attempt, name, RETRY_SECONDS, pause, known_host=False)
@@ -180,21 +182,21 @@ class _Copy(NamedTuple):
 
 
 class _Fetch:
-    """Ranges are of one version if the object has the same size and version before and after them."""
+    """One attempt at a fetch. Ranges are of one version if the object is the same before and after them."""
 
     def __init__(self, store: ForeignStore, requests: ByteRanges, buffer: Bytes) -> None:
-        self._store, self._keys, self._flight = store, requests.keys, store.flight()
+        self._store, self._keys, self._tasks = store, requests.keys, store.task_group()
         self.filling = Filling(requests, buffer)
         self._limit_bytes = MAX_CHUNK_BYTES if requests.limit_bytes is None else requests.limit_bytes
-        wants_bytes_of_wholes = len(buffer) > 0 and (requests.size == WHOLE).all()
-        self._measures_first = store.has_sizes and not (store.clips_spans and wants_bytes_of_wholes)
+        wants_whole_objects = len(buffer) > 0 and (requests.size == WHOLE).all()
+        self._measures_first = store.has_sizes and not (store.clips_spans and wants_whole_objects)
         self._before: dict[int, Stat] = {}
         self._torn: set[int] = set()
 
     def run(self) -> list[str]:
-        """Returns the keys of which any version would do, and which were replaced half-way."""
-        begin = self._measure if self._measures_first else self._slice_wholes
-        self._flight.run([partial(begin, group) for group in self._store.groups(range(len(self._keys)))])
+        """Return the keys of which any version would do, and which were replaced half-way."""
+        begin = self._measure if self._measures_first else self._slice_whole_objects
+        self._tasks.run([partial(begin, group) for group in self._store.groups(range(len(self._keys)))])
         if self._before:
             after = self._store.map_groups(self._store.stats, [self._keys[index] for index in self._before])
             for (index, before), now in zip(self._before.items(), after, strict=True):
@@ -204,7 +206,7 @@ class _Fetch:
 
     def _measure(self, indexes: Sequence[int]) -> None:
         filling, copies = self.filling, []
-        stats = self._store.stats([self._keys[index] for index in indexes], self._flight.pause)
+        stats = self._store.stats([self._keys[index] for index in indexes], self._tasks.pause)
         for index, stat in zip(indexes, stats, strict=True):
             if stat is None:
                 filling.missing(index)
@@ -216,22 +218,22 @@ class _Fetch:
                     if asked != WHOLE and stat.version != ANY_VERSION:
                         self._before[index] = stat
         if groups := self._store.groups(copies):
-            self._flight.add(*(partial(self._copy, group) for group in groups[1:]))
+            self._tasks.add(*(partial(self._copy, group) for group in groups[1:]))
             self._copy(groups[0])
 
     def _copy(self, copies: Sequence[_Copy]) -> None:
-        found = self._store.gets([(self._keys[index], span) for index, span, _ in copies], self._flight.pause)
-        with self._flight.gate():
+        found = self._store.gets([(self._keys[index], span) for index, span, _ in copies], self._tasks.pause)
+        with self._tasks.gate():
             for (index, _, target), data in zip(copies, found, strict=True):
                 if data is None or len(data) != len(target):
                     self._tear(index)
                 else:
                     target[:] = np.frombuffer(data, np.uint8)
 
-    def _slice_wholes(self, indexes: Sequence[int]) -> None:
+    def _slice_whole_objects(self, indexes: Sequence[int]) -> None:
         span = self._store.whole_span(self._limit_bytes)
-        found = self._store.gets([(self._keys[index], span) for index in indexes], self._flight.pause)
-        with self._flight.gate():
+        found = self._store.gets([(self._keys[index], span) for index in indexes], self._tasks.pause)
+        with self._tasks.gate():
             for index, data in zip(indexes, found, strict=True):
                 if data is None:
                     self.filling.missing(index)
@@ -242,61 +244,3 @@ class _Fetch:
     def _tear(self, index: int) -> None:
         self._torn.add(index)
         self.filling.changed(index)
-
-
-#: The `info` of each name.
-Listing: TypeAlias = dict[str, Mapping[str, Any]]
-
-# Each with the attribute that holds the file system within it.
-_WRAPPERS = {"AsyncFileSystemWrapper": "sync_fs", "CachingFileSystem": "fs", "DirFileSystem": "fs"}
-
-
-@cache
-def _names_of(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
-
-
-def is_a(filesystem: object, class_name: str) -> bool:
-    return class_name in _names_of(type(filesystem))  # type: ignore[arg-type]
-
-
-@contextmanager
-def unless_absent() -> Iterator[None]:
-    """fsspec's HTTP turns every failure into FileNotFoundError; only one with no other cause is believed."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        for cause in causes(error.__cause__):
-            of_network = isinstance(cause, ConnectionError | TimeoutError) or "aiohttp" in type(cause).__module__
-            if of_network and getattr(cause, "status", None) != 404:
-                raise
-
-
-def has_own_find(filesystem: Any) -> bool:
-    """The inherited one goes from folder to folder, and leaves out those that it fails to list."""
-    for wrapper, attribute in _WRAPPERS.items():
-        if is_a(filesystem, wrapper):
-            return has_own_find(getattr(filesystem, attribute))
-    kinds = (kind for kind in type(filesystem).__mro__ if kind.__module__ not in ("fsspec.spec", "fsspec.asyn"))
-    return any("find" in vars(kind) or "_find" in vars(kind) for kind in kinds)
-
-
-def listing_under(path: str, ask: Callable[..., Iterable[Mapping[str, Any]]], filesystem: Any) -> Listing:
-    """By name from `path` on. `ask` takes what `ls` takes."""
-    folder, start = path.rstrip("/") or path, path.lstrip("/")
-    filesystem.invalidate_cache(folder)
-    with unless_absent():
-        names = ((info["name"].lstrip("/"), info) for info in ask(folder, detail=True))
-        return {
-            rest: info for name, info in names if name.startswith(start) and (rest := name[len(start) :].rstrip("/"))
-        }
-    return {}
-
-
-def walk(list_folder: Callable[[str], Listing], prefix: str) -> Iterator[tuple[str, int]]:
-    """The key and size of each file that is listed for `prefix`, or for a folder in it."""
-    for name, info in sorted(list_folder(prefix).items()):
-        if info["type"] == "directory":
-            yield from walk(list_folder, f"{prefix}{name}/")
-        else:
-            yield prefix + name, int(info.get("size") or 0)

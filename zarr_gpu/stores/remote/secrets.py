@@ -9,7 +9,7 @@ from typing import Any
 _USER = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!:|\d*(?:/|::))\S*@|[^/\s]*@)")
 _QUERY = re.compile(r"\?(?:(?!::)[^\s'\"])+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|sas|cookie|headers|connection_string", re.I)
-# The parameter that marks a signed URL of Amazon's, Google's or Azure's, and all that belong to its signature.
+# The parameter that identifies a signed URL of Amazon's, Google's or Azure's, and all that belong to its signature.
 _SIGNATURES = {
     "X-Amz-Signature": "X-Amz-(Algorithm|Credential|Date|Expires|SignedHeaders|Signature|Security-Token)",
     "X-Goog-Signature": "X-Goog-(Algorithm|Credential|Date|Expires|SignedHeaders|Signature)",
@@ -19,16 +19,16 @@ _SIGNATURES = {
 
 
 def unsigned(query: str) -> list[str]:
-    """The parameters that stay when a URL is signed anew."""
+    """Return the parameters that stay when a URL is signed anew."""
     parameters = [(text.partition("=")[0], text) for text in query.split("&") if text]
     names = {name for name, _ in parameters}
     is_signed = any(name == "sig" or name.endswith("Signature") for name in names)
-    patterns = [pattern for mark, pattern in _SIGNATURES.items() if is_signed and mark in names]
+    patterns = [pattern for name, pattern in _SIGNATURES.items() if is_signed and name in names]
     return [text for name, text in parameters if not any(re.fullmatch(pattern, name) for pattern in patterns)]
 
 
 def public(text: str) -> str:
-    """Without the user, password and query of any URL in it."""
+    """Remove the user, password and query of any URL in the text."""
     return _QUERY.sub("", _USER.sub("", text))
 
 
@@ -45,7 +45,7 @@ def _secrets(value: Any, secret: bool) -> Iterator[str]:
 
 
 def describe(error: BaseException, options: Any = None) -> str:
-    """Another library's error and its cause, to stand in for them: they may quote a URL or one of the options."""
+    """Put another library's error and its cause into words, without the URLs' or the options' secrets."""
     text = f"{type(error).__name__}: {error}"
     if error.__cause__:
         text += f" ({type(error.__cause__).__name__}: {error.__cause__})"
@@ -55,5 +55,5 @@ def describe(error: BaseException, options: Any = None) -> str:
 
 
 def digest(*values: object) -> int:
-    """A positive 63-bit number that is the same in every process and gives nothing away."""
+    """Return a positive 63-bit number that is the same in every process and gives nothing away."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1 or 1

@@ -1,18 +1,18 @@
 """Requests that are in flight together, are tried again after transient errors, and can be abandoned."""
 
 import os
-import queue
 import random
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from zarr_gpu.errors import StoreError
-from zarr_gpu.threads import Cancelled, PerProcess, check_cancelled
+from zarr_gpu.threads import Cancelled, PerProcess, check_cancelled, submit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,6 +20,19 @@ Task: TypeAlias = Callable[[], None]
 
 # Bounds the process's requests, and so its sockets, however many reads run at once.
 MAX_IN_FLIGHT = 128
+RETRY_SECONDS = 30.0
+# Times `retry_seconds`, for the waits that a server asks for. Hugging Face's quotas last five minutes.
+_PATIENCE = 20
+# How soon a thread that waits notices Ctrl-C on another.
+POLL_SECONDS = 0.1
+# Too many requests, a request timeout, and every server error but "not implemented".
+TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501})
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
+# An address that has never answered is more likely mistyped than busy.
+_TRIES_OF_UNKNOWN_HOST = 3
+
+_jitter = random.SystemRandom()  # leaves the user's seed alone, and differs between forked workers
 
 
 class LocalToProcess(Generic[T]):
@@ -42,61 +55,62 @@ class LocalToProcess(Generic[T]):
         return self._values[process]
 
 
-class _Waiters:
-    """Daemon threads, so that one stuck on a dead server does not keep the process from ending."""
+class _RequestQueue:
+    """Runs tasks on the I/O pool, no more than `MAX_IN_FLIGHT` at a time."""
 
     def __init__(self) -> None:
-        self._tasks = queue.SimpleQueue[Task]()
+        self._tasks = deque[Task]()
         self._lock = threading.Lock()
-        self._threads = self._unfinished = 0
+        self._running = 0
 
-    def submit(self, task: Task) -> None:
+    def put(self, task: Task) -> None:
         with self._lock:
-            if self._unfinished >= self._threads and self._threads < MAX_IN_FLIGHT:
-                try:
-                    threading.Thread(target=self._work, name="zarr_gpu_request", daemon=True).start()
-                    self._threads += 1
-                except RuntimeError:  # no thread starts once the interpreter is exiting
-                    pass
-            if queued := self._threads > 0:
-                self._unfinished += 1
-                self._tasks.put(task)
-        if not queued:
+            self._tasks.append(task)
+            if self._running >= MAX_IN_FLIGHT:
+                return
+        # The thread may serve other callers too, so it must not be cancelled with this one.
+        Context().run(submit, self._drain)
+
+    def _drain(self) -> None:
+        with self._lock:
+            if self._running >= MAX_IN_FLIGHT:
+                return
+            self._running += 1
+        while True:
+            with self._lock:
+                if not self._tasks:
+                    self._running -= 1
+                    return
+                task = self._tasks.popleft()
             task()
 
-    def _work(self) -> None:
-        while True:
-            self._tasks.get()()
-            with self._lock:
-                self._unfinished -= 1
 
-
-_waiters = PerProcess(_Waiters)
+_requests = PerProcess(_RequestQueue)
 
 
 class _Worker(threading.local):
-    flight: "TaskGroup | None" = None
+    group: "TaskGroup | None" = None
 
 
 _worker = _Worker()
 
 
 def watch(interrupt: Task) -> None:
-    """Until `unwatch`, the end of the flight that this thread works for calls `interrupt`."""
-    if flight := _worker.flight:
-        with flight.lock:
-            flight.check()
-            flight.interrupts.add(interrupt)
+    """Until `unwatch`, the end of the task group that this thread works for calls `interrupt`."""
+    if group := _worker.group:
+        with group.lock:
+            group.check()
+            group.interrupts.add(interrupt)
 
 
 def unwatch(interrupt: Task) -> bool:
-    """False if `interrupt` has been called."""
-    if not (flight := _worker.flight):
+    """Undo `watch`. Return False if `interrupt` has been called."""
+    if not (group := _worker.group):
         return True
-    with flight.lock:
-        was_spared = interrupt in flight.interrupts
-        flight.interrupts.discard(interrupt)
-    return was_spared
+    with group.lock:
+        was_watched = interrupt in group.interrupts
+        group.interrupts.discard(interrupt)
+    return was_watched
 
 
 class TaskGroup:
@@ -118,12 +132,12 @@ class TaskGroup:
                 while not self._ended.wait(POLL_SECONDS):
                     check_cancelled()
         finally:
-            self._land()
+            self._finish()
         if self._errors:
             raise self._errors.pop()  # or a cycle through the traceback would keep the caller's buffer
 
-    def _land(self) -> None:
-        """Requests that nobody waits for would hold their threads, and so the next read, until they time out."""
+    def _finish(self) -> None:
+        """Break off the requests that nobody waits for, which would hold their threads until they time out."""
         with self.lock:
             self._ended.set()
             self._tasks.clear()
@@ -150,7 +164,7 @@ class TaskGroup:
             more = min(len(tasks), self._width - self._workers)
             self._workers += more
         for _ in range(more):
-            _waiters().submit(self._work)
+            _requests().put(self._work)
 
     def _next_task(self) -> Task | None:
         with self.lock:
@@ -162,13 +176,13 @@ class TaskGroup:
             return None
 
     def _work(self) -> None:
-        outer, _worker.flight = _worker.flight, self
+        outer, _worker.group = _worker.group, self
         while task := self._next_task():
             try:
                 task()
             except BaseException as error:
                 self._fail(error)
-        _worker.flight = outer
+        _worker.group = outer
 
     def _fail(self, error: BaseException) -> None:
         with self.lock:
@@ -178,7 +192,7 @@ class TaskGroup:
 
     @contextmanager
     def gate(self) -> Iterator[None]:
-        """Around every write to the caller's buffer. A wait within it must be one that is watched."""
+        """Guard a write to the caller's buffer. A wait within it must be one that is watched."""
         writing = threading.Lock()
         with writing:
             with self.lock:
@@ -199,26 +213,15 @@ class TaskGroup:
         self.check()
 
 
-RETRY_SECONDS = 30.0
-# How soon a thread that waits notices Ctrl-C on another.
-POLL_SECONDS = 0.1
-# Too many requests, a request timeout, and every server error but "not implemented".
-TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501})
-
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
-# An address that has never answered is more likely mistyped than busy.
-_TRIES_OF_UNKNOWN_HOST = 3
-
-_jitter = random.SystemRandom()  # leaves the user's seed alone, and differs between forked workers
-
-
 class TransientError(Exception):
-    """Its text holds no credentials."""
+    """A failure that a second try may mend. Its text holds no credentials."""
 
-    def __init__(self, cause: str, *, wait_seconds: float = 0.0, connected: bool = True, refused: bool = False) -> None:
+    def __init__(
+        self, cause: str, *, wait_seconds: float = 0.0, connected: bool = True, rejected: bool = False
+    ) -> None:
         super().__init__(cause)
         self.wait_seconds, self.connected = wait_seconds, connected
-        self.may_have_acted = connected and not refused
+        self.may_have_acted = connected and not rejected
 
 
 def sleep(seconds: float) -> None:
@@ -239,8 +242,11 @@ def retrying(
     pause: Callable[[float], None] = sleep,
     known_host: bool = True,
 ) -> T:
-    """Gives up `seconds` after the first failure."""
-    tries, deadline = 0, None
+    """Call `attempt` until it raises no `TransientError`. Give up `seconds` after the first failure.
+
+    A long wait that the server asks for, as at the end of a quota, counts against a larger allowance.
+    """
+    tries, deadline, patience_seconds = 0, None, seconds * _PATIENCE
     while True:
         try:
             return attempt()
@@ -249,6 +255,10 @@ def retrying(
         tries += 1
         deadline = deadline or time.monotonic() + seconds
         left = deadline - time.monotonic()
+        if wait_seconds > patience_seconds:
+            cause, left = f"{cause}, and the server asks for a wait of {wait_seconds:.0f} s", 0
         if left <= 0 or (tries >= _TRIES_OF_UNKNOWN_HOST and not (connected or known_host)):
             raise StoreError(f"{name}: {cause}; gave up after {tries} {'try' if tries == 1 else 'tries'}")
-        pause(min(left, max(wait_seconds, backoff_seconds(tries))))
+        if wait_seconds > _LONGEST_PAUSE_SECONDS:
+            patience_seconds, deadline = patience_seconds - wait_seconds, deadline + wait_seconds
+        pause(max(wait_seconds, min(left, backoff_seconds(tries))))

@@ -1,8 +1,10 @@
-"""Single HTTP/1.1 requests, on plain blocking sockets that are kept between them and work after a fork."""
+"""Single HTTP/1.1 requests, on plain blocking sockets that are kept between them and work after a fork.
 
-import base64
+A general client spends longer on a request than a core takes to decode a small chunk, and holds the GIL meanwhile.
+This one receives a body straight into the caller's buffer.
+"""
+
 import http.client
-import os
 import re
 import select
 import socket
@@ -15,19 +17,19 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cache
-from numbers import Real
 from typing import NamedTuple, Self, TypeAlias
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httptools
 
 from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import KiB
-from zarr_gpu.stores.remote.tasks import MAX_IN_FLIGHT, RETRY_SECONDS, TransientError, unwatch, watch
+from zarr_gpu.stores.remote.logins import basic_login, login_in_netrc, login_in_url
+from zarr_gpu.stores.remote.options import Settings
+from zarr_gpu.stores.remote.tasks import MAX_IN_FLIGHT, TransientError, unwatch, watch
 from zarr_gpu.threads import PerProcess
 
 Body: TypeAlias = bytes | bytearray
@@ -38,25 +40,35 @@ _IDLE_SECONDS = 60
 _MOST_IDLE = 2 * MAX_IN_FLIGHT
 # Over TLS the timeout is for a whole call, however steadily its bytes leave.
 _SEND_BYTES = 128 * KiB
+# Small enough to stay in the cache, and for the allocator to reuse its pages.
+BLOCK_BYTES = 256 * KiB
+# Holds most heads, and with them a small document or index.
+_FIRST_BYTES = 8 * KiB
+# Browsers take no more than this before a body.
+_MAX_FRAMING_BYTES = 256 * KiB
+# Reading this much that is not wanted is cheaper than a new connection.
+_DRAIN_BYTES = 64 * KiB
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_HEADER_NAMES = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]*")
+_CONTROL = re.compile(r"[\0\r\n]")
+# The system's timers take no more than a few decades.
+_LONGEST_TIMEOUT_SECONDS = 1e6
+# The draft standard for rate limits, as Hugging Face sends it: no request remains, for so many seconds.
+_EXHAUSTED_LIMIT = re.compile(r"\b(?:r|remaining) *= *0 *[;,] *(?:t|reset) *= *([0-9]{1,9})")
 
 
 class SettingError(Exception):
-    """No second try would help. Its text holds no credentials."""
+    """A setting keeps the connection from being made, so no second try would help. Its text holds no credentials."""
 
 
-class Route(NamedTuple):
+class Endpoint(NamedTuple):
+    """A server and how it is reached. Requests with the same one can share a connection."""
+
     scheme: str
     host: str  # with its port
     verify: bool | str
     timeout: float
-
-
-def basic_login(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
-
-
-def login_in(url: SplitResult) -> tuple[str, str] | None:
-    return (unquote(url.username), unquote(url.password or "")) if url.username else None
+    may_use_proxy: bool
 
 
 @cache
@@ -74,30 +86,33 @@ def _context(verify: bool | str) -> ssl.SSLContext:
 _loading = PerProcess(threading.Lock)
 
 
-def _proxy_for(route: Route) -> SplitResult | None:
-    if not (address := getproxies().get(route.scheme)) or proxy_bypass(route.host):
+def _proxy_for(endpoint: Endpoint) -> SplitResult | None:
+    proxies = getproxies() if endpoint.may_use_proxy else {}
+    general = proxies.get("all", "")  # often a SOCKS proxy that is meant for other programs
+    address = proxies.get(endpoint.scheme) or (general if general.startswith("http://") else None)
+    if not address or proxy_bypass(endpoint.host):
         return None
     proxy = urlsplit(address if "://" in address else f"http://{address}")
     if proxy.scheme != "http" or not proxy.hostname:
-        raise SettingError(f"{route.scheme}_proxy must name a proxy that is reached by http://")
+        raise SettingError(f"{endpoint.scheme}_proxy must name a proxy that is reached by http://")
     return proxy
 
 
 class Connection:
-    """Failures are `OSError`s. Only `interrupt` may be called by a second thread."""
+    """One socket to a server or a proxy. Failures are `OSError`s. Only `interrupt` may be called by a second thread."""
 
-    def __init__(self, route: Route, connected: socket.socket, proxy_headers: dict[str, str] | None) -> None:
-        self.route, self._socket = route, connected
+    def __init__(self, endpoint: Endpoint, connected: socket.socket, proxy_headers: dict[str, str] | None) -> None:
+        self.endpoint, self._socket = endpoint, connected
         #: Not None where a proxy forwards each request, which must then name its whole URL.
         self.proxy_headers = proxy_headers
         self.idle_since = 0.0
         self._flags = 0
-        if route.scheme == "http":
+        if endpoint.scheme == "http":
             # With the timeout left to the system, a whole body arrives in one call, and no thread waits for the GIL.
             self._flags = socket.MSG_WAITALL
             connected.settimeout(None)
             for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-                seconds, microseconds = divmod(max(1, round(route.timeout * 1e6)), 10**6)
+                seconds, microseconds = divmod(max(1, round(endpoint.timeout * 1e6)), 10**6)
                 connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, microseconds))
 
     def close(self) -> None:
@@ -133,45 +148,48 @@ class Connection:
         return time.monotonic() - self.idle_since < _IDLE_SECONDS and not decrypted and not waiting.poll(0)
 
 
-def _connect(route: Route) -> Connection:
-    proxy, server, secure = _proxy_for(route), urlsplit(f"//{route.host}"), route.scheme == "https"
+def _connect(endpoint: Endpoint) -> Connection:
+    proxy, server, secure = _proxy_for(endpoint), urlsplit(f"//{endpoint.host}"), endpoint.scheme == "https"
     end = server.hostname or "", server.port or (443 if secure else 80)
     first = (proxy.hostname or "", proxy.port or 80) if proxy else end
-    headers = {"Proxy-Authorization": basic_login(*login)} if proxy and (login := login_in(proxy)) else {}
+    login = (login_in_url(proxy) or login_in_netrc(first[0])) if proxy else None
+    headers = {"Proxy-Authorization": basic_login(*login)} if login else {}
     opener: http.client.HTTPConnection
     if secure:
         with _loading():
-            opener = http.client.HTTPSConnection(*first, timeout=route.timeout, context=_context(route.verify))
+            opener = http.client.HTTPSConnection(*first, timeout=endpoint.timeout, context=_context(endpoint.verify))
         if proxy:
             opener.set_tunnel(*end, headers)
     else:
-        opener = http.client.HTTPConnection(*first, timeout=route.timeout)
+        opener = http.client.HTTPConnection(*first, timeout=endpoint.timeout)
     try:
         opener.connect()
     except BaseException:
         opener.close()
         raise
-    return Connection(route, opener.sock, headers if proxy and not secure else None)
+    return Connection(endpoint, opener.sock, headers if proxy and not secure else None)
 
 
 class _Pool:
+    """The connections that are idle."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[Connection] = []  # the longest unused first
 
-    def _newest(self, route: Route) -> Connection | None:
+    def _newest(self, endpoint: Endpoint) -> Connection | None:
         with self._lock:
             for place in reversed(range(len(self._idle))):
-                if self._idle[place].route == route:
+                if self._idle[place].endpoint == endpoint:
                     return self._idle.pop(place)
         return None
 
-    def take(self, route: Route) -> Connection:
-        while connection := self._newest(route):
+    def take(self, endpoint: Endpoint) -> Connection:
+        while connection := self._newest(endpoint):
             if connection.is_usable():
                 return connection
             connection.close()
-        return _connect(route)
+        return _connect(endpoint)
 
     def give_back(self, connection: Connection) -> None:
         connection.idle_since = now = time.monotonic()
@@ -184,26 +202,15 @@ class _Pool:
 pool = PerProcess(_Pool)
 
 
-# Small enough to stay in the cache, and for the allocator to reuse its pages.
-BLOCK_BYTES = 256 * KiB
-# Holds most heads, and with them a small document or index.
-_FIRST_BYTES = 8 * KiB
-# Browsers take no more than this before a body.
-_MAX_FRAMING_BYTES = 256 * KiB
-# Reading this much that is not wanted is cheaper than a new connection.
-_DRAIN_BYTES = 64 * KiB
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-
-
-def words_for(error: Exception) -> str:
-    """The system's own, since other messages may quote URLs and headers."""
+def _reason(error: Exception) -> str:
+    """Describe an error in the system's own words, since other messages may quote URLs and headers."""
     if isinstance(error, BlockingIOError | TimeoutError):
         return "timed out"
     return "it ended early" if isinstance(error, EOFError) else getattr(error, "strerror", None) or type(error).__name__
 
 
-def broken(error: Exception) -> TransientError:
-    return TransientError(f"the connection failed ({words_for(error)})")
+def _broken(error: Exception) -> TransientError:
+    return TransientError(f"the connection failed ({_reason(error)})")
 
 
 class _Message:
@@ -214,6 +221,7 @@ class _Message:
         self.parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # as RFC 9112 allows a recipient
         self.status, self.keeps_alive, self.is_complete = 0, False, False
         self.headers: dict[str, str] = {}
+        self.cookies: list[str] = []  # the one header whose lines cannot be joined
         self.body = bytearray()
 
     def on_message_begin(self) -> None:
@@ -224,6 +232,8 @@ class _Message:
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # trailers are of no use
             key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
+            if key == "set-cookie":
+                self.cookies.append(text)
             self.headers[key] = text if self.headers.get(key, text) == text else f"{self.headers[key]}, {text}"
 
     def on_headers_complete(self) -> None:
@@ -246,8 +256,10 @@ class Reply:
         self._framing_bytes, self._is_open = 0, True
         while not message.status:
             if not self._parse_more(_FIRST_BYTES):
-                raise broken(EOFError())
-        self.status, self.headers = message.status, message.headers
+                raise _broken(EOFError())
+        self.status, self.headers, self.cookies = message.status, message.headers, message.cookies
+        #: Where the request went in the end, without the credentials that a client adds.
+        self.url = ""
         self.length = self._stated_length()
         self._unreceived_bytes = (self.length or 0) - len(message.body)
         self._short_body: bytes | None = None
@@ -279,8 +291,13 @@ class Reply:
         else:
             self._connection.close()
 
+    def disconnect(self) -> None:
+        """Close the connection too, so that the next request may reach another of the machines behind the name."""
+        self._message.keeps_alive = False
+        self.close()
+
     def _parse_more(self, most_bytes: int) -> bool:
-        """False at the connection's end."""
+        """Receive and parse more bytes. Return False at the connection's end."""
         message, had_bytes = self._message, len(self._message.body)
         try:
             data = self._connection.receive(most_bytes)
@@ -289,7 +306,7 @@ class Reply:
             message.keeps_alive = False
             if message.is_complete:  # whatever follows the answer spoils only the connection
                 return True
-            failure = broken(error)
+            failure = _broken(error)
         else:
             self._framing_bytes = 0 if len(message.body) > had_bytes else self._framing_bytes + len(data)
             if self._framing_bytes > _MAX_FRAMING_BYTES:
@@ -302,11 +319,11 @@ class Reply:
             self._connection.fill(target)
         except (OSError, EOFError) as error:
             self._message.keeps_alive = False
-            raise broken(error) from None
+            raise _broken(error) from None
         self._unreceived_bytes -= len(target)
 
     def read_into(self, target: memoryview) -> int:
-        """The next bytes of the body. Returns their number, which is less than asked only at its end."""
+        """Receive the next bytes of the body. Return their number, which is less than asked only at its end."""
         message, done = self._message, 0
         while True:
             count = min(len(message.body), len(target) - done)
@@ -321,11 +338,11 @@ class Reply:
                 return done
             if not self._parse_more(BLOCK_BYTES):
                 if "transfer-encoding" in self.headers:
-                    raise broken(EOFError())
+                    raise _broken(EOFError())
                 message.is_complete, message.keeps_alive = True, False
 
     def blocks(self, limit_bytes: int, decode: bool = False) -> Iterator[bytes]:
-        """The body, up to the limit."""
+        """Yield the body, up to the limit."""
         return self._decoded(limit_bytes) if decode else self._as_sent(limit_bytes)
 
     def _as_sent(self, limit_bytes: int) -> Iterator[bytes]:
@@ -336,7 +353,7 @@ class Reply:
             yield bytes(block[:count])
 
     def _decoded(self, limit_bytes: int) -> Iterator[bytes]:
-        """No sound stream is twice as long as its content, so one that never yields any still ends."""
+        """No valid stream is twice as long as its content, so one that never yields any still ends."""
         stream = zlib.decompressobj(_GZIP_OR_ZLIB)
         for data in self._as_sent(2 * limit_bytes + BLOCK_BYTES):
             block = b""
@@ -352,7 +369,7 @@ class Reply:
                 if not limit_bytes:
                     return
         if not stream.eof:
-            raise broken(EOFError())
+            raise _broken(EOFError())
 
     @property
     def short_body(self) -> bytes:
@@ -365,14 +382,15 @@ class Reply:
     def error_code(self) -> str:
         """The one word by which object stores name a failure. The rest of such a body may quote credentials."""
         found = re.search(rb"<Code>(\w{1,64})</Code>", self.short_body)
-        return found[1].decode() if found else ""
+        code = found[1].decode() if found else self.headers.get("x-error-code", "")  # as Hugging Face sends it
+        return code if re.fullmatch(r"\w{1,64}", code) else ""
 
     @property
     def summary(self) -> str:
         return f"HTTP {self.status} {self.error_code}".rstrip()
 
     def seconds_between(self, earlier: str, later: str) -> float | None:
-        """Of two headers that hold dates."""
+        """Subtract two headers that hold dates."""
         with suppress(KeyError, ValueError, TypeError, OverflowError):
             start, end = self.headers[earlier], self.headers[later]
             return (parsedate_to_datetime(end) - parsedate_to_datetime(start)).total_seconds()
@@ -380,53 +398,29 @@ class Reply:
 
     @property
     def retry_after_seconds(self) -> float:
+        """How long the server asks to be left alone."""
         value = self.headers.get("retry-after", "")
+        if self.status == 429 and not value:
+            resets = _EXHAUSTED_LIMIT.findall(self.headers.get("ratelimit", ""))
+            value = max(resets, key=int, default=self.headers.get("ratelimit-reset", ""))
         return float(value) if value.isdecimal() else self.seconds_between("date", "retry-after") or 0.0
 
 
-# A general client spends longer on a request than a core takes to decode a small chunk, and holds the GIL meanwhile.
-
-_HEADER_NAMES = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]*")
-_CONTROL = re.compile(r"[\0\r\n]")
-# The system's timers take no more than a few decades.
-_LONGEST_TIMEOUT_SECONDS = 1e6
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The storage options that every store over HTTP takes."""
-
-    timeout: float = 30.0  # for a connection, and for each wait for bytes
-    retry_seconds: float = RETRY_SECONDS
-    concurrency: int = 64
-    missing_on_403: bool = False
-    verify: bool | str = True  # or the path of trusted certificates
-    conditional_writes: bool = True
-
-    def __post_init__(self) -> None:
-        if isinstance(self.verify, os.PathLike):
-            object.__setattr__(self, "verify", os.fspath(self.verify))
-        kinds = {"timeout": Real, "retry_seconds": Real, "concurrency": int, "verify": bool | str}
-        for name, value in vars(self).items():
-            if not isinstance(value, kinds.get(name, bool)) or value == "":
-                raise TypeError(f"the storage option {name} cannot be {value!r}")
-        if not (self.timeout > 0 and self.retry_seconds >= 0 and 1 <= self.concurrency <= MAX_IN_FLIGHT):
-            raise ValueError(f"timeout must be above 0, retry_seconds at least 0, and concurrency 1 to {MAX_IN_FLIGHT}")
-
-
-def _route(url: str, settings: Settings) -> tuple[Route, str]:
-    """With the path and query to ask for."""
+def _endpoint_of(url: str, settings: Settings) -> tuple[Endpoint, str]:
+    """Split a URL into its endpoint, and the path and query to ask for."""
     scheme, place, path, query, _ = urlsplit(url)
     host = place.rpartition("@")[2]
     if scheme not in ("http", "https") or not host:
         raise ValueError
     host = host if host.isascii() else host.encode("idna").decode()
-    route = Route(scheme, host, settings.verify, min(float(settings.timeout), _LONGEST_TIMEOUT_SECONDS))
-    return route, quote(f"{path or '/'}{'?' * bool(query)}{query}", string.punctuation)
+    verify = True if settings.verify is None else settings.verify
+    timeout = min(float(settings.timeout), _LONGEST_TIMEOUT_SECONDS)
+    endpoint = Endpoint(scheme, host, verify, timeout, may_use_proxy=settings.trust_env is not False)
+    return endpoint, quote(f"{path or '/'}{'?' * bool(query)}{query}", string.punctuation)
 
 
 def _head(method: str, target: str, headers: Mapping[str, str], body: Body | None, connection: Connection) -> bytes:
-    scheme, host, *_ = connection.route
+    scheme, host, *_ = connection.endpoint
     if connection.proxy_headers is not None:
         target, headers = f"{scheme}://{host}{target}", {**headers, **connection.proxy_headers}
     lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
@@ -446,24 +440,25 @@ def _failure(name: str, error: Exception, connected: bool) -> Exception:
         return StoreError(f"{name}: {error}")
     if isinstance(error, ValueError | http.client.InvalidURL):
         return StoreError(f"{name}: the URL or a header is malformed")
-    if refusal := re.match(r"Tunnel connection failed: (\d+)", str(error)):
-        return TransientError(f"cannot connect (the proxy answered {refusal[1]})", connected=False)
-    return broken(error) if connected else TransientError(f"cannot connect ({words_for(error)})", connected=False)
+    if answer := re.match(r"Tunnel connection failed: (\d+)", str(error)):
+        return TransientError(f"cannot connect (the proxy answered {answer[1]})", connected=False)
+    return _broken(error) if connected else TransientError(f"cannot connect ({_reason(error)})", connected=False)
 
 
 def _exchange(name: str, method: str, head: bytes, body: Body | None, connection: Connection) -> Reply:
     connection.send(head)
     if body:
-        with suppress(ConnectionError, ssl.SSLEOFError):  # a server that refuses a body may say why and hang up
+        with suppress(ConnectionError, ssl.SSLEOFError):  # a server that rejects a body may say why and hang up
             connection.send(body)
     return Reply(name, method, connection)
 
 
 def send(name: str, method: str, url: str, headers: Mapping[str, str], body: Body | None, settings: Settings) -> Reply:
+    """Make one request, and return once the answer's headers have arrived. `name` is for messages."""
     connection = None
     try:
-        route, target = _route(url, settings)
-        connection = pool().take(route)
+        endpoint, target = _endpoint_of(url, settings)
+        connection = pool().take(endpoint)
         try:
             watch(connection.interrupt)
             return _exchange(name, method, _head(method, target, headers, body, connection), body, connection)

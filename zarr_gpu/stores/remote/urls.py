@@ -8,8 +8,10 @@ from typing import Any
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.remote.azure import AzureContainer
-from zarr_gpu.stores.remote.client import Client, StorageOptions
+from zarr_gpu.stores.remote.client import Client
 from zarr_gpu.stores.remote.gcs import LOGINS_OF_GCSFS, GoogleBucket
+from zarr_gpu.stores.remote.hugging_face import HubStore
+from zarr_gpu.stores.remote.options import StorageOptions
 from zarr_gpu.stores.remote.s3 import BUCKETS_OF_S3FS, S3Bucket
 from zarr_gpu.stores.remote.store import RemoteStore
 from zarr_gpu.stores.remote.web import WebClient
@@ -29,7 +31,7 @@ _BUCKETS: dict[str, Callable[[str, StorageOptions], Client]] = {
 
 
 def _configured(package: str) -> dict[str, Any]:
-    """What the user's fsspec configuration files and FSSPEC_ variables say."""
+    """Return the options in the user's fsspec configuration files and FSSPEC_ variables."""
     from fsspec import config
 
     return {
@@ -41,8 +43,10 @@ def _configured(package: str) -> dict[str, Any]:
 
 
 def own_store(url: str, given: Mapping[str, Any]) -> Store | None:
-    """None if the scheme, the kind of bucket or one of the options, is known only to fsspec."""
+    """Open a URL with our own client. Return None if only fsspec knows its scheme, its bucket or an option."""
     scheme, _, path = url.partition("://")
+    if scheme.lower() == "hf":
+        return HubStore(url, given)
     if (package := _PACKAGES.get(scheme.lower())) is None or (package == "s3fs" and BUCKETS_OF_S3FS.match(path)):
         return None
     given = {**_configured(package), **given}

@@ -1,10 +1,13 @@
-"""Any store of zarr-python 3, such as Icechunk's and VirtualiZarr's."""
+"""Any store of zarr-python 3, such as Icechunk's and VirtualiZarr's.
+
+The stores' other modules use none of zarr-python's private names.
+"""
 
 import asyncio
 import itertools
 import os
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -13,23 +16,14 @@ from zarr.abc.store import RangeByteRequest
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, MemoryStore
+from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import memory
 from zarr_gpu.stores.base import DOCUMENT_NAMES, Buffer, Parts, Store, Writer, check_keys, check_prefix, check_size
 from zarr_gpu.stores.remote.bucket import until_won
-from zarr_gpu.stores.remote.foreign import (
-    ForeignStore,
-    ForeignWriter,
-    Listing,
-    Pause,
-    Span,
-    Stat,
-    has_own_find,
-    listing_under,
-    walk,
-)
+from zarr_gpu.stores.remote.filesystem import Listing, has_own_find, listing_under, walk
+from zarr_gpu.stores.remote.foreign import ForeignStore, ForeignWriter, Pause, Span, Stat
 from zarr_gpu.stores.remote.secrets import public
 from zarr_gpu.stores.remote.tasks import TaskGroup
 from zarr_gpu.threads import PerProcess
@@ -43,6 +37,19 @@ _LISTING_BATCH = 256
 _RUNTIMES = {"IcechunkStore": "Icechunk", "ManifestStore": "obstore", "ObjectStore": "obstore"}
 _started_in: dict[str, int] = {}
 _leases = PerProcess(memory.MemoryStore)
+
+
+def resolve_pipeline(pipeline: Any, writable: bool, storage_options: Mapping[str, Any] | None) -> Any:
+    """Have zarr-python's adapters turn a `URLPipeline` into a `StorePath`."""
+    from zarr.storage._common import make_store_path
+
+    options = dict(storage_options) if storage_options else None
+    return sync(make_store_path(pipeline, mode="a" if writable else "r", storage_options=options))
+
+
+def zip_file_of(store: Any) -> str | None:
+    """Return the path of a `ZipStore` that only reads a file on disk."""
+    return store.path if type(store) is ZipStore and store.read_only and store._zmode == "r" else None
 
 
 class ZarrAdapter(ForeignStore):
@@ -146,7 +153,7 @@ class ZarrAdapter(ForeignStore):
             await self._store.set(self._prefix + key, cpu.Buffer.from_bytes(data))
 
     async def _get_tagged(self, key: str) -> tuple[bytes | None, Any]:
-        """Of an `ObjectStore`: the object, and obstore's mode for a put that fails if it has changed."""
+        """Return an `ObjectStore`'s object, and obstore's mode for a put that fails if it has changed."""
         try:
             result = await self._store.store.get_async(self._prefix + key)
         except FileNotFoundError:
@@ -155,7 +162,7 @@ class ZarrAdapter(ForeignStore):
         return bytes(await result.bytes_async()), tags or "overwrite"
 
     async def _put_if(self, key: str, data: bytes, mode: Any) -> bool:
-        """False if another writer was first. A store that has no conditions puts it regardless."""
+        """Return False if another writer was first. A store that has no conditions puts it regardless."""
         from obstore import exceptions
 
         try:
@@ -195,14 +202,14 @@ class ZarrAdapter(ForeignStore):
         path, name = self._prefix + key, key.rpartition("/")[2]
         if name in DOCUMENT_NAMES:
             return True
-        with suppress(Exception):  # Icechunk refuses a folder's name as a key, and VirtualiZarr every name
+        with suppress(Exception):  # Icechunk rejects a folder's name as a key, and VirtualiZarr every name
             # With fsspec within another store a folder exists too, and an object lists itself.
             exists = self._run(partial(self._store.exists, path))
             return exists and set(self._names(self._store.list_dir, f"{path}/")) <= {name, path, ""}
         return False
 
     def _keys_from(self, path: str) -> list[str]:
-        """At least those under `path` of the whole store. Icechunk lists only from a node that exists."""
+        """List at least the keys under `path` of the whole store. Icechunk lists only from a node that exists."""
         try:
             return self._names(self._store.list_prefix, path)
         except StoreError:
