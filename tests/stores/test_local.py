@@ -244,10 +244,10 @@ def test_a_reader_beside_a_writer_sees_old_or_new(store):
 
 
 def test_a_killed_writer_tears_nothing_and_blocks_nobody(store, tmp_path):
-    for turn in range(8):
+    for number in range(8):
         child = forked(rewrite_forever, store, "c/0", started := FORK.Event())
         assert started.wait(60)
-        time.sleep(turn / 1000)
+        time.sleep(number / 1000)
         child.kill()
         child.join()
         (data,) = store.read(["c/0"], LIMIT)
@@ -334,8 +334,9 @@ def test_a_write_that_runs_out_of_space_leaves_the_old_content(store, tmp_path, 
     assert store.read(["a"], LIMIT) == [b"old"]
 
 
-def test_without_locks_only_updates_of_existing_files_are_refused(store, monkeypatch):
+def test_without_locks_only_updates_of_existing_files_are_rejected(store, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    monkeypatch.setattr(fcntl, "fcntl", failing(errno.ENOSYS))
     increment(store, "a", 1)
     put(store, {"a": b"5"})
     with pytest.raises(StoreError, match="needs locks"):

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import resource
+import shutil
 import struct
 import subprocess
 import sys
@@ -95,16 +96,50 @@ def test_other_tools_read_an_array_that_was_never_closed(path):
     assert tensorstore.open(spec).result().read().result().tolist() == values.tolist()
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("folder", ["run.zarr", "home/me/run"])
+def test_a_zip_file_of_the_stores_folder_opens_with_or_without_its_name(path, folder, zarr_format):
+    source = path.parent / "source"
+    zarr.create_group(source / folder, zarr_format=zarr_format).create_array("g/v", data=np.arange(6), chunks=(4,))
+    shutil.make_archive(path.with_suffix(""), "zip", source, folder)
+    make_zip(path, {f"__MACOSX/{folder}/._g": b"", ".DS_Store": b""}, mode="a")
+    with serve(path.parent) as server:
+        for location in path, f"{server.url}/{path.name}", path / folder:
+            group = zarr_gpu.open_group(location, mode="r")
+            assert (list(group), group["g/v"][:].tolist()) == (["g"], list(range(6)))
+    for location, inner in (path, f"{folder}/g/v"), (path, "g/v"), (path / "g", "v"):
+        assert zarr_gpu.open_array(location, path=inner)[5] == 5
+
+    zarr_gpu.open_array(path / "g/v", mode="r+")[0] = 9
+    zarr_gpu.open_group(path, mode="a").create_array("w", data=np.arange(2))
+    theirs = zarr.open_group(zarr.storage.ZipStore(path, mode="r"), path=folder, mode="r")
+    assert (theirs["g/v"][0], theirs["w"][1]) == (9, 1)
+    assert {name.partition("/")[0] for name in contents(path)} == {folder.partition("/")[0], "__MACOSX", ".DS_Store"}
+
+
+def test_nodes_that_are_created_side_by_side_in_a_zip_file_stay_so(path):
+    for name in "ab":
+        zarr_gpu.create_array(path / name, data=[1])
+    assert sorted(contents(path)) == ["a/c/0", "a/zarr.json", "b/c/0", "b/zarr.json"]
+
+
+def test_a_folder_with_a_member_of_its_own_name_must_be_named(path):
+    zarr_gpu.create_group(path / "a").create_array("a", data=[1])
+    assert zarr_gpu.open_group(path, path="a", mode="r")["a"][0] == 1
+    with pytest.raises(zarr_gpu.errors.NodeNotFoundError):
+        zarr_gpu.open_group(path, mode="r")
+
+
 def test_random_changes_match_a_dict(path):
     random, model, store = np.random.default_rng(0), {}, ZipStore(path)
-    for turn in range(80):
+    for step in range(80):
         size = int(random.choice([0, 10, 150_000]))
-        changes = {f"k{random.integers(12)}": None if random.random() < 0.2 else noise(size, turn) for _ in range(2)}
+        changes = {f"k{random.integers(12)}": None if random.random() < 0.2 else noise(size, step) for _ in range(2)}
         put(store, changes)
         model = {key: data for key, data in (model | changes).items() if data is not None}
-        if turn % 25 == 24:
-            make_zip(path, {f"other{turn}": b"x"}, mode="a")
-            model[f"other{turn}"] = b"x"
+        if step % 25 == 24:
+            make_zip(path, {f"other{step}": b"x"}, mode="a")
+            model[f"other{step}"] = b"x"
         assert contents(path) == dict(zip(model, store.read(list(model), LIMIT), strict=True)) == model
         assert path.stat().st_size <= 1.5 * sum(map(len, model.values())) + 5000
 
@@ -122,7 +157,7 @@ def test_small_writes_do_not_copy_a_large_file_each_time(path, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["close", "collect"])
-def test_the_spare_file_goes_with_the_store(path, how):
+def test_the_standby_file_goes_with_the_store(path, how):
     put(store := ZipStore(path), LARGE)
     put(store, {"a": b"1"})
     assert len(os.listdir(path.parent)) == 2
@@ -134,7 +169,7 @@ def test_the_spare_file_goes_with_the_store(path, how):
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_the_spare_file_goes_at_exit(path):
+def test_the_standby_file_goes_at_exit(path):
     code = "import sys, zarr_gpu.stores as s; z = s.ZipStore(sys.argv[1])\nfor key in 'abc':\n"
     code += " with z.writing(False) as w: w.replace(key, [bytes(500_000)])"
     subprocess.run([sys.executable, "-c", code, path], check=True)
@@ -163,10 +198,10 @@ def test_a_killed_writer_leaves_a_whole_zip_file(path):
             started.set()
 
     put(ZipStore(path), LARGE)
-    for turn in range(6):
+    for step in range(6):
         child = forked(write, started := multiprocessing.Event())
         assert started.wait(60)
-        time.sleep(turn / 300)
+        time.sleep(step / 300)
         child.kill()
         child.join()
         found = contents(path)
@@ -222,7 +257,7 @@ def test_records_past_4_gib_and_65535_entries(path):
 def test_another_kind_of_file_is_neither_read_nor_overwritten(path):
     path.write_bytes(b"precious")
     for use in lambda store: store.read(["a"], LIMIT), lambda store: put(store, {"a": b"1"}):
-        with pytest.raises(StoreError, match="not a sound zip file"):
+        with pytest.raises(StoreError, match="not a valid zip file"):
             use(ZipStore(path))
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"precious", [path.name])
 
@@ -260,11 +295,11 @@ def test_fuzzed_zip_files_read_right_or_raise_our_errors(path):
     objects = {f"k{method}": noise(20, method) * 4 for method in METHODS}
     for method in METHODS:
         make_zip(path, {f"k{method}": objects[f"k{method}"]}, method, mode="a")
-    sound, random = path.read_bytes(), np.random.default_rng(0)
+    valid, random = path.read_bytes(), np.random.default_rng(0)
     for _ in range(int(os.environ.get("ZARR_GPU_FUZZ_CASES", 300))):
-        damaged = np.frombuffer(sound, np.uint8).copy()
-        damaged[random.integers(len(sound), size=2)] = random.choice([0, 255, random.integers(256)], 2)
-        path.write_bytes(damaged[: random.integers(len(sound))] if random.random() < 0.1 else damaged)
+        damaged = np.frombuffer(valid, np.uint8).copy()
+        damaged[random.integers(len(valid), size=2)] = random.choice([0, 255, random.integers(256)], 2)
+        path.write_bytes(damaged[: random.integers(len(valid))] if random.random() < 0.1 else damaged)
         try:
             found, _ = fetch(ZipStore(path), [whole(key) for key in objects], room=1000)
         except ZarrError:

@@ -1,4 +1,4 @@
-"""Where stored bytes live."""
+"""The stores, which hold keys and their bytes: folders, memory, zip files, servers and a disk cache."""
 
 from zarr_gpu.stores.base import Store
 from zarr_gpu.stores.disk_cache import DiskCache

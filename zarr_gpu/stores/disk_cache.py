@@ -1,4 +1,14 @@
-"""A store that keeps what it reads from another on a local disk."""
+"""A store that keeps what it reads from another on a local disk. It is built in three layers.
+
+`Folder` keeps named entries within a bound. An entry is a file in one of 256 bins, and a ledger holds the bytes in each
+bin. Writers hold the ledger's lock and charge it before they write, so a killed one leaves a count that is too high,
+until its bin is next counted. Readers take no lock: what is half written or damaged fails its checksum.
+
+`_Entries` keeps an object as a head, which is its size and version, and as blocks. A block's name includes the head,
+so blocks of two versions cannot be mistaken for each other.
+
+`_Fetch` fills a read from those blocks, asks the origin for the rest, and checks each object's version.
+"""
 
 import errno
 import math
@@ -32,25 +42,29 @@ from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.tables import CHANGED, MISSING, VALID, Bytes, cut_by_weight, run_starts
 from zarr_gpu.threads import PerProcess, check_cancelled, parallel_map
 
-# An entry is a file in one of 256 bins, and a ledger holds the bytes in each bin. Writers hold the ledger's lock and
-# charge it before they write, so a killed one leaves a count that is too high, until its bin is next counted.
-# Readers take no lock: what is half written or damaged fails its checksum, and is not there.
+# About a chunk. A block is fetched and checked whole; smaller ones would make millions of files.
+BLOCK_BYTES = 256 * KiB
+_HEAD = struct.Struct("<qq")
+# Blocks can be far more than the ranges in them, so they are fetched in batches of this size.
+_BATCH_BYTES = 64 * MiB
+_ATTEMPTS = 8
 
-NAME_BYTES = 16
-_ENTRY_NAME = re.compile(f"[0-9a-f]{{{2 * NAME_BYTES}}}")
+_NAME_BYTES = 16
+_ENTRY_NAME = re.compile(f"[0-9a-f]{{{2 * _NAME_BYTES}}}")
 _BINS = 256  # by a name's first byte
 _CHECKSUM_BYTES = 4
 # What file systems round a file up to.
 _PAGE_BYTES = 4 * KiB
 # Listing a bin frees this share of it, so that each new entry pays for looking at only a few old ones.
 _EVICTED_SHARE = 8
-# A hit marks its entry as used no more often than this.
+# A hit updates its entry's time of use no more often than this.
 _TOUCH_SECONDS = 60
 # The lock's holder may have been suspended. Reads then go on and keep nothing, and wait no more until it is free.
 _LOCK_SECONDS = 1.0
 
 #: The ledgers whose lock was last waited for in vain.
 _stuck: set[str] = set()
+_process_token = PerProcess(lambda: os.urandom(16))
 
 
 def _checksum(name: bytes, data: Buffer) -> bytes:
@@ -64,7 +78,7 @@ def _cost(file_bytes: int) -> int:
 
 
 class Folder:
-    """Only `prepare` and `clear` raise. The entries lie in a folder of the user's own within `parent`."""
+    """Named entries, in a folder of the user's own within `parent`. Only `prepare` and `clear` raise."""
 
     def __init__(self, parent: str, max_bytes: int) -> None:
         self.path, self._max_bytes = f"{parent}/zarr_gpu-cache-{os.getuid()}", max_bytes
@@ -98,7 +112,7 @@ class Folder:
         return data if stored[-_CHECKSUM_BYTES:].tobytes() == _checksum(name, data) else None
 
     def put(self, entries: Sequence[tuple[bytes, Buffer]]) -> None:
-        """Keeps those of the names and their data that it can."""
+        """Keep those of the names and their data that it can."""
         sealed = [
             (name, [data, _checksum(name, data)])
             for name, data in entries
@@ -146,7 +160,7 @@ class Folder:
             os.close(descriptor)
 
     def _evict(self, ledger: "_Ledger", wanted_bytes: int) -> None:
-        """Deletes the entries of the fullest bin that were used longest ago, unless its count was only too high."""
+        """Delete the entries of the fullest bin that were used longest ago, unless its count was only too high."""
         number = int(ledger.bins.argmax())
         entries = sorted(self._count(ledger, number))
         if ledger.total + wanted_bytes > self._max_bytes:
@@ -155,7 +169,7 @@ class Folder:
                 ledger.add(number, -cost)
 
     def _count(self, ledger: "_Ledger", number: int) -> list[tuple[int, int, str]]:
-        """Corrects the ledger, and returns the time of use, cost and path of each entry of a bin."""
+        """Correct the ledger, and return the time of use, cost and path of each entry of a bin."""
         entries = []
         with suppress(FileNotFoundError), os.scandir(f"{self.path}/{number:02x}") as listing:
             for entry in listing:
@@ -196,7 +210,7 @@ class Folder:
 
 
 class _Ledger:
-    """Each count is stored beside its complement, so that one that is damaged or not yet written is known as such."""
+    """The bytes in each bin. A count is stored beside its complement, so a damaged or unwritten one is recognised."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -219,15 +233,9 @@ class _Ledger:
         self.set(number, max(0, int(self.bins[number]) + nbytes))
 
 
-# A block's name includes its object's size and version, so blocks of two versions cannot be mistaken for each other.
+class _Head(NamedTuple):
+    """What identifies the content of an object."""
 
-# About a chunk. A block is fetched and checked whole; smaller ones would make millions of files.
-BLOCK_BYTES = 256 * KiB
-
-_HEAD = struct.Struct("<qq")
-
-
-class Head(NamedTuple):
     size: int
     version: int
 
@@ -235,56 +243,58 @@ class Head(NamedTuple):
         return min(BLOCK_BYTES, self.size - number * BLOCK_BYTES)
 
 
-ABSENT = Head(-1, ANY_VERSION)
+_ABSENT_HEAD = _Head(-1, ANY_VERSION)
 
 
-class Entries:
+class _Entries:
+    """The heads, blocks and metadata of one origin."""
+
     def __init__(self, folder: Folder, origin: Hashable) -> None:
         self._folder, self._origin = folder, origin
 
     def _name(self, *parts: object) -> bytes:
         import hashlib  # loads OpenSSL, which would slow every import of the library
 
-        return hashlib.blake2b(repr((self._origin, BLOCK_BYTES, parts)).encode(), digest_size=NAME_BYTES).digest()
+        return hashlib.blake2b(repr((self._origin, BLOCK_BYTES, parts)).encode(), digest_size=_NAME_BYTES).digest()
 
-    def head(self, key: str) -> Head | None:
+    def head(self, key: str) -> _Head | None:
         data = self._folder.get(self._name("head", key), _HEAD.size)
-        return None if data is None else Head(*_HEAD.unpack(data))
+        return None if data is None else _Head(*_HEAD.unpack(data))
 
     def forget_head(self, key: str) -> None:
         self._folder.discard(self._name("head", key))
 
     def forget(self, key: str) -> None:
-        """With its blocks, since the sound object may have the same size and no version."""
+        """Drop a head with its blocks, since the valid object may have the same size and no version."""
         if head := self.head(key):
             for number in range(-(-head.size // BLOCK_BYTES)):
                 self._folder.discard(self._name("block", key, *head, number))
             self.forget_head(key)
 
-    def block(self, key: str, head: Head, number: int) -> Bytes | None:
+    def block(self, key: str, head: _Head, number: int) -> Bytes | None:
         return self._folder.get(self._name("block", key, *head, number), BLOCK_BYTES)
 
-    def keep(self, heads: Iterable[tuple[str, Head]], blocks: Iterable[tuple[str, Head, int, Bytes]]) -> None:
+    def keep(self, heads: Iterable[tuple[str, _Head]], blocks: Iterable[tuple[str, _Head, int, Bytes]]) -> None:
         entries: list[tuple[bytes, Buffer]]
         entries = [(self._name("block", key, *head, number), data) for key, head, number, data in blocks]
         self._folder.put(entries + [(self._name("head", key), _HEAD.pack(*head)) for key, head in heads])
 
     def documents(self, keys: Iterable[str], limit_bytes: int) -> dict[str, bytes | None]:
-        """Those that are known, with None for one that is known to be absent."""
+        """Return the metadata that is kept, with None for a key that is known to be absent."""
         found = ((key, self._folder.get(self._name("document", key), 1 + limit_bytes)) for key in keys)
         texts = {key: data[1:].tobytes() if len(data) else None for key, data in found if data is not None}
         return {key: text for key, text in texts.items() if _may_be_kept(key, text)}
 
     def keep_documents(self, documents: dict[str, bytes | None]) -> None:
-        """A first byte tells an empty document from an absent one."""
-        sound = {key: text for key, text in documents.items() if _may_be_kept(key, text)}
+        """Keep small objects whole. A first byte tells an empty one from an absent one."""
+        valid = {key: text for key, text in documents.items() if _may_be_kept(key, text)}
         self._folder.put(
-            [(self._name("document", key), b"" if text is None else b"+" + text) for key, text in sound.items()]
+            [(self._name("document", key), b"" if text is None else b"+" + text) for key, text in valid.items()]
         )
 
 
 def _may_be_kept(key: str, text: bytes | None) -> bool:
-    """A server may answer for a document with a maintenance page, or cut it short."""
+    """A server may answer for metadata with a maintenance page, or cut it short."""
     if text is None or not key.rpartition("/")[2].startswith((".z", "zarr.json", "attributes.json")):
         return True
     try:
@@ -294,21 +304,16 @@ def _may_be_kept(key: str, text: bytes | None) -> bool:
     return True
 
 
-# Blocks can be far more than the ranges in them, so they are fetched in batches of this size.
-_BATCH_BYTES = 64 * MiB
-_ATTEMPTS = 8
-
-
 @dataclass(eq=False)
-class CachingReader(Reader):
+class _CachingReader(Reader):
     """One snapshot. It asks the origin about each object once, unless it needs more blocks of it."""
 
     origin: Store
     reader: Reader  # of the origin
-    entries: Entries
+    entries: _Entries
     immutable: bool
     on_unsettled: Callable[[int], None]  # told each version that cannot be kept
-    confirmed: dict[str, Head] = field(default_factory=dict)
+    confirmed: dict[str, _Head] = field(default_factory=dict)
     #: By key: set when the first thread that asked the origin about it has its answer, or has failed.
     checks: dict[str, threading.Event] = field(default_factory=dict)
 
@@ -325,9 +330,11 @@ class CachingReader(Reader):
 
 @dataclass(eq=False)
 class _Object:
+    """The progress of one key of a fetch."""
+
     index: int
     key: str
-    head: Head | None = None  # what its rows were laid out for
+    head: _Head | None = None  # what its rows were laid out for
     settled: bool = True
     replaced: bool = False
     #: By block: places in that block, and the memory that is still to be filled from there.
@@ -347,16 +354,16 @@ class _Row(NamedTuple):
 
 
 class _Fetch:
-    """Rows are laid out for the remembered head. If the origin then has another, the fetch starts again."""
+    """One attempt at a fetch. Rows are laid out for the remembered heads, which the origin may then contradict."""
 
-    def __init__(self, cache: CachingReader, requests: ByteRanges, buffer: Bytes, threads: int) -> None:
+    def __init__(self, cache: _CachingReader, requests: ByteRanges, buffer: Bytes, threads: int) -> None:
         self._cache, self._threads, self._room_bytes = cache, threads, len(buffer)
         self._limit_bytes = requests.limit_bytes
         self._objects = [_Object(*item) for item in enumerate(requests.keys)]
         self.filling = Filling(requests, buffer)
 
     def run(self, outdated: set[str]) -> list[str]:
-        """Returns the keys of which any version would do, and which were not as remembered."""
+        """Return the keys of which any version would do, and which were not as remembered."""
         unknown = [each for each in self._objects if each.key in outdated or not self._recall(each)]
         self._ask([self._first_row(each) for each in unknown])
         wanted = [(each, number) for each in self._objects if each.settled for number in each.waiting]
@@ -372,9 +379,9 @@ class _Fetch:
         self._lay_out(stored, head)
         return True
 
-    def _lay_out(self, stored: _Object, head: Head) -> None:
+    def _lay_out(self, stored: _Object, head: _Head) -> None:
         stored.head = head
-        if head == ABSENT:
+        if head == _ABSENT_HEAD:
             self.filling.missing(stored.index)
             return
         for start, target in self.filling.found(stored.index, *head, stored.settled):
@@ -389,7 +396,7 @@ class _Fetch:
             stored.fill(number, block)
 
     def _first_row(self, stored: _Object) -> _Row:
-        """Widened to whole blocks without knowing the object's size, which its answer tells."""
+        """Widen the first range to whole blocks, without knowing the object's size, which its answer tells."""
         start, size = self.filling.asked(stored.index)[0]
         if size in (WHOLE, 0):
             return _Row(stored, 0, size)
@@ -400,7 +407,7 @@ class _Fetch:
         return _Row(stored, start - within, -(-(within + size) // BLOCK_BYTES) * BLOCK_BYTES)
 
     def _complete(self, objects: list[_Object]) -> None:
-        """Gets what was not on disk, and checks every version, unless another thread is doing that."""
+        """Get what was not on disk, and check every version, unless another thread is doing that."""
         checks, done = self._cache.checks, threading.Event()
         try:
             ours = {each for each in objects if checks.setdefault(each.key, done) is done or each.waiting}
@@ -417,7 +424,7 @@ class _Fetch:
         return self._cache.immutable or not stored.settled or self._cache.confirmed.get(stored.key) == stored.head
 
     def _remaining_rows(self, stored: _Object) -> Iterator[_Row]:
-        """The runs of blocks that are not on disk; failing that, a request for no bytes, to check the version."""
+        """Yield the runs of blocks that are not on disk; failing that, a request for no bytes, to check the version."""
         cache, runs = self._cache, list[list[int]]()
         for start in sorted(number * BLOCK_BYTES for number in stored.waiting):
             if runs and start - runs[-1][1] <= cache.origin.gap_bytes and start - runs[-1][0] < _BATCH_BYTES:
@@ -446,7 +453,7 @@ class _Fetch:
         heads, blocks = [], []
         table = np.stack([answers.status, answers.offset, answers.object_size[owner], answers.version[owner]], axis=1)
         for row, (status, offset, *stated), settled in zip(rows, table.tolist(), answers.settled[owner], strict=True):
-            stored, head = row.object, ABSENT if status == MISSING else Head(*stated)
+            stored, head = row.object, _ABSENT_HEAD if status == MISSING else _Head(*stated)
             is_new = stored.head is None
             if not self._accept(stored, status, head, bool(settled)):
                 continue
@@ -459,7 +466,7 @@ class _Fetch:
                 blocks += [(stored.key, head, number, block) for number, block in arrived]
         self._cache.entries.keep(heads, blocks)
 
-    def _accept(self, stored: _Object, status: int, head: Head, settled: bool) -> bool:
+    def _accept(self, stored: _Object, status: int, head: _Head, settled: bool) -> bool:
         """Whether the answer is of the version that the object's rows are filled from."""
         cache = self._cache
         if status == CHANGED or stored.head not in (None, head):
@@ -478,8 +485,8 @@ class _Fetch:
         return not stored.replaced
 
 
-def _blocks_in(row: _Row, head: Head, data: Bytes) -> Iterator[tuple[int, Bytes]]:
-    """The number and bytes of each block that the answer to a row, at the start of `data`, holds whole."""
+def _blocks_in(row: _Row, head: _Head, data: Bytes) -> Iterator[tuple[int, Bytes]]:
+    """Yield the number and bytes of each block that the answer to a row, at the start of `data`, holds whole."""
     start, size = clip(row.start, row.size, head.size)
     for number in range(-(-start // BLOCK_BYTES), -(-(start + size) // BLOCK_BYTES)):
         at = number * BLOCK_BYTES - start
@@ -487,14 +494,45 @@ def _blocks_in(row: _Row, head: Head, data: Bytes) -> Iterator[tuple[int, Bytes]
             yield number, data[at : at + head.block_bytes(number)]
 
 
-_process_token = PerProcess(lambda: os.urandom(16))
-
-
 class DiskCache(Store):
-    """Keeps what is read from `store` in `folder`, up to `max_bytes`, for later reads and other processes.
+    """A store that keeps what is read from another on a local disk, for later reads and other processes.
 
-    Each read checks the version of every object that it touches. With `immutable`, the caller promises that the data
-    never changes: nothing is checked, and nothing can be written. `label` names the data in place of its address.
+    By default each read checks the version of every object that it touches, so it sees all changes.
+
+    Parameters
+    ----------
+    store : str, path-like, mapping or store
+        The origin: a URL, or anything else that `open` takes.
+    folder : str or path-like
+        Where to keep the bytes. Any number of caches and processes may share it.
+    max_bytes : int
+        The bound on all that this user keeps in the folder.
+    immutable : bool, default False
+        True promises that the data never changes. Nothing is then checked, and nothing can be written.
+    label : str, optional
+        Names the data in place of the origin's address.
+    storage_options : mapping, optional
+        The options of a `store` that is a URL.
+
+    Attributes
+    ----------
+    origin : Store
+        The store that is cached.
+
+    Raises
+    ------
+    StoreError
+        If the folder cannot be made, or other users can open it.
+    TypeError, ValueError
+        If an argument is invalid.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> _ = zg.create_array("origin.zarr", data=[1, 2, 3])
+    >>> store = zg.DiskCache("origin.zarr", "cache", 1 << 30, immutable=True)
+    >>> zg.open_array(store)[1:].tolist()
+    [2, 3]
     """
 
     # Less than a block, so that merging ranges never asks for a block that none of them needs.
@@ -541,15 +579,21 @@ class DiskCache(Store):
         return self.origin.uncached
 
     def clear(self) -> None:
-        """Deletes all that any cache of this user's has kept in the folder."""
+        """Delete all that any cache of this user's has kept in the folder.
+
+        Raises
+        ------
+        StoreError
+            If the folder cannot be changed.
+        """
         with reporting(self._folder.path):
             self._folder.clear()
 
-    def _entries(self) -> Entries:
+    def _entries(self) -> _Entries:
         """The versions of a store without an address mean nothing in another process."""
         address = self._address = self._address or self.origin.address()
         process = None if address or self._immutable else _process_token()
-        return Entries(self._folder, (self._label or address or self._token, self._immutable, process))
+        return _Entries(self._folder, (self._label or address or self._token, self._immutable, process))
 
     def forget(self, keys: Sequence[str]) -> None:
         entries = self._entries()
@@ -566,7 +610,7 @@ class DiskCache(Store):
     @contextmanager
     def snapshot(self) -> Iterator[Reader]:
         with self.origin.snapshot() as reader:
-            yield CachingReader(self.origin, reader, self._entries(), self._immutable, self._note_unsettled)
+            yield _CachingReader(self.origin, reader, self._entries(), self._immutable, self._note_unsettled)
 
     def fetch(self, requests: ByteRanges, buffer: Bytes, threads: int = 1) -> Answers:
         with self.snapshot() as reader:

@@ -13,7 +13,7 @@ from zarr_gpu.tables import CHANGED, MISSING, NO_ROOM, VALID, Bytes
 from zarr_gpu.threads import parallel_map
 
 # A thread is worth waking for a copy of this size.
-_PIECE_BYTES = 2 * MiB
+_SEGMENT_BYTES = 2 * MiB
 
 #: A place in an object, and the memory to fill from there.
 Copy: TypeAlias = tuple[int, Bytes]
@@ -22,7 +22,7 @@ Copy: TypeAlias = tuple[int, Bytes]
 def copy_from_stream(
     blocks: Iterable[bytes], copies: Sequence[Copy], gate: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> int:
-    """Makes the copies from an object that can only be read from its start. Returns the bytes that went by."""
+    """Make the copies from an object that can only be read from its start. Return the bytes that went by."""
     waiting = sorted((copy for copy in copies if len(copy[1])), key=lambda copy: -copy[0])
     active: list[Copy] = []
     position = 0
@@ -40,19 +40,19 @@ def copy_from_stream(
 
 
 def copy_from_memory(objects: Iterable[tuple[Bytes, Sequence[Copy]]], threads: int) -> None:
-    """Makes each object's copies."""
-    pieces = [
-        (target[done : done + _PIECE_BYTES], data[start + done : start + min(done + _PIECE_BYTES, len(target))])
+    """Make each object's copies."""
+    segments = [
+        (target[done : done + _SEGMENT_BYTES], data[start + done : start + min(done + _SEGMENT_BYTES, len(target))])
         for data, copies in objects
         for start, target in copies
-        for done in range(0, len(target), _PIECE_BYTES)
+        for done in range(0, len(target), _SEGMENT_BYTES)
     ]
-    threads = min(threads, 1 + sum(len(target) for target, _ in pieces) // _PIECE_BYTES)
-    parallel_map(lambda piece: np.copyto(*piece), pieces, threads)
+    threads = min(threads, 1 + sum(len(target) for target, _ in segments) // _SEGMENT_BYTES)
+    parallel_map(lambda segment: np.copyto(*segment), segments, threads)
 
 
 def clip(start: int, size: int, object_size: int) -> tuple[int, int]:
-    """The start and size of what a row gets of an object."""
+    """Return the start and size of what a row gets of an object."""
     if size == WHOLE:
         return 0, object_size
     if start < 0:
@@ -79,7 +79,7 @@ class Filling:
         self._lock = threading.Lock()
 
     def asked(self, index: int) -> list[tuple[int, int]]:
-        """The start and size of each row of a key."""
+        """Return the start and size of each row of a key."""
         return self._asked[self._first[index] : self._first[index + 1]]
 
     def is_ranged(self, index: int) -> bool:
@@ -94,7 +94,7 @@ class Filling:
             self._status[row], self._size[row] = CHANGED, 0
 
     def found(self, index: int, object_size: int, version: int, settled: bool) -> list[Copy]:
-        """What is left to do for the key: a copy for each row, which is empty if the row gets nothing."""
+        """Make room for the key's rows. Return a copy for each, which is empty if the row gets nothing."""
         self._object_size[index], self._version[index], self._settled[index] = object_size, version, settled
         if self.expected[index] not in (ANY_VERSION, version):
             self.changed(index)

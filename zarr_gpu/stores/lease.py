@@ -19,6 +19,7 @@ from typing import Any
 from zarr_gpu.errors import StoreError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.stores.base import Buffer, Parts, Store
+from zarr_gpu.stores.writers import NoLocksError
 from zarr_gpu.threads import check_cancelled, cleaning_up
 
 # The first is as long as a request is retried for.
@@ -30,7 +31,7 @@ _TOKEN = re.compile(r"([0-9a-f]{8})-([1-9][0-9]{0,8})-[0-9a-f]{16}")
 
 @cache
 def _machine() -> str:
-    """Equal where process ids mean the same."""
+    """Return a name that is equal where process ids mean the same."""
     facts = [os.uname().nodename]
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         facts += [boot.read(), os.readlink("/proc/self/ns/pid")]
@@ -38,7 +39,7 @@ def _machine() -> str:
 
 
 class Owner:
-    """Names a piece of work in a store. It is alive until it ends, is collected, or its process dies."""
+    """Names one change of a store. It is alive until it ends, is collected, or its process dies."""
 
     def __init__(self) -> None:
         self.token = f"{_machine()}-{os.getpid()}-{os.urandom(8).hex()}"
@@ -47,15 +48,21 @@ class Owner:
 
 
 _owners = weakref.WeakValueDictionary[str, Owner]()
-os.register_at_fork(after_in_child=_owners.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_owners.clear)
+
+
+def is_own(token: str) -> bool:
+    """Whether the token names work that this process is doing."""
+    return (owner := _owners.get(token)) is not None and not owner.has_ended
 
 
 def is_alive(token: str) -> bool | None:
-    """None where there is no telling, as for another machine's."""
+    """Whether the work is still going on. None where there is no telling, as for another machine's."""
     if not (match := _TOKEN.fullmatch(token)) or match[1] != _machine():
         return None
     if int(match[2]) == os.getpid():
-        return (owner := _owners.get(token)) is not None and not owner.has_ended
+        return is_own(token)
     try:
         os.kill(int(match[2]), 0)
     except OSError as error:
@@ -64,7 +71,7 @@ def is_alive(token: str) -> bool | None:
 
 
 def parse_lease(text: Buffer | None) -> tuple[str, dict[str, Any] | None]:
-    """The holder's token, and its note."""
+    """Return the holder's token, and its note."""
     with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(bytes(b"" if text is None else text))
         return str(fields.get("owner")), note if isinstance(note := fields.get("note"), dict) else None
@@ -76,7 +83,10 @@ class _TakenError(Exception):
 
 
 class Lease:
-    """`note` is at first what the last holder left. The object is deleted at the end only if there is no note."""
+    """The lease on one node.
+
+    `note` is at first what the last holder left. The object is deleted at the end only if there is no note.
+    """
 
     def __init__(self, store: Store, prefix: str) -> None:
         self._name = f"{store.name}/{prefix}".removesuffix("/")
@@ -90,7 +100,7 @@ class Lease:
         return [json.dumps({"owner": self._owner.token, "time": time.time(), "note": self.note}).encode()]
 
     def _acquire(self) -> None:
-        seen, seen_at = b"", time.monotonic()
+        seen, seen_at, lacked_locks = b"", time.monotonic(), False
 
         def take(old: Buffer | None) -> Parts:
             owner, note = parse_lease(old)
@@ -107,12 +117,17 @@ class Lease:
                 with self._store.writing(durable=False) as writer:
                     writer.update(self._key, take, MAX_METADATA_BYTES)
                 break
+            except NoLocksError:
+                if lacked_locks:
+                    raise
+                lacked_locks = True  # the holder may have released it and ended since it was read
             except _TakenError as taken:
                 if taken.args[0] != seen:
                     seen, seen_at = taken.args[0], time.monotonic()
             check_cancelled()
             longest = _REMOTE_PAUSE_SECONDS if self._store.concurrency else _LOCAL_PAUSE_SECONDS
             time.sleep(longest * os.urandom(1)[0] / 255)
+        # Not on the I/O pool, which leaves the work to its caller when it has no thread to spare.
         renewer = threading.Thread(target=_keep_renewing, args=(weakref.ref(self), self._stop), daemon=True)
         with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
             renewer.start()
@@ -123,21 +138,24 @@ class Lease:
             raise StoreError(f"{self._name}: another writer has deleted or taken over the node during this change")
 
     def check(self) -> None:
-        """Raises if the lease has been lost."""
+        """Raise if the lease has been lost."""
         self._check(*self._store.read([self._key], MAX_METADATA_BYTES))
 
     def write(self, durable: bool) -> None:
-        """Renews the lease, and stores `note`."""
+        """Renew the lease, and store `note`."""
 
         def renew(old: Buffer | None) -> Parts:
             self._check(old)
             return self._text()
 
         with self._lock, self._store.writing(durable) as writer:
-            writer.update(self._key, renew, MAX_METADATA_BYTES)
+            try:
+                writer.update(self._key, renew, MAX_METADATA_BYTES)
+            except NoLocksError:  # then nobody can take it over either
+                writer.replace(self._key, self._text(), self.check)
 
     def _release(self) -> None:
-        """May be called again. A lease that stays behind harms nobody, so a failure here does not fail the change."""
+        """Give the lease up; this may be repeated. One that stays behind harms nobody, so failures are ignored."""
         self._stop.set()
         if self._renewer:
             self._renewer.join()
@@ -157,7 +175,7 @@ def _keep_renewing(reference: "weakref.ref[Lease]", stop: threading.Event) -> No
 
 @contextmanager
 def leased(store: Store, prefix: str) -> Iterator[Lease]:
-    """Waits for the lease on the node at `prefix`, and holds it."""
+    """Wait for the lease on the node at `prefix`, and hold it."""
     lease = Lease(store, prefix)
     try:
         lease._acquire()

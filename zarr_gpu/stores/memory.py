@@ -17,7 +17,21 @@ _versions = itertools.count(1)
 
 
 class MemoryStore(Store):
-    """Objects in a mapping of keys to bytes: a new dict, or the caller's, which is used in place."""
+    """A store in host memory. Passing `None` or a dict as `store` gives one of these.
+
+    Parameters
+    ----------
+    objects : mutable mapping, optional
+        Keys and their bytes. It is used in place. By default the store has a new dict.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> objects = {}
+    >>> _ = zg.create_array(zg.MemoryStore(objects), data=[1, 2, 3])
+    >>> sorted(objects)
+    ['c/0', 'zarr.json']
+    """
 
     def __init__(self, objects: MutableMapping[str, Any] | None = None) -> None:
         self.objects: MutableMapping[str, Any] = {} if objects is None else objects
@@ -49,7 +63,7 @@ class MemoryStore(Store):
         return seen
 
     def stamp(self, key: str) -> Hashable | None:
-        """The bytes themselves, which compare at once while they are the same object."""
+        """Return the bytes themselves, which compare at once while they are the same object."""
         value = dict.get(self.objects, key) if isinstance(self.objects, dict) else None
         return value if isinstance(value, bytes) else None
 

@@ -1,4 +1,4 @@
-"""Parts of a writer that stores share."""
+"""What the writers of several stores share: locks among threads, and uploads."""
 
 import threading
 import weakref
@@ -7,8 +7,13 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Self
 
+from zarr_gpu.errors import StoreError
 from zarr_gpu.stores.base import Buffer, Guard, Parts, Store, Upload, Writer, check_keys
 from zarr_gpu.threads import PerProcess
+
+
+class NoLocksError(StoreError):
+    """An existing object cannot be updated, since nothing would keep another process from changing it meanwhile."""
 
 
 class _Locks:
@@ -27,12 +32,12 @@ _locks = PerProcess(_Locks)
 
 
 def key_lock(name: Hashable) -> AbstractContextManager[object]:
-    """Orders this process's threads."""
+    """Return the lock with this name, which orders this process's threads."""
     return _locks()[name]
 
 
 class UploadingWriter(Writer):
-    """For uploads that hold a file or parts on a server. As a context, it aborts those that are left open."""
+    """A writer whose uploads hold a file, or parts on a server. As a context, it aborts those that are left open."""
 
     def __init__(self) -> None:
         self.uploads: set[Upload] = set()
@@ -71,7 +76,7 @@ class LockingWriter(Writer):
 
     @abstractmethod
     def _put(self, key: str, parts: Parts | None) -> None:
-        """Replaces or deletes, with the key's lock held."""
+        """Replace or delete the object, with the key's lock held."""
 
     def _lock_name(self, key: str) -> Hashable:
         return self._store.identity, key

@@ -4,7 +4,7 @@ import copy
 import errno
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self, cast
@@ -24,25 +24,43 @@ from zarr_gpu.stores.base import (
     check_prefix,
 )
 from zarr_gpu.stores.filling import Copy, Filling
-from zarr_gpu.stores.local import files
+from zarr_gpu.stores.local import files, mounts
 from zarr_gpu.stores.local.reader import LocalReader
-from zarr_gpu.stores.local.writer import LocalWriter, reporting, sync_folders
+from zarr_gpu.stores.local.writer import LocalWriter, SequentialWriter, remove_if_empty, reporting, sync_folders
 from zarr_gpu.tables import Bytes
 from zarr_gpu.threads import core_count, parallel_map
 
 
 class LocalStore(Store):
-    """A folder, which is made at the first write. A relative path is settled now."""
+    """A folder of files. Passing a path as `store` gives one of these.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The folder, which is made at the first write. A relative path, `~` and links are resolved now.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> store = zg.LocalStore("data.zarr")
+    >>> zg.create_array(store, data=[1, 2, 3])[1:].tolist()
+    [2, 3]
+    """
 
     # The kernel copies about this much in the time that one more read takes.
     gap_bytes = 4 * KiB
-    holds_files = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._root = os.path.realpath(os.path.expanduser(path))
+        self._move_to(os.path.realpath(os.path.expanduser(path)))
+
+    def _move_to(self, folder: str) -> None:
+        self._root = folder
+        # With no rename and no link, nodes are built there as in an object store.
+        self.holds_files = mounts.kind_at(folder) != "mountpoint-s3"
 
     @property
     def root(self) -> Path:
+        """The folder's absolute path."""
         return Path(self._root)
 
     @property
@@ -57,9 +75,9 @@ class LocalStore(Store):
         return self._root
 
     def at(self, folder: str) -> Self:
-        """A store of the same kind in another folder, which has an absolute path."""
+        """Return a store of the same kind in another folder, which has an absolute path."""
         other = copy.copy(self)
-        other._root = folder
+        other._move_to(folder)
         return other
 
     def stamp(self, key: str) -> Hashable | None:
@@ -77,7 +95,7 @@ class LocalStore(Store):
         return [self._read(key, limit_bytes, known_folders) for key in keys]
 
     def _read(self, key: str, limit_bytes: int, known_folders: set[str]) -> bytes | None:
-        """Unlike a chunk, a document is looked for where there may be no store, or under a stray file."""
+        """Unlike a chunk, metadata is looked for where there may be no store, or under a stray file."""
         path = f"{self._root}/{key}"
         try:
             if (descriptor := files.open_descriptor(path)) is None:
@@ -127,11 +145,16 @@ class LocalStore(Store):
                 yield key
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        return LocalWriter(self._root, durable)
+        return LocalWriter(self._root, durable) if self.holds_files else nullcontext(SequentialWriter(self))
 
     def delete_tree(self, prefix: str, durable: bool = True) -> None:
-        """Links are removed and not followed. The store's own folder stays."""
+        """Delete every file under `prefix`. Links are removed and not followed. The store's own folder stays."""
         folder = self._folder(prefix)
+        if not self.holds_files:  # a folder there goes with its last file
+            super().delete_tree(prefix, durable)
+            for parent, _, _ in os.walk(folder, topdown=False) if prefix else ():
+                remove_if_empty(parent)
+            return
         with reporting(folder):
             if os.path.islink(folder):
                 os.unlink(folder)
@@ -152,7 +175,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Follows links to folders, as reads do, but none twice on one path."""
+    """Yield each file's key and entry. Links to folders are followed, as reads do, but none twice on one path."""
     for entry in _entries(folder):
         if entry.name.endswith(HIDDEN_SUFFIX):
             continue
@@ -165,7 +188,7 @@ def _walk(folder: str, prefix: str, links: frozenset[int]) -> Iterator[tuple[str
 
 
 def _empty(folder: str, threads: int) -> None:
-    """Documents go first, so that what an interruption leaves passes for no node."""
+    """Delete all in a folder. Metadata goes first, so that what an interruption leaves passes for no node."""
     entries = _entries(folder)
     each = threads // max(1, sum(entry.is_dir(follow_symlinks=False) for entry in entries))
 
@@ -182,9 +205,26 @@ def _empty(folder: str, threads: int) -> None:
 
 
 class GpuDirectStore(LocalStore):
-    """A `LocalStore` that uses GPUDirect Storage, through kvikio, for what the GPU decodes or encodes."""
+    """A folder whose files move to and from GPU memory by GPUDirect Storage, through kvikio.
 
-    takes_device_bytes = True
+    Only what the GPU decodes or encodes takes that way. In all else it is a `LocalStore`.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The folder, as for `LocalStore`.
+
+    Examples
+    --------
+    >>> import zarr_gpu as zg
+    >>> store = zg.GpuDirectStore("scan.zarr")
+    >>> zg.create_array(store, data=[1, 2, 3])[1:].tolist()
+    [2, 3]
+    """
+
+    def _move_to(self, folder: str) -> None:
+        super()._move_to(folder)
+        self.takes_device_bytes = self.holds_files
 
     def snapshot(self) -> AbstractContextManager[Reader]:
         return _DirectReader(self._root)
@@ -193,7 +233,7 @@ class GpuDirectStore(LocalStore):
         return _DirectReader(self._root).fetch(requests, buffer, threads)
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        return _DirectWriter(self._root, durable)
+        return _DirectWriter(self._root, durable) if self.holds_files else super().writing(durable)
 
 
 class _DirectReader(LocalReader):

@@ -1,31 +1,41 @@
-"""Atomic, durable and ordered changes of files."""
+"""Atomic, durable and ordered changes of files and folders.
+
+A file is written out of sight, synced, and then given its name by a link or a rename.
+"""
 
 import ctypes
 import errno
-import fcntl
 import functools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
+from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import HIDDEN_SUFFIX, Buffer, Guard, Parts, Store, Upload, check_keys
 from zarr_gpu.stores.local import files, linux
 from zarr_gpu.stores.local.files import MAX_CALL_BYTES
-from zarr_gpu.stores.local.locks import Held, locked
-from zarr_gpu.stores.writers import UploadingWriter
+from zarr_gpu.stores.local.locks import is_only_writer, locked, no_locks_error
+from zarr_gpu.stores.writers import LockingWriter, UploadingWriter, key_lock
 from zarr_gpu.tables import Bytes, Flags, Table
 from zarr_gpu.threads import check_cancelled, core_count, parallel_map, serialized
 
 _MAX_PARTS = 1024  # IOV_MAX
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+# From linux/fcntl.h and linux/fs.h.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
+_SYNC_THREADS = 16
+_COPY_BYTES = 8 * MiB
 
 
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        import fcntl
+
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     os.fsync(descriptor)
@@ -39,14 +49,14 @@ def sync_folder(path: str) -> None:
     try:
         sync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some file systems do not sync folders
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # some file systems do not sync folders
             raise
     finally:
         os.close(descriptor)
 
 
 def make_folders(path: str, changed: set[str]) -> None:
-    """Makes `path` and its parents, and adds the folders that gained an entry to `changed`."""
+    """Make `path` and its parents, and add the folders that gained an entry to `changed`."""
     parent = os.path.dirname(path)
     if not os.path.lexists(parent):
         make_folders(parent, changed)
@@ -56,7 +66,7 @@ def make_folders(path: str, changed: set[str]) -> None:
 
 
 def write_at(descriptor: int, parts: Parts, position: int) -> int:
-    """Writes the parts back to back, and returns where they end."""
+    """Write the parts back to back, and return where they end."""
     views = [memoryview(part).cast("B") for part in parts if len(part)]
     first = 0
     while first < len(views):
@@ -73,8 +83,33 @@ def write_at(descriptor: int, parts: Parts, position: int) -> int:
     return position
 
 
+def _write_in_place(path: str, blocks: Iterable[Parts], flags: int) -> bool:
+    """Write a file under its own name, for a file system that shows it only once it is closed.
+
+    Return False if `flags` is `O_EXCL` and the file exists.
+    """
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+    except FileExistsError:
+        return False
+    try:
+        position = 0
+        for parts in blocks:
+            position = write_at(descriptor, parts, position)
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def _check_unchanged(path: str, old: Buffer, parts: Parts | None) -> None:
+    """Raise unless an update changes nothing, which alone needs no lock."""
+    if parts is None or b"".join(parts) != bytes(old):
+        raise no_locks_error(path)
+
+
 class StagedFile:
-    """Has no name where the system allows that, so that a killed writer leaves nothing."""
+    """The next content of `path`. It has no name where the system allows that, so a killed writer leaves nothing."""
 
     descriptor = -1
 
@@ -107,7 +142,7 @@ class StagedFile:
         return descriptor
 
     def publish_new(self) -> bool:
-        """Takes the name, unless something has it."""
+        """Take the name, unless something has it."""
         try:
             if self._temporary is None:
                 linux.link_unnamed(self.descriptor, self.path)
@@ -129,7 +164,7 @@ class StagedFile:
                 self.publish_over(exclusive=False)
 
     def publish_over(self, exclusive: bool) -> None:
-        """Takes the name from the file that has it, whose lock the caller holds if `exclusive`."""
+        """Take the name from the file that has it, whose lock the caller holds if `exclusive`."""
         self._inherit_permissions()
         if self._temporary is None:
             # Only a named file can replace another. The lock's holders all use one name, so that
@@ -144,10 +179,16 @@ class StagedFile:
             temporary, self._temporary = self._temporary, None
         try:
             os.rename(temporary, self.path)
-        except OSError:
-            with suppress(OSError):
-                os.unlink(temporary)
-            raise
+        except OSError as error:
+            try:
+                if error.errno != errno.ENOSYS:
+                    raise
+                with open(temporary, "rb") as file:  # only mounts of object stores have no rename
+                    blocks = iter(functools.partial(file.read, _COPY_BYTES), b"")
+                    _write_in_place(self.path, ([block] for block in blocks), os.O_TRUNC)
+            finally:
+                with suppress(OSError):
+                    os.unlink(temporary)
 
     def _inherit_permissions(self) -> None:
         """A private file stays private, and a shared one shared, as far as this user and file system allow."""
@@ -161,7 +202,7 @@ class StagedFile:
                 os.fchown(self.descriptor, old.st_uid, -1)
 
     def flush(self, durable: bool) -> None:
-        """Brings out any error that the file system has kept back, before the old file is given up."""
+        """Bring out any error that the file system has kept back, before the old file is given up."""
         if durable:
             sync(self.descriptor)
         elif self._temporary is not None:
@@ -179,7 +220,7 @@ class StagedFile:
                     os.unlink(self._temporary)
 
     def publish(self, guard: Guard | None) -> None:
-        """Takes the name, in turn with other writers."""
+        """Take the name, in order with other writers."""
         if guard is None and self.publish_new():
             return
         while True:
@@ -194,12 +235,8 @@ class StagedFile:
                 return self.publish_over(exclusive=False)
 
 
-# From linux/fcntl.h and linux/fs.h.
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
 def can_be_renamed(path: str) -> bool:
-    """As far as can be told beforehand. Not the working directory, which would leave the process behind."""
+    """Tell beforehand, as far as possible. The working directory must stay, or it would leave the process behind."""
     if not os.path.lexists(path):
         return True
     with suppress(FileNotFoundError):
@@ -209,7 +246,7 @@ def can_be_renamed(path: str) -> bool:
 
 
 def take_permissions(folder: str, model: str) -> None:
-    """As far as this user and file system allow. Files that are made in it then get the same group and lists."""
+    """Give a folder another's group, mode and access lists, as far as this user and file system allow."""
     with suppress(OSError):
         os.chown(folder, -1, os.stat(model).st_gid)
     with suppress(OSError):
@@ -222,7 +259,7 @@ def _renameat2() -> Callable[..., int] | None:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swaps two names in one step. False where the system cannot, as on NFS."""
+    """Swap two names in one step. Return False where the system cannot, as on NFS."""
     if (rename := _renameat2()) is None:
         return False
     if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
@@ -241,15 +278,11 @@ def remove_if_empty(folder: str) -> bool:
 
 
 def prune(folder: str, keep: Callable[[str], bool]) -> None:
-    """Removes the folders below it that hold no file, but for those whose path from there is to be kept."""
+    """Remove the folders below it that hold no file, but for those whose path from there is to be kept."""
     for parent, names, _ in os.walk(folder, topdown=False):
         for path in (f"{parent}/{name}" for name in names):
             if not keep(path[len(folder) :]):
                 remove_if_empty(path)
-
-
-# Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
-_SYNC_THREADS = 16
 
 
 class reporting:
@@ -275,6 +308,8 @@ def sync_folders(folders: set[str]) -> None:
 
 
 class LocalWriter(UploadingWriter):
+    """Changes the files under `root`."""
+
     def __init__(self, root: str, durable: bool) -> None:
         super().__init__()
         self._root, self.durable = root, durable
@@ -311,8 +346,8 @@ class LocalWriter(UploadingWriter):
             while True:
                 with locked(path) as held:
                     if held:
-                        self._rewrite(path, change(_read_held(key, held, limit_bytes)))
-                        return
+                        parts = change(old := files.read_whole(held.descriptor, key, limit_bytes))
+                        return self._rewrite(path, parts) if held.exclusive else _check_unchanged(path, old, parts)
                 files.check_link(path)
                 files.absent_folder_of(path, "", set())
                 if (parts := change(None)) is None or self.create(key, parts):
@@ -337,7 +372,7 @@ class LocalWriter(UploadingWriter):
         return super().copy(source, source_key, key)
 
     def create(self, key: str, parts: Parts) -> bool:
-        """Stores the parts, unless something has the key."""
+        """Store the parts, unless something has the key."""
         with self._staged(self._path(key), parts) as staged:
             return staged.publish_new()
 
@@ -407,13 +442,9 @@ class LocalWriter(UploadingWriter):
         return closing(staged)
 
 
-def _read_held(key: str, held: Held, limit_bytes: int) -> Buffer:
-    if not held.exclusive:
-        raise OSError(errno.ENOLCK, "changing part of a file needs locks; mount the file system with flock support")
-    return files.read_whole(held.descriptor, key, limit_bytes)
-
-
 class _LocalUpload(Upload):
+    """A staged file that is written in steps."""
+
     def __init__(self, writer: LocalWriter, path: str, head_bytes: int) -> None:
         self._writer, self._end = writer, head_bytes
         with reporting(path):
@@ -436,3 +467,44 @@ class _LocalUpload(Upload):
         self._writer.uploads.discard(self)
         with reporting(self._staged.path):
             self._staged.close()
+
+
+class SequentialWriter(LockingWriter):
+    """For Mountpoint for Amazon S3, where a file is written once, from its start, and appears when it is closed.
+
+    There are no links and no renames there, and no lock reaches another machine.
+    """
+
+    def _lock_name(self, key: str) -> Hashable:
+        return SequentialWriter, f"{self._store.name}/{key}"
+
+    def _put(self, key: str, parts: Parts | None) -> None:
+        self._write(key, parts, os.O_TRUNC)
+
+    def _write(self, key: str, parts: Parts | None, flags: int) -> bool:
+        """Return False if `flags` is `O_EXCL` and the file exists."""
+        path = f"{self._store.name}/{key}"
+        with reporting(path):
+            try:
+                if parts is None:
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                else:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    return _write_in_place(path, [parts], flags)
+            except PermissionError as error:
+                advice = "Mountpoint for Amazon S3 needs --allow-overwrite and --allow-delete"
+                raise PermissionError(error.errno, f"{error.strerror}; {advice}") from None
+        return True
+
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        check_keys([key])
+        with key_lock(self._lock_name(key)):
+            while (old := self._store.read([key], limit_bytes)[0]) is None:
+                if (parts := change(None)) is None or self._write(key, parts, os.O_EXCL):
+                    return
+            parts, path = change(old), f"{self._store.name}/{key}"
+            if is_only_writer(path):
+                self._put(key, parts)
+            else:
+                _check_unchanged(path, old, parts)
