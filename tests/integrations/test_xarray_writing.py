@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 
 import zarr_gpu as zg
 from tests.integrations.datasets import PACKED, QUIET, assert_as_expected, files_in, ours, theirs, weather
@@ -154,7 +155,7 @@ def test_a_refused_append_changes_nothing(existing, cause):
         (lambda d: d, {"mode": None}, "exists|already"),
         (lambda d: d, {"mode": "r+"}, "mode must be"),
         (lambda d: d, {"region": {}}, "writes no region"),
-        (lambda d: d.rain, {}, "takes an xarray.Dataset"),
+        (lambda d: d.rain.data, {}, "takes an xarray.Dataset"),
         (lambda d: d.rename(rain="a/b"), {}, "cannot name an array"),
         (lambda d: d.assign(rain=d.rain.assign_attrs(x=object())), {}, "JSON cannot hold"),
         (lambda d: d, {"encoding": {"rain": {"compressors": "unheard"}}}, "unheard"),
@@ -261,3 +262,96 @@ def test_the_zstd_settings_of_gdal_carry_over_into_v3(tmp_path):
     encoding = {"a": {"compressors": {"id": "zstd", "level": 13, "checksum": "NO"}}}
     zg.to_zarr(dataset := xr.Dataset({"a": ("x", np.arange(9))}), tmp_path, encoding=encoding)
     xr.testing.assert_identical(theirs(tmp_path), dataset)
+
+
+def one_step(times):
+    """With a duration, bounds and a variable of times, none of which shows its step either."""
+    spans = (times - times[0]).astype("m8[us]") + np.timedelta64(1, "D")
+    bounds = np.stack([times, times + np.timedelta64(1, "D")], 1)
+    variables = {"lead": ("time", spans), "bounds": (("time", "side"), bounds), "issued": ("time", times)}
+    return xr.Dataset(variables, {"time": ("time", times, {"bounds": "bounds"})})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("unit", "version"), [("s", 2), ("us", 3), ("ns", 3)])
+def test_a_dataset_of_one_time_step_takes_ever_finer_steps(tmp_path, unit, version):
+    seconds = np.cumsum([0, 86400, 6 * 3600, 60, 1, 1 if unit == "s" else 0.001])
+    whole = one_step(
+        (np.datetime64("2031-03-04", "ms") + np.round(seconds * 1000).astype("m8[ms]")).astype(f"M8[{unit}]")
+    )
+    zg.to_zarr(whole.isel(time=[0]), tmp_path, zarr_format=version, durable=False)
+    for step in range(1, 6):
+        zg.to_zarr(whole.isel(time=[step]), tmp_path, append_dim="time", durable=False)
+    xr.testing.assert_equal(theirs(tmp_path), one_step(whole.time.values.astype("M8[ns]")))
+
+
+@pytest.mark.parametrize(("calendar", "step"), [("standard", "6h"), ("standard", "1ns"), ("noleap", "90s")])
+@pytest.mark.parametrize("begin", [zg.to_zarr, xr.Dataset.to_zarr], ids=["by us", "by xarray"])
+def test_a_first_time_step_takes_a_finer_one_whoever_wrote_it(tmp_path, begin, calendar, step):
+    pytest.importorskip("cftime")
+    time = xr.date_range("2031-03-04", periods=3, freq=step, calendar=calendar, unit="ns")
+    begin((whole := xr.Dataset({"v": ("time", np.arange(3))}, {"time": time})).isel(time=[0]), tmp_path)
+    zg.to_zarr(whole.isel(time=[1, 2]), tmp_path, append_dim="time")
+    xr.testing.assert_identical(theirs(tmp_path, consolidated=True), whole)
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", "M8[D]", "m8[ms]"])
+def test_zarrs_own_types_of_time_take_appends_and_regions(tmp_path, dtype):
+    times = np.arange(4).astype(dtype)
+    zg.create_group(tmp_path).create_array("when", data=times[[0, 0]], dimension_names=["x"])
+    finer = times.astype(f"{dtype[:2]}[ns]")
+    zg.to_zarr(xr.Dataset({"when": ("x", finer[2:])}), tmp_path, append_dim="x")
+    zg.to_zarr(xr.Dataset({"when": ("x", finer[1:2])}), tmp_path, region={"x": slice(1, 2)})
+    with pytest.raises(ValueError, match="the times do not fit"):
+        zg.to_zarr(xr.Dataset({"when": ("x", finer + np.timedelta64(1, "ns"))}), tmp_path, append_dim="x")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "when")[:], times)
+
+
+@pytest.mark.parametrize("engine", ["zarr", "zarr_gpu"])
+def test_new_blocks_become_the_stored_chunks(tmp_path, engine):
+    dataset = xr.Dataset(dict.fromkeys(("plain", "sharded"), (("t", "x"), np.arange(96.0).reshape(12, 8))))
+    layouts = {"plain": {"chunks": (2, 4)}, "sharded": {"chunks": (1, 2), "shards": (2, 4)}}
+    zg.to_zarr(dataset, tmp_path, encoding=layouts)
+
+    def opened(**keywords):
+        return xr.open_dataset(tmp_path, engine=engine, **keywords)
+
+    chosen = opened()
+    chosen.plain.encoding["chunks"] = (3, 3)
+    as_before = [((2, 4), None), ((1, 2), (2, 4))]
+    for given, expected in [
+        (opened().chunk(t=6, x=2), [((6, 2), None), ((1, 2), (6, 2))]),
+        (opened(chunks={}).chunk(t=-1, x=3), [((12, 3), None), ((12, 3), None)]),
+        (chosen.chunk(t=2, x=4), [((3, 3), None), as_before[1]]),
+        (opened(chunks={"t": 6}), as_before),
+        (opened(chunks={}).isel(t=slice(1, 4)), as_before),
+    ]:
+        group = zg.to_zarr(given, store := {})
+        assert [(group[name].chunks, group[name].shards) for name in layouts] == expected
+        xr.testing.assert_identical(ours(store), given)
+
+
+@pytest.mark.parametrize("name", ["rain", None, "time"])
+def test_a_data_array_comes_back(tmp_path, name, device):
+    array = weather().rain.rename(name)
+    zg.to_zarr(zg.to_device(array, device), tmp_path)
+    for engine in ("zarr", "zarr_gpu"):
+        xr.testing.assert_identical(xr.open_dataarray(tmp_path, engine=engine), array)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_tree_is_written_as_xarray_writes_it(tmp_path, version, device):
+    whole = weather()
+    tree = xr.DataTree.from_dict({"/": whole[["count"]], "a/b": whole[["rain"]].chunk(time=2), "c": whole[["land"]]})
+    encoding = {"/a/b": {"rain": {"dtype": "int16", "scale_factor": 0.001, "_FillValue": -1, "chunks": (2, 5, 7)}}}
+    zg.to_zarr(zg.to_device(tree, device), tmp_path / "ours", encoding=encoding, zarr_format=version, durable=False)
+    tree.to_zarr(tmp_path / "theirs", encoding=encoding, zarr_format=version)
+    found, expected = (
+        xr.open_datatree(tmp_path / name, engine="zarr", consolidated=True) for name in ("ours", "theirs")
+    )
+    xr.testing.assert_identical(found, expected)
+    assert not (tmp_path / "ours/a/b/time").exists()
+    with pytest.raises(ValueError, match="not the path of a node"):
+        zg.to_zarr(tree, None, encoding={"rain": {}})
+    with pytest.raises(ValueError, match="append_dim is for one group"):
+        zg.to_zarr(tree, tmp_path / "ours", append_dim="time")

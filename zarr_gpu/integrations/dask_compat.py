@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_CONSTANT_LAYERS = {"empty_like", "zeros_like", "ones_like", "full_like", "broadcast_to", "rechunk", "transpose"}
+_CONSTANT_LAYERS = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+_REARRANGING_LAYERS = {"astype", "broadcast_to", "getitem", "rechunk", "transpose"}
 
 
 def meta_of(values: Any) -> Any:
@@ -17,4 +18,4 @@ def layer_names(values: Any) -> set[str]:
 
 def is_constant(values: Any) -> bool:
     """Return whether a dask array was made by `zeros`, `full` or the like, and so reads nothing."""
-    return bool(names := layer_names(values)) and names <= _CONSTANT_LAYERS
+    return bool(names := layer_names(values) - _REARRANGING_LAYERS) and names <= _CONSTANT_LAYERS

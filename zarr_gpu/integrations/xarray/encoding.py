@@ -1,8 +1,12 @@
-"""Turns variables into the numbers to store, and stores them. Values that do not fit are refused."""
+"""Turns variables into the numbers to store, and refuses values that would not come back.
+
+xarray encodes what is on the host. For values on a GPU it encodes one sample, from which a `Packing` is worked out
+that a kernel applies with the same bits.
+"""
 
 import ctypes
 import datetime
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,17 +15,19 @@ import numpy as np
 import xarray as xr
 from numpy.dtypes import StringDType
 
-from zarr_gpu.array import Array
 from zarr_gpu.cuda.arrays import address_of, export, gpu_of, is_device_array, on_device_of
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
 from zarr_gpu.engine.write.values import check_none_missing
-from zarr_gpu.integrations.dask import store_blocks
+from zarr_gpu.integrations.dask_compat import meta_of
 from zarr_gpu.integrations.xarray.compat import TIME_UNITS, CFScaleOffsetCoder, encode_zarr_variable
 from zarr_gpu.metadata.dtypes import STRING, DType
 
+PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _THREADS, _ITEMS = 256, 4
+# CF's names of the units that NumPy's times may have in xarray, from coarse to fine.
+_TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class _Arguments(ctypes.Structure):
 
 @cache
 def kernel_for(source: DType, working: DType, stored: DType, offset: DType, scale: DType) -> Kernel:
+    """Return the kernel that packs with these types."""
     types = {"SOURCE": source, "WORKING": working, "STORED": stored, "OFFSET": offset, "SCALE": scale}
     constants: dict[str, Any] = {name: number_code(dtype) for name, dtype in types.items()}
     constants |= {"ROUNDS": working.kind == "f" and stored.kind in "iu", "THREADS": _THREADS, "ITEMS": _ITEMS}
@@ -78,7 +85,7 @@ def kernel_for(source: DType, working: DType, stored: DType, offset: DType, scal
 
 
 def missing_sample(variable: xr.Variable) -> xr.Variable:
-    """The variable with one value on the host: the missing one, if its type has any.
+    """Return the variable with one value on the host: the missing one, if its type has any.
 
     By encoding it, xarray gives the stored type, attributes and fill value without touching the device.
     """
@@ -88,51 +95,59 @@ def missing_sample(variable: xr.Variable) -> xr.Variable:
 
 
 def packing_for(sample: xr.Variable, encoded: xr.Variable) -> Packing | None:
-    """From a `missing_sample`, before and after xarray has encoded it. None where only xarray can do it."""
+    """Work out the packing from a `missing_sample` before and after encoding. None where only xarray can do it."""
     source, dtype, encoding = sample.dtype, encoded.dtype, sample.encoding
-    offset, scale, marks = encoding.get("add_offset"), encoding.get("scale_factor"), missing_marks(encoding)
+    offset, scale, missing = encoding.get("add_offset"), encoding.get("scale_factor"), missing_values(encoding)
     factors = [value for value in (offset, scale) if value is not None]
     if not Gpu.holds(dtype) or ("_Unsigned" in encoding and dtype.kind not in "iu"):
         return None
-    if source == dtype and not (marks or factors):
+    if source == dtype and not (missing or factors):
         return Packing(source, dtype, dtype)
-    if source.kind not in "biuf" or dtype.kind not in "biuf" or any(map(np.ndim, marks + factors)):
+    if source.kind not in "biuf" or dtype.kind not in "biuf" or any(map(np.ndim, missing + factors)):
         return None
     working = CFScaleOffsetCoder().encode(sample).dtype
     if factors and not all(np.result_type(working, factor).char in "efd" for factor in factors):
         return None
     # Where the units are a time's, xarray rounds packed floats whose fill value is an integer.
-    if factors and dtype.kind == "f" and any(isinstance(mark, int | np.integer) for mark in marks):
+    if factors and dtype.kind == "f" and any(isinstance(value, int | np.integer) for value in missing):
         return None
     fill = encoded.to_numpy().ravel()[0]
-    has_fill = marks and (source.kind == "f" or (source == np.int64 and fill != np.iinfo(np.int64).min))
+    has_fill = missing and (source.kind == "f" or (source == np.int64 and fill != np.iinfo(np.int64).min))
     return Packing(working, meant_dtype(encoding, dtype), dtype, fill if has_fill else None, offset, scale)
 
 
 def meant_dtype(encoding: Mapping[Any, Any], default: DType) -> DType:
-    """The type of the stored numbers, with the sign that `_Unsigned` gives them."""
+    """Return the type of the stored numbers, with the sign that `_Unsigned` gives them."""
     dtype: DType = np.dtype(encoding.get("dtype", default))
     kind = {"true": "u", "false": "i"}.get(str(encoding.get("_Unsigned"))) if dtype.kind in "iu" else None
     return np.dtype(f"{kind}{dtype.itemsize}") if kind else dtype
 
 
-def missing_marks(encoding: Mapping[Any, Any]) -> list[Any]:
-    """The values that are stored for missing ones, but for NaN."""
+def missing_values(encoding: Mapping[Any, Any]) -> list[Any]:
+    """Return the values that are stored for missing ones, but for NaN."""
     given = (encoding.get(key) for key in ("_FillValue", "missing_value"))
     return [value for value in given if value is not None and not np.isnan(value).all()]
 
 
-PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+def time_unit_of(units: str) -> str:
+    """Return the unit, in the plural, of CF's units such as "day since 2000-01-01"."""
+    return f"{units.split()[0].lower().rstrip('s')}s"
+
+
+def with_time_unit(units: str, unit: str) -> str:
+    """Return CF's units with the same origin and another unit."""
+    return " ".join([unit, *units.split()[1:]])
 
 
 def is_time(variable: xr.Variable) -> bool:
+    """Return whether it holds dates or durations, of NumPy or of cftime."""
     if variable.dtype.kind != "O" or not variable.size:
         return variable.dtype.kind in "Mm"
     return hasattr(variable[(0,) * variable.ndim].to_numpy().item(), "calendar")
 
 
 def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
-    """Numbers stay where they are, on a GPU or in dask. `may_round` lets fractions be stored as plain integers."""
+    """Encode a variable. Numbers stay on their GPU or in dask. `may_round` lets fractions become plain integers."""
     variable = variable.to_base_variable()
     if is_time(variable):
         return _encoded_times(name, variable.compute())
@@ -141,7 +156,7 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
         check = partial(_without_missing_text, name=name)
         data = variable.data
         variable = variable.copy(
-            deep=False, data=check(data) if variable.chunks is None else data.map_blocks(check, meta=data._meta)
+            deep=False, data=check(data) if variable.chunks is None else data.map_blocks(check, meta=meta_of(data))
         )
     if wanted.kind == "T":  # xarray may fix the length, which the codecs in the encoding are not for
         text = variable if variable.dtype.kind == "T" else encode_zarr_variable(variable, name=name)
@@ -152,9 +167,11 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
         may_hold_nat = str(variable.attrs.get("units")) in TIME_UNITS
         check = partial(_checked, name=name, encoding=variable.encoding, may_round=may_round, may_hold_nat=may_hold_nat)
         data = variable.data
-        data = data.map_blocks(check, meta=data._meta) if variable.chunks is not None else check(data)
+        data = data.map_blocks(check, meta=meta_of(data)) if variable.chunks is not None else check(data)
         variable = variable.copy(deep=False, data=data)
-    if Gpu.holds(variable.dtype) and is_device_array(variable.data if variable.chunks is None else variable.data._meta):
+    if Gpu.holds(variable.dtype) and is_device_array(
+        variable.data if variable.chunks is None else meta_of(variable.data)
+    ):
         result = _encoded_on_device(name, variable)
     else:
         result = encode_zarr_variable(variable, name=name)
@@ -173,7 +190,7 @@ def _encoded_on_device(name: str, variable: xr.Variable) -> xr.Variable:
     if variable.chunks is None:
         data = pack(variable.data)
     else:
-        meta = variable.data._meta
+        meta = meta_of(variable.data)
         empty = np.empty(meta.shape, model.dtype) if packing is None else gpu_of(meta).empty(meta.shape, model.dtype)
         data = variable.data.map_blocks(pack, meta=empty)
     return xr.Variable(variable.dims, data, model.attrs, model.encoding)
@@ -197,10 +214,12 @@ def _without_missing_text(values: Any, name: str) -> Any:
 
 
 def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
-    """They are decoded again, and must be the same. Floats and packed numbers may round them, but merge no two."""
+    """Encode times, and check by decoding them. Floats and packed numbers may round them, but merge no two."""
     if np.dtype(times.encoding.get("dtype", "int64")).kind in "mM":
         return _as_native_times(name, times)
-    result = encode_zarr_variable(times, name=name)
+    result = _counted(name, times)
+    if units := _units_for_later_steps(times, result):
+        result = _counted(name, xr.Variable(times.dims, times.data, times.attrs, times.encoding | {"units": units}))
     if not times.size or (decoded := _decoded_like(times, result)).equals(times):
         return result
     may_round = result.dtype.kind == "f" or "scale_factor" in result.attrs
@@ -209,19 +228,46 @@ def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
     return result
 
 
+def _counted(name: str, times: xr.Variable) -> xr.Variable:
+    """xarray would divide by zero to count in a finer unit than the times' type has."""
+    wanted, order = time_unit_of(times.encoding.get("units", "days")), list(_TIME_UNITS.values())
+    if times.dtype.kind != "O" and wanted in order[order.index(_TIME_UNITS[np.datetime_data(times.dtype)[0]]) + 1 :]:
+        finer = np.dtype(f"{times.dtype.kind}8[{list(_TIME_UNITS)[order.index(wanted)]}]")
+        times = xr.Variable(times.dims, _cast_times(name, times, finer), times.attrs, times.encoding)
+    return encode_zarr_variable(times, name=name)
+
+
+def _units_for_later_steps(times: xr.Variable, counts: xr.Variable) -> str | None:
+    """Choose fine units where a single step has left xarray to guess coarse ones, which no later append would fit.
+
+    Microseconds are the finest that cftime reads. A duration is decoded to its own type, and so takes no finer unit.
+    """
+    is_guessed = "units" not in times.encoding and counts.dtype == np.int64 and min(times.shape, default=2) <= 1
+    if not is_guessed or times.encoding.keys() & {"scale_factor", "add_offset"}:
+        return None
+    own = _TIME_UNITS[np.datetime_data(times.dtype)[0]] if times.dtype.kind == "m" else "microseconds"
+    if time_unit_of(counts.attrs["units"]) == "nanoseconds":
+        return None
+    return with_time_unit(counts.attrs["units"], "microseconds" if own == "nanoseconds" else own)
+
+
+def _cast_times(name: str, times: xr.Variable, dtype: DType) -> Any:
+    values = times.to_numpy().astype(dtype)
+    if not np.array_equal(values.astype(times.dtype), times.to_numpy(), equal_nan=True):
+        raise ValueError(f"{name}: the times do not fit {dtype}")
+    return values
+
+
 def _as_native_times(name: str, times: xr.Variable) -> xr.Variable:
     """Zarr's own types of time need no units. xarray would store its counts of some unit as if they were times."""
     dtype = np.dtype(times.encoding["dtype"])
     if dtype.kind != times.dtype.kind:
         raise ValueError(f"{name}: times of type {times.dtype} cannot be stored as {dtype}")
-    values = times.to_numpy().astype(dtype)
-    if not np.array_equal(values.astype(times.dtype), times.to_numpy(), equal_nan=True):
-        raise ValueError(f"{name}: the times do not fit {dtype}")
-    return xr.Variable(times.dims, values, times.attrs, times.encoding)
+    return xr.Variable(times.dims, _cast_times(name, times, dtype), times.attrs, times.encoding)
 
 
 def _are_rounded(times: xr.Variable, decoded: xr.Variable, numbers: xr.Variable) -> bool:
-    """By no more than a millisecond or half a step of their scale, nor so far that distinct times become one."""
+    """Return whether times have moved by at most a millisecond or half a step of their scale, and stay distinct."""
     given, got = times.to_numpy().ravel(), decoded.to_numpy().ravel()
     is_known = ~times.isnull().to_numpy().ravel()
     if not np.array_equal(is_known, ~decoded.isnull().to_numpy().ravel()):
@@ -246,7 +292,7 @@ def _decoded_like(times: xr.Variable, numbers: xr.Variable) -> xr.Variable:
 
 
 def _checked(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool, may_hold_nat: bool) -> Any:
-    """Returns `values`, if they keep their meaning in the encoding's type."""
+    """Return `values`, if they keep their meaning in the encoding's type."""
     with on_device_of(values):
         _check(values, name, encoding, may_round, may_hold_nat)
     return values
@@ -256,18 +302,18 @@ def _check(values: Any, name: str, encoding: Mapping[str, Any], may_round: bool,
     dtype, is_packed = meant_dtype(encoding, values.dtype), "scale_factor" in encoding or "add_offset" in encoding
     if not values.size or (not is_packed and np.can_cast(values.dtype, dtype)):
         return
-    marks, known = missing_marks(encoding), values
+    missing, known = missing_values(encoding), values
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        if dtype.kind != "f" and (not marks or np.isinf(values).any()):
+        if dtype.kind != "f" and (not missing or np.isinf(values).any()):
             raise ValueError(f"{name}: {dtype} holds no infinity, and NaN only with a _FillValue in the encoding")
         known = values[finite]
-    elif marks and may_hold_nat and values.dtype == np.int64:
+    elif missing and may_hold_nat and values.dtype == np.int64:
         known = values[values != np.iinfo(np.int64).min]
     if dtype.kind != "f" and values.dtype.kind == "f" and not (may_round or is_packed) and (known % 1).any():
         raise ValueError(f"{name}: the values have fractions, and are stored as {dtype}")
     for extreme in (known.min().item(), known.max().item()) if known.size else ():
         number = (extreme - encoding.get("add_offset", 0)) / encoding.get("scale_factor", 1) if is_packed else extreme
-        if not _fits(number, dtype) or (is_packed and dtype.kind != "f" and np.isin(round(number), marks)):
+        if not _fits(number, dtype) or (is_packed and dtype.kind != "f" and np.isin(round(number), missing)):
             packing = " with this scale_factor, add_offset and _FillValue" if is_packed else ""
             raise ValueError(f"{name}: {extreme} is outside the range of {dtype}{packing}")
 
@@ -277,17 +323,3 @@ def _fits(number: float, dtype: DType) -> bool:
         with np.errstate(over="ignore"):
             return bool(np.isfinite(dtype.type(number)))
     return bool(np.iinfo(dtype).min <= round(number) <= np.iinfo(dtype).max)
-
-
-def store_values(writes: Iterable[tuple[Array, tuple[slice, ...], xr.Variable]]) -> None:
-    """Each variable into a region of an array. Dask's are computed together, as they may share their inputs."""
-    delayed = []
-    for array, region, variable in writes:
-        if variable.chunks is None:
-            array[(*region, ...)] = variable.data
-        else:
-            delayed.append(store_blocks(variable.data, array, region))
-    if delayed:
-        from dask.base import compute
-
-        compute(*delayed)
