@@ -12,15 +12,13 @@ from tests.stores.bucket_server import serve_bucket
 from tests.stores.helpers import LIMIT, everything_said, fetch, increment, put, whole
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.stores import LocalStore
-from zarr_gpu.stores.remote import bucket, tasks
+from zarr_gpu.stores.remote import bucket
 from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.threads import parallel_map
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+def server(tmp_path, home):
     with serve_bucket(tmp_path) as server:
         yield server
 

@@ -7,7 +7,6 @@ import os
 import random
 import select
 import socket
-import ssl
 import threading
 import time
 import zlib
@@ -15,7 +14,6 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-import trustme
 
 from tests.stores.helpers import LIMIT, everything_said, fetch, finish, forked, noise, put, whole
 from tests.stores.http_server import Handler, serve
@@ -45,12 +43,9 @@ def server(tmp_path):
 
 
 @pytest.fixture
-def secure_server(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with serve(tmp_path, tls=context) as server:
-        server.options = {"verify": tmp_path / "ca.pem"}
+def secure_server(tmp_path, authority):
+    with serve(tmp_path, tls=authority.context) as server:
+        server.options = {"verify": authority.path}
         yield server
 
 

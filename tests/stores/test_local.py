@@ -214,7 +214,7 @@ def test_a_reused_inode_is_noticed_when_no_descriptor_can_be_held(store, monkeyp
         """As if every file had one inode, and times moved in ticks of 10 ms."""
         return describe(descriptor)._replace(version=os.fstat(descriptor).st_ctime_ns // 10**7)
 
-    monkeypatch.setattr(reader, "_may_hold", lambda changing: False)
+    monkeypatch.setattr(reader.LocalReader, "_may_hold", lambda self, changing: False)
     monkeypatch.setattr(files, "describe", by_coarse_clock)
     for _ in range(5):
         put(store, {"a": b"0" * 50})

@@ -49,6 +49,8 @@ class Client(ABC):
         self.name, self.identity, self.settings = name, identity, settings
         #: The server has answered the last request for a range with the whole object.
         self.ignored_range = False
+        #: Hardly two answers about these objects have the same ETag, so their ranges cannot be joined.
+        self.keys_without_stable_tags: set[str] = set()
         self._has_answered = False
 
     @abstractmethod

@@ -166,7 +166,8 @@ class S3Bucket(Bucket):
     def _ask_botocore(self, region: str | None) -> tuple[str, str, str | None, str | None]:
         """Return the region, the endpoint, the addressing style and the trusted certificates."""
         session, botocore = self._botocore_session(), library("botocore", "botocore", self.name)
-        config = library("botocore.config", "botocore", self.name).Config(signature_version=botocore.UNSIGNED)
+        settings = {"signature_version": botocore.UNSIGNED, "s3": {"us_east_1_regional_endpoint": "regional"}}
+        config = library("botocore.config", "botocore", self.name).Config(**settings)
         with key_lock(id(session)):  # a session is not for several threads
             region = region or session.get_config_variable("region") or "us-east-1"
             found = session.create_client("s3", region, None, self._uses_ssl, None, self._endpoint, config=config).meta

@@ -9,7 +9,6 @@ import os
 import re
 import tempfile
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -49,8 +48,8 @@ _FIRST_BYTE = "0-0"
 _GAP_BYTES = 256 * KiB
 # After so many answers in a row with another ETag, the object is taken to have been replaced.
 _MIRROR_TRIES = 24
-# After that has happened so often in one read, the object is downloaded whole.
-_CONFLICTS_BEFORE_COPY = 2
+# If they had this many different ETags, the server makes them up, and the object is from then on downloaded whole.
+_TOO_MANY_TAGS = 8
 _ATTEMPTS = 5
 # S3 counts each key of such a request against its 3,500 changes a second.
 _DELETIONS_IN_FLIGHT = 4
@@ -66,7 +65,7 @@ class _Object:
     copies: list[Copy] = field(default_factory=list)
     torn: bool = False  # answers came from two versions
     streamer: object = None  # the task that fills every row from the whole object
-    misses: int = 0  # answers in a row that may have come from another mirror
+    misses: list[int] = field(default_factory=list)  # the versions of the last answers, if not the one wanted
 
 
 class _OtherMirrorError(Exception):
@@ -74,13 +73,12 @@ class _OtherMirrorError(Exception):
 
 
 class _Snapshot(Reader):
-    """What one read has learned about its objects."""
+    """What one try at a read has learned about its objects."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
         self.redirects: Redirects = {}
         self.sizes: dict[int, int] = {}  # by version
-        self.conflicts = Counter[str]()  # by key: how often no answer had the ETag that was wanted
         self.saved: dict[str, tuple[Reply, IO[bytes]]] = {}  # by key: an answer with the whole object
         self._files = ExitStack()
 
@@ -114,7 +112,7 @@ class _Download:
         """Return the answers, and whether an object of which any version would do was replaced half-way."""
         tasks = []
         for stored in self._objects:
-            if self._snapshot.conflicts.get(stored.key, 0) >= _CONFLICTS_BEFORE_COPY:
+            if stored.key in self._client.keys_without_stable_tags:
                 tasks.append(self._task(stored, self._take_from_copy))
                 continue
             rows = range(len(self._filling.asked(stored.index)))
@@ -184,13 +182,15 @@ class _Download:
         sizes = self._snapshot.sizes
         sizes[version], wanted = size, stored.seen[1] if stored.seen else self._filling.expected[stored.index]
         if wanted in (ANY_VERSION, version) or sizes.get(wanted) != size:
-            stored.misses *= stored.misses > _MIRROR_TRIES
+            if len(stored.misses) <= _MIRROR_TRIES:
+                stored.misses.clear()
             return
-        stored.misses += 1
-        if stored.misses <= _MIRROR_TRIES:
+        stored.misses.append(version)
+        if len(stored.misses) <= _MIRROR_TRIES:
             reply.disconnect()
             raise _OtherMirrorError
-        self._snapshot.conflicts[stored.key] += stored.misses == _MIRROR_TRIES + 1
+        if len(set(stored.misses)) >= _TOO_MANY_TAGS:
+            self._client.keys_without_stable_tags.add(stored.key)
 
     def _is_settled(self, reply: Reply) -> bool:
         age = None if self._client.has_exact_tags else reply.seconds_between("last-modified", "date")
