@@ -47,7 +47,7 @@ def resolve_pipeline(pipeline: Any, writable: bool, storage_options: Mapping[str
     return sync(make_store_path(pipeline, mode="a" if writable else "r", storage_options=options))
 
 
-def zip_file_of(store: Any) -> str | None:
+def zip_file_of(store: Any) -> os.PathLike[str] | None:
     """Return the path of a `ZipStore` that only reads a file on disk."""
     return store.path if type(store) is ZipStore and store.read_only and store._zmode == "r" else None
 
