@@ -3,10 +3,9 @@
 import base64
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from zarr_gpu.hierarchy.creation import format_for, group_node
 from zarr_gpu.hierarchy.new_array import empty_like, plan_array
 from zarr_gpu.hierarchy.new_layout import as_specs
 from zarr_gpu.hierarchy.overlap import is_same_node, place_of
-from zarr_gpu.hierarchy.place import Place, join
+from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import check_finished, without_marks
-from zarr_gpu.imaging.ome import metadata as ome
+from zarr_gpu.imaging.ome import conversion
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.imaging.sources import opened
@@ -42,15 +41,7 @@ from zarr_gpu.metadata.fields import Document, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
-#: By path: the attributes of groups, and the keywords with which the levels of images are created.
-Converted: TypeAlias = tuple[dict[str, Document], dict[str, dict[str, Any]]]
-
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
-_OME_PARTS = ("multiscales", "plate", "well", "bioformats2raw.layout")
-# Ordinary words, which are OME's only beside one of those parts, or in the group of that name below one.
-_OME_COMPANIONS = ("omero", "image-label")
-_OME_VERSIONED = ("multiscales", "plate", "well", "image-label")
-_OME_LISTS = {"labels": "labels", "OME": "series"}
 
 
 def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any]) -> Document:
@@ -100,75 +91,7 @@ def _decoded_mark(mark: Any, dtype: DType) -> Any:
     return mark
 
 
-def ome_in_v2(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
-    """As OME-Zarr 0.4 if they are 0.5. Its levels have nested keys, and keep their fill value."""
-    parts = {path: attributes["ome"] for path, attributes in groups.items() if "ome" in attributes}
-    if not all(isinstance(part, dict) and part.get("version") == "0.5" for part in parts.values()):
-        return dict(groups), {}
-    paths = {level for path, part in parts.items() for level, _ in _levels(path, part)} & arrays.keys()
-    moved = {path: _as_0_4(groups[path]) for path in parts}
-    return {**groups, **moved}, {
-        path: {"dimension_separator": "/", "fill_value": arrays[path].fill_value} for path in paths
-    }
-
-
-def _as_0_4(attributes: Document) -> Document:
-    moved = {key: _with_version(part) if key in _OME_VERSIONED else part for key, part in attributes["ome"].items()}
-    del moved["version"]
-    return {key: value for key, value in attributes.items() if key != "ome"} | moved
-
-
-def _with_version(part: Any) -> Any:
-    if isinstance(part, list):
-        return [_with_version(item) for item in part]
-    return part | {"version": "0.4"} if isinstance(part, dict) else part
-
-
-def ome_in_v3(groups: Mapping[str, Document], arrays: Mapping[str, Array]) -> Converted:
-    """As OME-Zarr 0.5 if they are 0.4. Its levels name their axes."""
-    names = {path: axes for group, attributes in groups.items() for path, axes in _levels(group, attributes)}
-    if not names or any(_is_older(attributes) for attributes in groups.values()):
-        return dict(groups), {}
-    fitting = [path for path, axes in names.items() if path in arrays and len(axes) == arrays[path].ndim]
-    named = {path: {"dimension_names": names[path]} for path in fitting}
-    return {path: _as_0_5(path, groups) for path in groups}, named
-
-
-def _multiscales(attributes: Document) -> list[Document]:
-    listed = attributes.get("multiscales")
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-
-
-def _is_older(attributes: Document) -> bool:
-    return any(each.get("version", "0.4") != "0.4" for each in _multiscales(attributes))
-
-
-def _levels(group: str, attributes: Document) -> Iterator[tuple[str, list[str]]]:
-    for multiscale in _multiscales(attributes):
-        with suppress(MetadataError):  # another convention uses the same word
-            axes = [axis.name for axis in ome.parse_axes(multiscale.get("axes"))]
-            for dataset in ome.parse_objects(multiscale.get("datasets"), "datasets"):
-                yield join(group, ome.parse_path(dataset.get("path"), "path")), axes
-
-
-def _as_0_5(path: str, groups: Mapping[str, Document]) -> Document:
-    attributes, (parent, _, name) = groups[path], path.rpartition("/")
-    keys = [*_OME_PARTS, *_OME_COMPANIONS] if attributes.keys() & _OME_PARTS else []
-    if name in _OME_LISTS and groups.get(parent, {}).keys() & _OME_PARTS:
-        keys.append(_OME_LISTS[name])
-    moved = {key: _without_version(value) for key, value in attributes.items() if key in keys}
-    rest = {key: value for key, value in attributes.items() if key not in moved}
-    return rest | ome.as_attributes("0.5", moved) if moved else attributes
-
-
-def _without_version(part: Any) -> Any:
-    if isinstance(part, list):
-        return [_without_version(item) for item in part]
-    return {key: value for key, value in part.items() if key != "version"} if isinstance(part, dict) else part
-
-
 _FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
-_OME_CONVERSIONS: dict[tuple[Format, Format], Any] = {(2, 3): ome_in_v3, (3, 2): ome_in_v2}
 
 
 def copy(
@@ -184,6 +107,7 @@ def copy(
     world_size: int = 1,
     memory_bytes: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    ome_version: str | None = None,
     **layout: Any,
 ) -> Array | Group:
     """Copies an array, a view or a group with all below it, and returns the copy, open for writing.
@@ -192,10 +116,12 @@ def copy(
     created at `path`. `layout` takes the keywords of `create_array`; what it leaves out is kept from the source, but
     the format is v3. In a hierarchy, a tuple of `chunks` or `shards` is for the arrays with that many axes.
 
+    `ome_version` ("0.4", "0.5" or "0.6") converts the OME-Zarr in a group.
+
     The other keywords are those of `map_blocks`.
     """
     run = Run("copy", progress, memory_bytes, resume, client, rank, world_size)
-    return run_copy(run, source, target, path, overwrite, storage_options, layout)
+    return run_copy(run, source, target, path, overwrite, storage_options, layout, ome_version)
 
 
 def run_copy(
@@ -206,18 +132,28 @@ def run_copy(
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
     layout: dict[str, Any],
+    ome_version: str | None = None,
 ) -> Array | Group:
     source, target = opened(source), as_target(target)
+    if ome_version is not None:
+        run = replace(run, label=f"{run.label} as OME-Zarr {ome_version}")  # a job of its own, if it is resumed
+    if ome_version is not None and not isinstance(source, Group):
+        raise TypeError(
+            "ome_version converts a group of OME-Zarr, and the source is an array; ome.write makes an image"
+        )
     if isinstance(target, Array):
         creation = {"path": path, "overwrite": overwrite, "storage_options": storage_options} | layout
         _copy_into(source, opened_for_job(target, creation, bool(run.resume)), run)
         return target
     options = creation_options(layout, source)
     place = place_for(target, path, storage_options)
-    zarr_format = format_for(place, layout.pop("zarr_format", None))
+    zarr_format = format_for(place, conversion.format_for_version(ome_version, layout.pop("zarr_format", None)))
     writing = replace(options, durable=options.durable or bool(run.resume))
     new = NewTarget(place, {}, overwrite, writing.durable)
-    (_copy_group if isinstance(source, Group) else _copy_array)(source, new, zarr_format, writing, layout, run)
+    if isinstance(source, Group):
+        _copy_group(source, new, zarr_format, writing, layout, run, ome_version)
+    else:
+        _copy_array(source, new, zarr_format, writing, layout, run)
     return reopened(place, options)
 
 
@@ -242,7 +178,13 @@ def _copy_array(
 
 
 def _copy_group(
-    source: Group, new: NewTarget, zarr_format: Format, options: Options, layout: dict[str, Any], run: Run
+    source: Group,
+    new: NewTarget,
+    zarr_format: Format,
+    options: Options,
+    layout: dict[str, Any],
+    run: Run,
+    ome_version: str | None,
 ) -> None:
     if given := [name for name in _FOR_ONE_ARRAY if name in layout]:
         raise TypeError(f"{given[0]} is for the copy of one array, and {source._place.name} is a group")
@@ -258,8 +200,7 @@ def _copy_group(
     groups |= {
         path: without_marks(node.metadata.attributes) for path, node in [("", root), *members] if path not in arrays
     }
-    convert = _OME_CONVERSIONS.get((source.zarr_format, zarr_format))
-    groups, special = convert(groups, arrays) if convert else (groups, {})
+    groups, special = conversion.convert(source._place, groups, arrays, (source.zarr_format, zarr_format), ome_version)
     special |= xarray_scalars(arrays) if (source.zarr_format, zarr_format) == (3, 2) else {}
     nodes = {path: group_node(zarr_format, attributes) for path, attributes in groups.items()}
     jobs = []

@@ -18,6 +18,8 @@ from zarr_gpu.hierarchy.creation import format_for
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.imaging.copying import run_copy
+from zarr_gpu.imaging.ome.conversion import format_for_version
+from zarr_gpu.imaging.ome.metadata import FORMATS
 from zarr_gpu.imaging.running import Run
 from zarr_gpu.metadata.model import Format
 
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compressor", type=_compressors, default=unset, metavar="CODEC", help=_COMPRESSORS)
     parser.add_argument("--no-filters", action="store_true", help="drop the source's filters and serializer")
     parser.add_argument("--zarr-format", type=int, choices=(2, 3), help="(default: that of the group above, or 3)")
+    parser.add_argument("--ome-version", choices=FORMATS, help="convert OME-Zarr to this version")
     parser.add_argument("--overwrite", action="store_true", help="replace an array or group at TARGET")
     parser.add_argument("--resume", action="store_true", help="go on with this copy if it was interrupted")
     parser.add_argument("--rank", type=whole_number, default=0, metavar="N", help="this job's share, from 0")
@@ -96,12 +99,13 @@ def run(arguments: argparse.Namespace) -> int:
     origin = place_of(arguments)
     source = open_node(origin.store, path=origin.path, device=arguments.device)
     target = Place(open_location(arguments.target, arguments.target_option, writable=True), "")
-    layout = _layout(arguments, isinstance(source, Array), format_for(target, arguments.zarr_format))
+    zarr_format = format_for(target, format_for_version(arguments.ome_version, arguments.zarr_format))
+    layout = _layout(arguments, isinstance(source, Array), zarr_format)
     restarts = arguments.world_size == 1 and not arguments.resume and _can_record(target, arguments.overwrite)
     manner = {"resume": arguments.resume or restarts, "rank": arguments.rank, "world_size": arguments.world_size}
     with output.progress("copy") as advance:
         job = Run("copy", advance, restarts=restarts, **manner)
-        run_copy(job, source, target.store, None, arguments.overwrite, None, layout)
+        run_copy(job, source, target.store, None, arguments.overwrite, None, layout, arguments.ome_version)
     share = f"share {arguments.rank} of " if arguments.world_size > 1 else ""
     document = {"source": origin.name, "target": target.name}
     output.show(arguments.json, document, [f"Copied {share}{origin.name} to {target.name}"])
