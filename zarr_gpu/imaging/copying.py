@@ -189,7 +189,7 @@ def _copy_group(
     if given := [name for name in _FOR_ONE_ARRAY if name in layout]:
         raise TypeError(f"{given[0]} is for the copy of one array, and {source._place.name} is a group")
     check_apart([source._place], place := new.place)
-    (_, root), *members = source._all_below().items()
+    (_, root), *members = source._all_below(copy=place).items()
     check_apart([member._place for _, member in members if _is_link(member._place)], place)
     check_finished([source, *(member for _, member in members if isinstance(member, Group))])
     _check_ranks(layout, {member.ndim for _, member in members if isinstance(member, Array)}, source)
