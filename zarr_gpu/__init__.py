@@ -55,7 +55,10 @@ from zarr_gpu.views import View, read_many
 if TYPE_CHECKING:
     from zarr_gpu import ome
     from zarr_gpu.imaging.copying import copy
+    from zarr_gpu.imaging.labeling import label
     from zarr_gpu.imaging.mapping import map_blocks
+    from zarr_gpu.imaging.reducing import reduce_blocks
+    from zarr_gpu.imaging.statistics import Statistics, statistics
     from zarr_gpu.integrations.dask import from_dask, to_dask
     from zarr_gpu.integrations.xarray.device import to_device as to_device
     from zarr_gpu.integrations.xarray.writing import to_zarr as to_zarr
@@ -82,6 +85,10 @@ _LAZY = {
     "read_sparse": "loader.sparse",
     "copy": "imaging.copying",
     "map_blocks": "imaging.mapping",
+    "reduce_blocks": "imaging.reducing",
+    "statistics": "imaging.statistics",
+    "Statistics": "imaging.statistics",
+    "label": "imaging.labeling",
     "ome": "ome",
     "from_dask": "integrations.dask",
     "to_dask": "integrations.dask",
@@ -122,6 +129,7 @@ __all__ = [
     "ReadOnlyError",
     "Rows",
     "Sampler",
+    "Statistics",
     "Store",
     "StoreError",
     "UnfinishedError",
@@ -144,6 +152,7 @@ __all__ = [
     "full",
     "full_like",
     "group",
+    "label",
     "load",
     "map_blocks",
     "ome",
@@ -157,12 +166,14 @@ __all__ = [
     "print_debug_info",
     "read_many",
     "read_sparse",
+    "reduce_blocks",
     "register_codec",
     "release_memory",
     "save",
     "save_array",
     "save_group",
     "set_memory_budget",
+    "statistics",
     "to_dask",
     "zeros",
     "zeros_like",

@@ -65,3 +65,24 @@ def stop_at(share):
             raise Interruption
 
     return report
+
+
+def sparse(store, shape, boxes, dtype="int32", **keywords):
+    """An array with noise in `boxes` and no chunk elsewhere, and its values."""
+    array = zarr_gpu.create_array(store, shape=shape, dtype=dtype, **PLAIN | keywords)
+    values = np.full(shape, array.fill_value, dtype)
+    for box in boxes:
+        values[box] = array[box] = noise(values[box].shape, dtype)
+    return array, values
+
+
+class CountingDict(dict):
+    """A store that notes the keys of the chunks that it is asked for and lacks."""
+
+    def __init__(self):
+        self.missed = []
+
+    def get(self, key, default=None):
+        if key.startswith("c/") and key not in self:
+            self.missed.append(key)
+        return super().get(key, default)

@@ -48,7 +48,7 @@ def test_any_layout_gives_the_whole_result_and_writes_each_object_once(device, s
 
 
 def test_threads_share_a_block_and_may_change_their_arguments(monkeypatch):
-    monkeypatch.setattr("zarr_gpu.imaging.mapping._LEAST_ITEMS", 4)
+    monkeypatch.setattr("zarr_gpu.imaging.tiles._LEAST_ITEMS", 4)
     shapes = []
 
     def destructive(block):

@@ -1,1 +1,1 @@
-"""Work on arrays larger than memory: `map_blocks`, `copy` and OME-Zarr."""
+"""Work on arrays larger than memory: mapping, copying, reducing and labelling them, and OME-Zarr."""

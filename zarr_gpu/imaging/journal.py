@@ -1,4 +1,9 @@
-"""Tells one job from another, and records on its target how far it has come."""
+"""Tells one job from another, and records on its target how far it has come.
+
+The records are attributes. One claims the target for a job. One more for each rank says that all its blocks below a
+number are in stable storage. A process adds its own only after it has computed a block of the others again, with the
+same result.
+"""
 
 import hashlib
 import os
@@ -15,7 +20,7 @@ from zarr_gpu.cuda.arrays import export
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.blocks.pipeline import Block, BlockJob, Write
 from zarr_gpu.engine.blocks.sources import SlicedSource, Source
-from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
+from zarr_gpu.engine.blocks.tiling import Box, box_text, choose_tiling
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.read.results import prepare_selection
 from zarr_gpu.engine.write import write_selection
@@ -36,6 +41,16 @@ from zarr_gpu.tables import Values
 
 # Of an array in memory, so much is hashed at a time.
 _HASHED_BYTES = 64 * MiB
+# Between a rank's records, which rewrite one document: this long, and longer with many ranks.
+_RECORD_SECONDS, _SECONDS_PER_RANK = 2.0, 0.2
+# Version 0.2 named a job by a shorter digest of other things, so only its results can tell which job it is.
+_EARLIER_CLAIM = re.compile(re.escape(MARK_PREFIX) + "[0-9a-f]{24}")
+
+#: By rank and world size.
+Progress: TypeAlias = dict[tuple[int, int], int]
+#: Raises if the blocks that are done are not this job's. True if a block with varied values has shown that they are,
+#: False if a plainer one agrees, and None if no block is done.
+Check: TypeAlias = Callable[[Progress], bool | None]
 
 
 def digest(value: Any) -> str:
@@ -125,10 +140,9 @@ class _Recomputing(BlockJob):
             write_selection(twin, numpy_index((*whole, ...), context.metadata.shape), result)
             ours, theirs = _on_host(twin, whole), _on_host(context, whole)
             if not (_content(ours) == _content(theirs) or _are_equal_numbers(ours, theirs)):
-                where = ", ".join(f"{part.start}:{part.stop}" for part in whole)
                 raise OtherResultsError(
-                    f"[{where}] of {context.name} was finished with other values than this call computes, so the "
-                    "function or the source differs. If the function is not deterministic, name the job from its "
+                    f"{box_text(whole)} of {context.name} was finished with other values than this call computes, so "
+                    "the function or the source differs. If the function is not deterministic, name the job from its "
                     'start, as in resume="denoise-1"'
                 )
         return []
@@ -172,21 +186,6 @@ def compare_blocks(
     return variety == 2
 
 
-# One mark claims the target for a job. One more for each rank says that all its blocks below a number are in stable
-# storage. A process adds its own only after it has computed a block of the others again, with the same result.
-
-# Between a rank's records, which rewrite one document: this long, and longer with many ranks.
-_RECORD_SECONDS, _SECONDS_PER_RANK = 2.0, 0.2
-# Version 0.2 named a job by a shorter digest of other things, so only its results can tell which job it is.
-_EARLIER_CLAIM = re.compile(re.escape(MARK_PREFIX) + "[0-9a-f]{24}")
-
-#: By rank and world size.
-Progress: TypeAlias = dict[tuple[int, int], int]
-#: Raises if the blocks that are done are not this job's. True if a block with varied values has shown that they are,
-#: False if a plainer one agrees, and None if no block is done.
-Check: TypeAlias = Callable[[Progress], bool | None]
-
-
 def is_done(progress: Progress) -> Callable[[int], bool]:
     """For a block's number. The ranks of an earlier run with another world size count too."""
     sizes = {size for _, size in progress}
@@ -194,6 +193,7 @@ def is_done(progress: Progress) -> Callable[[int], bool]:
 
 
 def earlier_claim(place: Place) -> str | None:
+    """The claim of a job that version 0.2 has left unfinished there."""
     return next(filter(_EARLIER_CLAIM.fullmatch, stored_marks(place)), None)
 
 
@@ -202,6 +202,8 @@ class _UncheckedError(Exception):
 
 
 class Journal:
+    """One rank's view of the records on a target."""
+
     def __init__(
         self, place: Place, zarr_format: Format, claim: str, rank: int, world_size: int, check: Check | None
     ) -> None:

@@ -1,265 +1,42 @@
-"""`map_blocks`: a function of whole arrays, applied to arrays larger than memory."""
+"""`map_blocks`: checks its arguments, plans its targets, and starts the job."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from functools import partial
+from itertools import combinations
+from typing import Any, Unpack
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from zarr_gpu.array import Array
-from zarr_gpu.cuda.arrays import as_array, export, gpu_of, is_device_array
-from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, usual_block_bytes
-from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source, new_block
-from zarr_gpu.engine.blocks.tiling import Box, choose_tiling, items_with_halo, shape_of, within
-from zarr_gpu.engine.coherence import unreadable
-from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.engine.blocks.occupancy import listed
+from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
 from zarr_gpu.engine.read.results import check_destination
-from zarr_gpu.engine.write.values import assign
-from zarr_gpu.hierarchy.new_array import KEYWORDS, dtype_of, plan_array
-from zarr_gpu.hierarchy.new_layout import as_lengths
-from zarr_gpu.hierarchy.node import OPTION_KEYWORDS
-from zarr_gpu.hierarchy.overlap import place_of
+from zarr_gpu.engine.write.chunks import keeps_empty_chunks
+from zarr_gpu.errors import MetadataError
+from zarr_gpu.hierarchy.creation import format_for
+from zarr_gpu.hierarchy.new_array import dtype_of
+from zarr_gpu.hierarchy.new_layout import DEFAULT, SHARD_BYTES, as_dtype, as_lengths, choose_grids, is_auto
+from zarr_gpu.hierarchy.overlap import holds
+from zarr_gpu.hierarchy.place import Place
+from zarr_gpu.hierarchy.unfinished import check_finished
+from zarr_gpu.imaging.journal import earlier_claim
+from zarr_gpu.imaging.map_job import Call, MapJob, Output
 from zarr_gpu.imaging.progress import Report
 from zarr_gpu.imaging.running import Run
-from zarr_gpu.imaging.sources import one_array
-from zarr_gpu.imaging.targets import (
-    NewTarget,
-    OpenTarget,
-    as_target,
-    check_apart,
-    creation_options,
-    device_for,
-    opened_for_job,
-    place_for,
-    reopened,
-)
-from zarr_gpu.metadata.grid import ChunkGrid
+from zarr_gpu.imaging.sources import all_arrays
+from zarr_gpu.imaging.targets import ArrayTarget, TargetKeywords, array_target, as_target, like_source
+from zarr_gpu.imaging.tiles import BLENDS, Channels, StoredRegion, thread_count
+from zarr_gpu.metadata.dtypes import kind_of
 from zarr_gpu.tables import Shape
-from zarr_gpu.threads import core_count, parallel_map
-
-# A smaller tile is not worth a call and a thread.
-_LEAST_ITEMS = 1 << 16
-# SciPy's filters slow down on larger tiles, and a halo is still a small part of this.
-_MOST_ITEMS = 1 << 24
-# They are quicker still on tiles of this size, which pays while those with their halos hold this many times the block.
-_BEST_ITEMS, _MOST_OVERLAP = 1 << 21, 1.3
-# Rows this much longer than the halo are cut first, so that their length is not round.
-_LEAST_HALOS_TO_CUT_ROWS = 16
-
-
-class Tile(NamedTuple):
-    core: Box  # what is kept of the result
-    window: Box  # what the function sees; within the array
-
-
-def _tiles(spans: list[list[tuple[slice, slice]]]) -> list[Tile]:
-    return [
-        Tile(tuple(core for core, _ in parts), tuple(window for _, window in parts))
-        for parts in itertools.product(*spans)
-    ]
-
-
-def whole_tile(box: Box, shape: Shape, halo: Shape) -> list[Tile]:
-    """A window ends where the array does."""
-    return _tiles([_even_spans(*axis, count=1) for axis in zip(box, shape, halo, strict=True)])
-
-
-def host_tiles(box: Box, shape: Shape, halo: Shape, threads: int) -> list[Tile]:
-    """Enough for the threads, and small enough for the processor's caches; cut where that adds least halo."""
-    lengths, counts = shape_of(box), [1] * len(box)
-    items = math.prod(lengths)
-    while math.prod(counts) < max(threads, items / _BEST_ITEMS) and items >= 2 * _LEAST_ITEMS * math.prod(counts):
-        axis = min(range(len(box)), key=lambda axis: (halo[axis] + 0.5) * counts[axis] / lengths[axis])
-        if counts[-1] == 1 and 0 < halo[-1] * _LEAST_HALOS_TO_CUT_ROWS <= lengths[-1]:
-            axis = -1
-        if lengths[axis] < 2 * counts[axis] * max(2 * halo[axis], 1):
-            break
-        more = list(counts)
-        more[axis] *= 2
-        overlap = math.prod(1 + 2 * reach * (n - 1) / size for reach, n, size in zip(halo, more, lengths, strict=True))
-        if overlap > _MOST_OVERLAP and math.prod(counts) >= max(threads, items / _MOST_ITEMS):
-            break
-        counts = more
-    return _tiles(list(map(_even_spans, box, shape, halo, counts)))
-
-
-def _even_spans(part: slice, size: int, halo: int, count: int) -> list[tuple[slice, slice]]:
-    """A filter steps across rows, which is up to three times as slow if their length is round. So cuts are uneven."""
-    inner = [part.start + (part.stop - part.start) * index // count for index in range(1, count)]
-    cuts = [part.start, *(cut - (halo > 0 and index % 2 == 0) for index, cut in enumerate(inner)), part.stop]
-    return [(slice(a, b), slice(max(a - halo, 0), min(b + halo, size))) for a, b in itertools.pairwise(cuts)]
-
-
-def fixed_tiles(box: Box, shape: Shape, halo: Shape, window_shape: Shape) -> list[Tile]:
-    """Those that reach into `box`, of one grid over the whole array, so that results do not depend on the blocks.
-
-    At the array's edge a window moves inwards. It is short only along an axis that is shorter than it.
-    """
-    return _tiles(list(map(_fixed_spans, box, shape, halo, window_shape)))
-
-
-def _fixed_spans(part: slice, size: int, halo: int, length: int) -> list[tuple[slice, slice]]:
-    if size <= length:
-        return [(part, slice(0, size))]
-    step, spans = length - 2 * halo, []
-    for start in range(part.start // step * step, part.stop, step):
-        first = min(max(start - halo, 0), size - length)
-        spans.append((slice(max(start, part.start), min(start + step, part.stop)), slice(first, first + length)))
-    return spans
-
-
-def around(tiles: list[Tile]) -> Box:
-    """The box that holds all their windows."""
-    return tuple(slice(a.start, b.stop) for a, b in zip(tiles[0].window, tiles[-1].window, strict=True))
-
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Channels:
-    """The axis that is never cut, in those arrays that have all `rank` axes."""
-
-    axis: int | None
-    rank: int
-
-    def without(self, per_axis: tuple[T, ...]) -> tuple[T, ...]:
-        if self.axis is None or len(per_axis) < self.rank:
-            return per_axis
-        return per_axis[: self.axis] + per_axis[self.axis + 1 :]
-
-    def count(self, shape: Shape) -> int:
-        return 1 if self.axis is None or len(shape) < self.rank else shape[self.axis]
-
-    def whole(self, box: Box, shape: Shape) -> Box:
-        """`box` with all the channels of an array of `shape`."""
-        if self.axis is None or len(shape) < self.rank:
-            return box
-        return (*box[: self.axis], slice(0, shape[self.axis]), *box[self.axis :])
-
-
-@dataclass(frozen=True)
-class Call:
-    """How the function is called."""
-
-    function: Callable[..., Any]
-    channels: Channels
-    halo: Shape
-    block_shape: Shape | None
-    pad: Any
-    pass_region: bool
-    framework: str | None
-    threads: int | None
-    may_cast: bool  # False: the user has not chosen the target's type, so the results must fit it
-
-
-class MapJob(BlockJob):
-    def __init__(self, call: Call, sources: Sequence[Source], target: ArrayContext, device: str, room: int) -> None:
-        self._call, self._sources, self.targets = call, sources, [target]
-        self.device, self.framework = device, call.framework
-        self.identity = call.channels, call.halo, call.block_shape, call.pad
-        channels, metadata = call.channels, target.metadata
-        self._shape = channels.without(metadata.shape)
-        self.item_bytes = channels.count(metadata.shape) * metadata.dtype.itemsize
-        self._input_bytes = sum(channels.count(source.shape) * source.dtype.itemsize for source in sources)
-        self._reach = call.halo if call.block_shape is None else tuple(map(int.__sub__, call.block_shape, call.halo))
-        item_bytes = max(self.item_bytes, self._input_bytes, 1)
-        # Without any overlap, a block is held three times: as read, in tiles, and as the result.
-        limits = usual_block_bytes(room) // item_bytes, room // 3 // item_bytes
-        grid, chunks = ChunkGrid(channels.without(metadata.grid.axes)), channels.without(sources[0].chunks)
-        self.tiling = choose_tiling(self._shape, grid, chunks, self._reach, *limits)
-
-    @property
-    def _target(self) -> ArrayContext:
-        return self.targets[0]
-
-    def written_box(self, box: Box) -> Box:
-        return self._call.channels.whole(box, self._target.metadata.shape)
-
-    def held_bytes(self, depth: int) -> int:
-        lengths = self.tiling.largest_shape
-        input_bytes = items_with_halo(lengths, self._reach, self._shape) * self._input_bytes
-        return (depth + 2) * input_bytes + (depth + 1) * math.prod(lengths) * self.item_bytes
-
-    def inputs(self, box: Box) -> list[tuple[Source, Box]]:
-        outer = around(self._tiles(box, None))
-        return [(source, self._call.channels.whole(outer, source.shape)) for source in self._sources]
-
-    def _tiles(self, box: Box, host_threads: int | None) -> list[Tile]:
-        if self._call.block_shape is not None:
-            return fixed_tiles(box, self._shape, self._call.halo, self._call.block_shape)
-        if host_threads is None:
-            return whole_tile(box, self._shape, self._call.halo)
-        return host_tiles(box, self._shape, self._call.halo, host_threads)
-
-    def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
-        """Results are copied out at once, so the function may reuse the array that it returns."""
-        channels, metadata = self._call.channels, self._target.metadata
-        threads = None if gpu is not None else self._call.threads or core_count()
-        tiles, whole = self._tiles(box, threads), self.written_box(box)
-        outer, block = around(tiles), new_block(shape_of(whole), metadata.dtype, gpu)
-
-        def apply(tile: Tile) -> None:
-            windows = [each[(*channels.whole(within(tile.window, outer), each.shape), ...)] for each in values]
-            # Windows overlap, and the function may change its arguments.
-            arguments = [self._padded(each if len(tiles) == 1 else each.copy(), gpu) for each in windows]
-            out = block[(*channels.whole(within(tile.core, box), metadata.shape), ...)]
-            self._apply(arguments, tile, out)
-
-        parallel_map(apply, tiles, threads or 1)
-        return [Write(self._target, whole, block)]
-
-    def _padded(self, window: Any, gpu: Gpu | None) -> Any:
-        shape = self._seen_shape(self._call.channels.without(window.shape), window.shape)
-        if shape == window.shape:
-            return window
-        xp, pad = gpu.xp if gpu is not None and is_device_array(window) else np, self._call.pad
-        widths = [(0, wanted - length) for wanted, length in zip(shape, window.shape, strict=True)]
-        return xp.pad(window, widths, pad) if isinstance(pad, str) else xp.pad(window, widths, constant_values=pad)
-
-    def _seen_shape(self, window_shape: Shape, like: Shape) -> Shape:
-        """With the channels of an array of shape `like`."""
-        box = tuple(slice(0, length) for length in self._call.block_shape or window_shape)
-        return shape_of(self._call.channels.whole(box, like))
-
-    def _apply(self, arguments: list[Any], tile: Tile, out: Any) -> None:
-        call = self._call
-        try:
-            keywords = {"region": tile.window} if call.pass_region else {}
-            with unreadable(self._target):
-                returned = call.function(*(export(argument, call.framework) for argument in arguments), **keywords)
-            result = self._checked(returned, tile)
-        except Exception as error:
-            where = ", ".join(f"{part.start}:{part.stop}" for part in tile.window)
-            error.add_note(f"while computing [{where}] of {self._target.name}")
-            raise
-        assign(out, result[(*call.channels.whole(within(tile.core, tile.window), result.shape), ...)])
-        if result is not returned and is_device_array(result) and call.framework != "torch":
-            gpu_of(result).synchronize()  # its owner may reuse the memory on a stream that we do not know
-
-    def _checked(self, returned: Any, tile: Tile) -> Any:
-        if not hasattr(returned, "shape"):
-            raise TypeError(f"the function must return an array, not {type(returned).__name__}")
-        result, metadata = as_array(returned), self._target.metadata
-        if result.shape != (wanted := self._seen_shape(shape_of(tile.window), metadata.shape)):
-            raise ValueError(
-                f"the function returned shape {result.shape}, and with the halo it must be {wanted}; "
-                "for other channels, give channel_axis and the target's shape"
-            )
-        if not (self._call.may_cast or np.can_cast(result.dtype, metadata.dtype)):
-            raise TypeError(
-                f"the function returned {result.dtype}, which does not fit the source's {metadata.dtype}; "
-                "give the target's dtype"
-            )
-        return result
-
 
 _PAD_MODES = ("edge", "reflect", "symmetric", "wrap")
+# With several targets, each of these may be a list with an entry for each.
+_FOR_EACH_TARGET = ("path", "shape", "dtype", "fill_value", "attributes")
+# A shard that holds whole windows may be this many times the usual size.
+_MOST_SHARD_GROWTH = 4
 
 
 def map_blocks(
@@ -270,7 +47,10 @@ def map_blocks(
     *,
     channel_axis: int | None = None,
     block_shape: int | Iterable[int] | None = None,
+    batch_size: int | None = None,
+    blend: bool | str = False,
     pad: Any = 0,
+    skip_empty: bool = False,
     pass_region: bool = False,
     framework: str | None = None,
     threads: int | None = None,
@@ -280,114 +60,188 @@ def map_blocks(
     rank: int = 0,
     world_size: int = 1,
     memory_bytes: int | None = None,
-    path: str | None = None,
+    path: str | Sequence[str | None] | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    **layout: Any,
-) -> Array:
-    """Stores `function(source)` in `target`, a block at a time, and returns the target.
+    **layout: Unpack[TargetKeywords],
+) -> Any:
+    """Apply a function to an array of any size, a block at a time, and store its results.
 
-    The function gets a block of each source (one array or view, or a list of them) with `halo` more items on every
-    side, as far as the array goes, and returns as many. `target` is an open array, or a store in which one is created
-    with the keywords of `create_array`.
+    The result equals the function on the whole array if no item depends on one further away than `halo`. If the call
+    fails, an old target is left as it was, or an open one is marked as unfinished.
 
-    - `channel_axis` is never cut, and its length may differ between the arrays; some may lack it.
-    - `block_shape` fixes what the function sees, halo included. An axis shorter than that is padded at its end with
-      `pad`: a value, or "edge", "reflect", "symmetric" or "wrap".
-    - `pass_region` adds the keyword `region`: the slices of the array that the block holds.
-    - `threads` call the function at once on the CPU. By default that is one per core, but one in all with
-      `block_shape`, `framework` or `client`.
-    - `resume` keeps track of what is done, so that the same call continues after an interruption. A string names
-      the job; True recognises it by its arguments and sources, and by computing a finished block again.
-    - `progress` is True for a bar, or a function of the bytes done and of all bytes.
-    - `client` runs the blocks on a dask.distributed cluster. `rank` of `world_size` does only its share of them.
-    - `memory_bytes` bounds the blocks in flight; by default it is the GPU's budget, or 2 GiB.
+    Parameters
+    ----------
+    function : callable
+        Gets a block of each source with its halo, as a NumPy or CuPy array, and returns an array of the same extent.
+        It may leave out up to `halo` items at both ends of an axis, as a convolution without padding does.
+    source : array, view, store, OME-Zarr image or level, or a list of them
+        Anything else that can be sliced serves too, such as a NumPy, CuPy, HDF5 or dask array.
+    target : Array, store or Group, or a list of them
+        An open array, or where to create one. With a list, the function returns a tuple with an array for each.
+    halo : int or sequence of int
+        How many more items the function sees on each side of a block, as far as the array goes.
+    channel_axis : int, optional
+        An axis that is never cut. Its length may differ between the arrays, and those with one axis fewer lack it.
+    block_shape : int or sequence of int, optional
+        The fixed shape of the windows that the function sees, halo included.
+    batch_size : int, optional
+        Stacks up to this many windows along a new first axis, for one call. It needs `block_shape`.
+    blend : bool or str
+        Averages the windows where they overlap, in place of cutting off their halos. The weights are "linear" (or
+        True), "gaussian" or "mean". It needs `block_shape`.
+    pad : scalar or str
+        What fills a window outside the array: a value, or "edge", "reflect", "symmetric" or "wrap" of `numpy.pad`.
+    skip_empty : bool
+        Does not call the function where no source has a stored chunk. The target holds its fill value there.
+    pass_region : bool
+        Gives the function the keyword `region`: the slices of the source that its block holds, without the channels.
+        With `batch_size` it is a list of those.
+    framework : {"numpy", "cupy", "torch", "jax"}, optional
+        The kind of array that the function gets. It may return any of them.
+    threads : int, optional
+        How many threads call the function at once on the CPU. The default is one for each core, but one in all with
+        `block_shape`, `framework` or `client`.
+    resume : bool or str
+        Records the progress, so that the same call continues after an interruption. True recognises the job by its
+        arguments, its sources and its results. A string names it, for a function that is not deterministic.
+    progress : bool or callable
+        True for a progress bar, or a function of the bytes that are done and of all bytes.
+    client : distributed.Client, optional
+        The dask cluster that computes the blocks.
+    rank, world_size : int
+        This process does only its share of the blocks, as number `rank` of `world_size` that make the same call.
+    memory_bytes : int, optional
+        The most that the blocks in flight take. The default is the GPU's memory budget, or 2 GiB on the CPU.
+    path : str, optional
+        Where to create the target within its store or group.
+    overwrite : bool
+        Replaces an array or group that is there, once the new array is whole.
+    storage_options : dict, optional
+        For a target that is a URL.
+    **layout
+        For a new target, as for `create_array`. `shape` and `dtype` are by default the first source's. A `shape` that
+        is the source's divided by whole factors takes results of lower resolution. `device` says where to compute.
+        With several targets, `path`, `shape`, `dtype`, `fill_value` and `attributes` may be lists, one entry for each.
+
+    Returns
+    -------
+    Array or tuple of Array
+        The target, or the targets, open for writing.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not fit, or if a target is a source and an item could be read after it is written.
+    TypeError
+        If a result does not fit the source's type, and no `dtype` is given.
+    NodeExistsError
+        If a new target's path is taken, and `overwrite` is not set.
+    UnfinishedError
+        If a source is still being written, or its job was interrupted.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import zarr_gpu as zg
+    >>> raw = zg.create_array("raw.zarr", data=np.arange(6), chunks=2)
+    >>> zg.map_blocks(lambda block: block * 2, raw, "twice.zarr")[...].tolist()
+    [0, 2, 4, 6, 8, 10]
     """
     if not callable(function):
         raise TypeError(f"the first argument of map_blocks is a function, not {type(function).__name__}")
     run = Run("map_blocks", progress, memory_bytes, resume, client, rank, world_size)
-    arrays, target = _as_arrays(source), as_target(target)
+    arrays, is_list = all_arrays(source, "map_blocks"), isinstance(target, list | tuple)
     check_destination(None, framework)
-    if unknown := layout.keys() - {*KEYWORDS, *OPTION_KEYWORDS, "zarr_format"}:
+    if unknown := layout.keys() - TargetKeywords.__annotations__.keys():
         raise TypeError(
             f"map_blocks() got an unexpected keyword argument {min(unknown)!r}; the overlap is halo=, an old target "
             "is replaced with overwrite=True, and functools.partial gives the function its own keywords"
         )
-    may_cast = isinstance(target, Array) or layout.get("dtype") is not None
-    if isinstance(target, Array):
-        device = device_for(arrays, layout.pop("device", None), target.config.device)
-        creation = {"path": path, "overwrite": overwrite, "storage_options": storage_options} | layout
-        context, node = opened_for_job(target, creation, bool(resume)), None
-    else:
-        options = creation_options(layout, *arrays)
-        place, device = place_for(target, path, storage_options), options.device
-        check_apart(map(place_of, arrays), place)
-        writing = replace(options, durable=options.durable or bool(resume))
-        node, context = plan_array(place, writing, **_like(arrays[0], layout))
+    given = [as_target(each) for each in (target if is_list else [target])]
+    keywords = {"path": path, "overwrite": overwrite, "storage_options": storage_options, **layout}
+    own_keywords = _for_each_target(keywords, len(given)) if is_list else [keywords]
+    shapes = [
+        each.shape if isinstance(each, Array) else as_lengths(like_source(arrays[0], None, own)["shape"], "shape")
+        for each, own in zip(given, own_keywords, strict=True)
+    ]
     sources = [block_source(array) for array in arrays]
-    channels = _channels(channel_axis, [source.shape for source in sources], context)
+    channels = Channels.among(channel_axis, [*shapes, *(each.shape for each in sources)])
+    channels.check_alike([each.shape for each in sources])
     halo, block_shape = _extents(halo, block_shape, channels)
-    threads = _threads(threads, is_model=block_shape is not None or framework is not None or client is not None)
-    call = Call(function, channels, halo, block_shape, _checked_pad(pad), pass_region, framework, threads, may_cast)
-    job = MapJob(call, sources, context, device, run.room_bytes(device))
-    if node is None:
-        run.start([job], OpenTarget(context, _hazard(sources, call, run)), arrays)
-    else:
-        run.start([job], NewTarget(place, {"": node}, overwrite, context.options.durable), arrays)
-    return target if isinstance(target, Array) else reopened(place, options)
+    threads = thread_count(threads, is_model=block_shape is not None or framework is not None or client is not None)
+    batch_size, weights = _window_options(batch_size, blend, block_shape)
+    call = Call(
+        function,
+        channels,
+        halo,
+        block_shape,
+        _checked_pad(pad),
+        pass_region,
+        framework,
+        threads,
+        batch_size,
+        weights,
+        is_list,
+    )
+    factors = [_factors(call, sources[0].shape, shape) for shape in shapes]
+    targets = [
+        array_target(each, arrays, own, bool(resume), partial(_new_layout, call, arrays[0], scale, run))
+        for each, own, scale in zip(given, own_keywords, factors, strict=True)
+    ]
+    outputs = list(map(_output, targets, own_keywords, factors))
+    _check_targets(targets, call)
+    if skip_empty:
+        check_finished(arrays)  # or the listing might be of an earlier state
+        sources = [listed(each, by_chunk=True) for each in sources]
+    job = MapJob(
+        call,
+        sources,
+        outputs,
+        targets[0].device,
+        run.room_bytes(targets[0].device),
+        stored=StoredRegion.of(sources, channels),
+        aligns=not _continues_earlier_version(run, targets[0].place),
+        is_shared=run.is_shared,
+        # A model's results may depend on the batch in their last bits, and a block that is checked must repeat them.
+        keeps_results=client is None and world_size == 1 and not (resume is True and (batch_size or 1) > 1),
+    )
+    run.start([job], [each.with_hazard(_hazard(sources, call, run)) for each in targets], arrays)
+    results = tuple(each.result() for each in targets)
+    return results if is_list else results[0]
 
 
-def _as_arrays(source: Any) -> list[Any]:
-    if not (sources := source if isinstance(source, list | tuple) else [source]):
-        raise TypeError("the source of map_blocks is an array, a view, or a list of them that is not empty")
-    return [one_array(each) for each in sources]
-
-
-def _like(model: Any, layout: dict[str, Any]) -> dict[str, Any]:
-    """The model's codecs and fill value may not suit the results, so only its shape, type and names are taken."""
-    given = {name: value for name, value in layout.items() if value is not None or name not in ("shape", "dtype")}
-    keywords = {"shape": tuple(model.shape), "dtype": dtype_of(model)} | given
-    names = getattr(model, "dimension_names", None)
-    if names and all(names) and len(as_lengths(keywords["shape"], "shape")) == len(names):
-        keywords.setdefault("dimension_names", names)
-    return keywords
-
-
-def _channels(axis: int | None, shapes: list[Shape], target: ArrayContext) -> Channels:
-    rank = max(map(len, [*shapes, target.metadata.shape]))
-    channels = Channels(None if axis is None else normalize_axis_index(operator.index(axis), rank), rank)
-    for shape in shapes:
-        if channels.without(shape) != channels.without(target.metadata.shape):
-            hint = "; channel_axis names an axis in which they may differ" if axis is None else " beyond the channels"
-            raise ValueError(f"{target.name} has shape {target.metadata.shape}, and a source has {shape}{hint}")
-    return channels
-
-
-def _per_axis(value: Any, channels: Channels, name: str) -> Shape:
-    """An entry for the channels, which are never cut, may be given and means nothing."""
-    rank = channels.rank - (channels.axis is not None)
-    lengths = as_lengths(value, name) * (1 if np.iterable(value) else rank)
-    lengths = channels.without(lengths) if len(lengths) == channels.rank else lengths
-    if len(lengths) != rank or min(lengths, default=0) < 0:
-        raise ValueError(
-            f"{name} must be 0 or more, once or for each of the {rank} axes other than channels: {value!r}"
-        )
-    return lengths
+def _for_each_target(keywords: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    if not count:
+        raise TypeError("the target of map_blocks is an array, a store, or a list of them that is not empty")
+    lists = {name: keywords[name] for name in _FOR_EACH_TARGET if isinstance(keywords.get(name), list | tuple)}
+    if all(hasattr(length, "__index__") for length in lists.get("shape", [None])):  # one shape for all
+        del lists["shape"]
+    for name, entries in lists.items():
+        if len(entries) != count:
+            raise ValueError(f"{name} has {len(entries)} entries, and there are {count} targets")
+    return [keywords | {name: entries[index] for name, entries in lists.items()} for index in range(count)]
 
 
 def _extents(halo: Any, block_shape: Any, channels: Channels) -> tuple[Shape, Shape | None]:
-    halo = _per_axis(halo, channels, "halo")
+    halo = channels.per_axis(halo, "halo")
     if block_shape is not None:
-        block_shape = _per_axis(block_shape, channels, "block_shape")
+        block_shape = channels.per_axis(block_shape, "block_shape")
         if any(length <= 2 * reach for length, reach in zip(block_shape, halo, strict=True)):
             raise ValueError(f"block_shape {block_shape} includes the halo {halo}, so it must be over twice that")
     return halo, block_shape
 
 
-def _threads(threads: int | None, is_model: bool) -> int | None:
-    if threads is not None and operator.index(threads) < 1:
-        raise ValueError(f"threads must be positive, not {threads}")
-    return threads or (1 if is_model else None)
+def _window_options(
+    batch_size: int | None, blend: bool | str, block_shape: Shape | None
+) -> tuple[int | None, str | None]:
+    if batch_size is not None and operator.index(batch_size) < 1:
+        raise ValueError(f"batch_size must be positive, not {batch_size}")
+    if blend not in (True, False, None, *BLENDS):
+        raise ValueError(f"blend must be True, False or one of {', '.join(map(repr, BLENDS))}, not {blend!r}")
+    if (batch_size or blend) and not block_shape:
+        raise ValueError(f"{'blend' if blend else 'batch_size'} is for windows of one shape; give block_shape")
+    return batch_size, blend if isinstance(blend, str) else BLENDS[0] if blend else None
 
 
 def _checked_pad(pad: Any) -> Any:
@@ -396,7 +250,90 @@ def _checked_pad(pad: Any) -> Any:
     return pad
 
 
-def _hazard(sources: list[Source], call: Call, run: Run) -> str | None:
+def _factors(call: Call, source: Shape, target: Shape) -> Shape:
+    """By how much the target's resolution is lower than the source's, along each axis other than the channels."""
+    sizes, lengths = call.channels.without(source), call.channels.without(target)
+    multiples = list(map(math.gcd, call.halo, call.block_shape or call.halo))
+    factors = tuple(map(_factor, sizes, lengths, multiples))
+    if len(sizes) != len(lengths) or not all(factors):
+        raise ValueError(
+            f"the target has shape {target}, and a source has {source}{call.channels.hint}. A smaller target must have "
+            "the source's lengths divided by whole numbers, of which halo and block_shape are multiples"
+        )
+    return factors
+
+
+def _factor(size: int, length: int, multiple: int) -> int:
+    """The divisor of `multiple` that takes `size` to `length`, rounded either way, or else 0.
+
+    Where several do, an exact one comes first, and then a power of two.
+    """
+    if not 0 < length < size:
+        return int(length == size)
+    exact = [] if size % length else [size // length]
+    candidates = [
+        *exact,
+        *(1 << bits for bits in range(1, 63)),
+        round(size / length),
+        size // length,
+        -(-size // length),
+    ]
+    return next((f for f in candidates if f > 1 and not multiple % f and length in (size // f, -(-size // f))), 0)
+
+
+def _continues_earlier_version(run: Run, place: Place) -> bool:
+    """Whether version 0.2 has left a job there. Its records count blocks that take no account of the windows."""
+    with suppress(MetadataError):
+        return run.is_recorded and earlier_claim(place) is not None
+    return False
+
+
+def _new_layout(
+    call: Call, source: Any, factors: Shape, run: Run, place: Place, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Automatic shards, or without them automatic chunks, end where the cores of the windows do."""
+    layout = like_source(source, dtype_of(source), given)
+    chunks, shards = layout.get("chunks", "auto"), layout.get("shards", DEFAULT)
+    is_free = is_auto(shards) or (is_auto(chunks) and (shards is None or shards is DEFAULT))
+    if not (call.block_shape and is_free) or "serializer" in layout or _continues_earlier_version(run, place):
+        return layout
+    shape, dtype = as_lengths(layout["shape"], "shape"), as_dtype(layout["dtype"])
+    usual = choose_grids(shape, dtype, chunks, shards, format_for(place, layout.get("zarr_format")) == 3)
+    if not all(shape) or dtype.hasobject:
+        return layout
+    steps = call.channels.inserted(tuple(map(int.__floordiv__, call.steps, factors)), 1, shape)
+    units = usual.inner if usual.inner and not is_auto(chunks) else (1,) * len(shape)
+    ends = [-(-size // unit) * unit for size, unit in zip(shape, units, strict=True)]
+    lengths = list(map(min, map(math.lcm, steps, units), ends))
+    if not is_auto(chunks) and math.prod(lengths) * dtype.itemsize > _MOST_SHARD_GROWTH * SHARD_BYTES:
+        return layout
+    # The shortest axis grows first, for as long as the whole is no larger than usual.
+    most_items, least = math.prod(usual.stored.largest_shape), tuple(lengths)
+    while growing := [
+        axis for axis, n in enumerate(lengths) if n < ends[axis] and 2 * math.prod(lengths) <= most_items
+    ]:
+        axis = min(reversed(growing), key=lengths.__getitem__)
+        lengths[axis] = min(2 * lengths[axis], -(-ends[axis] // least[axis]) * least[axis])
+    if usual.inner is None:  # a chunk that would be too large is divided
+        return layout | {"chunks": choose_grids(shape, dtype, "auto", lengths, may_shard=True).inner}
+    return layout | {"shards": lengths}
+
+
+def _output(target: ArrayTarget, keywords: Mapping[str, Any], factors: Shape) -> Output:
+    may_cast = target.new is None or keywords.get("dtype") is not None
+    return Output(target.context, factors, may_cast, target.new is not None and not keeps_empty_chunks(target.context))
+
+
+def _check_targets(targets: Sequence[ArrayTarget], call: Call) -> None:
+    for first, second in combinations((target.place for target in targets), 2):
+        if holds(first, second) or holds(second, first):
+            raise ValueError(f"the targets {first.name} and {second.name} are one, or one lies within the other")
+    for target in targets if call.blend else ():
+        if kind_of(dtype := target.context.metadata.dtype) not in "biufc":
+            raise TypeError(f"{target.context.name}: only numbers can be blended, not {dtype}")
+
+
+def _hazard(sources: Sequence[Source], call: Call, run: Run) -> str | None:
     """In place, each item must be read only by the block that writes it, and that block must run only once."""
     reasons = {
         "a halo": any(call.halo),

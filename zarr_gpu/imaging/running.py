@@ -1,4 +1,8 @@
-"""Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped."""
+"""Runs jobs: here or on a cluster, whole or one rank's share, from the start or from where they stopped.
+
+A job never leaves values that pass as finished. It either builds its target out of sight and publishes it at the end,
+or marks the target as unfinished while it writes.
+"""
 
 import itertools
 import math
@@ -8,12 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+from zarr_gpu.cuda.arrays import as_array, export, is_device_array
 from zarr_gpu.cuda.devices import resolve
 from zarr_gpu.engine.blocks.pipeline import Block, BlockJob, blocks_of, room_bytes, stream_blocks
 from zarr_gpu.engine.blocks.sources import block_source
 from zarr_gpu.engine.blocks.tiling import shape_of
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import MetadataError, NodeExistsError
 from zarr_gpu.hierarchy import staging
 from zarr_gpu.hierarchy.assignment import Update
@@ -48,26 +54,47 @@ from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.stores.lease import leased
 from zarr_gpu.threads import cleaning_up, release_locks_on_interrupt
 
+Target: TypeAlias = NewTarget | OpenTarget
+Stage: TypeAlias = Build | Update
+#: Writes the blocks, to the stage if there is one, and keeps the journal if there is one.
+Fill: TypeAlias = Callable[[Stage | None, Journal | None], None]
+
 # Within a task, reading, computing and writing overlap; a task that is lost is done again whole.
 _MOST_BLOCKS_PER_TASK = 8
 # So that no worker idles while the oldest task is waited for.
 _TASKS_PER_THREAD = 4
 
 
-class _Parcel:
-    """Opaque to dask, which would look through a list for futures. Each worker gets it once."""
+class _SentJobs:
+    """What each worker gets once. It is opaque to dask, which would look through a list for futures."""
 
     def __init__(self, jobs: Sequence[BlockJob], memory_bytes: int | None) -> None:
         self.jobs, self.memory_bytes = jobs, memory_bytes
 
 
-def _deliver(parcel: _Parcel) -> _Parcel:
+def _deliver(sent: _SentJobs) -> _SentJobs:
     """As a task's result it outlives a worker, which scattered data would not."""
-    return parcel
+    return sent
 
 
-def _run_task(parcel: _Parcel, blocks: list[tuple[Any, ...]]) -> None:
-    stream_blocks(parcel.jobs, itertools.starmap(Block, blocks), parcel.memory_bytes)
+def _run_task(sent: _SentJobs, blocks: list[tuple[Any, ...]]) -> list[Any]:
+    """Returns the value of each block, which is None but for a reduction."""
+    values: list[Any] = []
+    stream_blocks(
+        sent.jobs, itertools.starmap(Block, blocks), sent.memory_bytes, lambda done: values.append(_on_host(done.value))
+    )
+    return values
+
+
+def _on_host(value: Any) -> Any:
+    """The client may have no GPU, so arrays travel as NumPy's, also within tuples, lists and dicts."""
+    if type(value) is dict:
+        return {name: _on_host(item) for name, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_on_host, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_on_host, value))
+    return export(as_array(value), "numpy") if is_device_array(value) else value
 
 
 def stream_on_cluster(
@@ -80,19 +107,19 @@ def stream_on_cluster(
 ) -> None:
     """As `stream_blocks`, for `count` blocks."""
     name = f"zarr_gpu_blocks-{uuid.uuid4().hex}"
-    parcel = client.submit(_deliver, _Parcel(jobs, memory_bytes), key=f"{name}-job")
+    sent = client.submit(_deliver, _SentJobs(jobs, memory_bytes), key=f"{name}-job")
     tasks = deque[tuple[Any, list[Block]]]()
 
     def end_tasks(left: int) -> None:
         while tasks and (len(tasks) > left or tasks[0][0].done()):
-            tasks[0][0].result()
-            for block in tasks.popleft()[1]:
-                on_written(block)
+            values = tasks[0][0].result()
+            for block, value in zip(tasks.popleft()[1], values, strict=True):
+                on_written(block._replace(value=value))
 
     try:
         while batch := list(itertools.islice(blocks, _task_size(count, window := _window(client)))):
             arguments = [tuple(block) for block in batch]
-            tasks.append((client.submit(_run_task, parcel, arguments, key=f"{name}-{batch[0].number}"), batch))
+            tasks.append((client.submit(_run_task, sent, arguments, key=f"{name}-{batch[0].number}"), batch))
             end_tasks(window)
         end_tasks(0)
     except Exception:
@@ -126,6 +153,8 @@ class Run:
     rank: int = 0
     world_size: int = 1
     restarts: bool = False  # records its progress for `resume`, but builds on no earlier run
+    #: Called before blocks are computed, and after the target has been checked and claimed. It may be called again.
+    prepare: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         counts = {"rank": self.rank, "world_size": self.world_size, "memory_bytes": self.memory_bytes or 0}
@@ -141,30 +170,61 @@ class Run:
         if not (isinstance(self.progress, bool | None) or callable(self.progress)):
             raise TypeError(f"progress must be True, False or a function, not {self.progress!r}")
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the job keeps a journal on its target."""
+        return bool(self.resume) or self.world_size > 1
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes or later runs may do some of the job's blocks."""
+        return self.is_recorded or self.client is not None
+
     def room_bytes(self, device: str) -> int:
         """To plan blocks for. Processes and runs that share a job must agree on them, whatever their GPUs."""
-        is_shared = self.resume or self.world_size > 1 or self.client is not None
-        return room_bytes(self.memory_bytes, None if is_shared else resolve(device))
+        return room_bytes(self.memory_bytes, None if self.is_shared else resolve(device))
 
-    def start(self, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget, sources: Sequence[Any]) -> None:
-        """`sources` are the arrays that the jobs read, as the user gave them."""
-        may_be_read = isinstance(target, OpenTarget) and _may_be_read(target, sources)
-        self._check(jobs, target)
+    def start(self, jobs: Sequence[BlockJob], target: Target | list[Target], sources: Sequence[Any]) -> None:
+        """Does this rank's part of the jobs. `sources` are the arrays that they read, as the user gave them.
+
+        With a list, each job has one array for each target. Those are published in turn, once all are written.
+        """
+        targets, tally = target if isinstance(target, list) else [target], _Tally(jobs)
+        for each in targets:
+            self._check(jobs, each, sources)
         check_finished(sources)
-        if self.resume or self.world_size > 1:
-            return _RecordedRun(self, jobs, target, sources).run()
+
+        def open_targets(index: int, moved: Sequence[BlockJob], journals: list[Journal]) -> None:
+            if index == len(targets):
+                return self.write(moved, tally, journals)
+
+            def fill(stage: Stage | None, journal: Journal | None) -> None:
+                staged = _staged(moved, stage, index if len(targets) > 1 else None)
+                open_targets(index + 1, staged, [*journals, journal] if journal else journals)
+
+            own = [job.for_target(index) for job in jobs] if len(targets) > 1 else jobs
+            return self._open_target(own, targets[index], sources, tally, fill)
+
+        open_targets(0, jobs, [])
+
+    def _open_target(
+        self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any], tally: "_Tally", fill: Fill
+    ) -> None:
+        stage: Stage
+        if self.is_recorded:
+            return _RecordedRun(self, jobs, target, sources).run(tally, fill)
         if isinstance(target, NewTarget):
-            stage: Build | Update = Build(
-                target.place, target.nodes, target.overwrite, target.durable, target.is_consolidated
-            )
-        elif may_be_read:
+            stage = Build(target.place, target.nodes, target.overwrite, target.durable, target.is_consolidated)
+        elif _may_be_read(target, sources):
             stage = Update(target.context)
         else:
-            return self._run_in_sight(jobs, target, sources)
-        return stage.run(lambda: self.write([job.writing_to(stage.target) for job in jobs], _Tally(jobs)))
+            return _run_in_sight(target, sources, tally, fill)
+        return stage.run(lambda: fill(stage, None))
 
-    def _check(self, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget) -> None:
+    def _check(self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any]) -> None:
         name = target.place.name
+        if isinstance(target, OpenTarget):
+            _may_be_read(target, sources)
         if isinstance(target, NewTarget) and target.overwrite and self.world_size > 1:
             raise ValueError(f"with overwrite, each rank would delete the others' work; delete {name} beforehand")
         if self.client is not None and name.startswith("memory:"):
@@ -172,40 +232,39 @@ class Run:
         if self.client is None and jobs:
             resolve(jobs[0].device)  # a GPU that is not there is refused before the target changes
 
-    @release_locks_on_interrupt()
-    def _run_in_sight(self, jobs: Sequence[BlockJob], target: OpenTarget, sources: Sequence[Any]) -> None:
-        place, zarr_format, durable = target.place, target.context.metadata.format, target.context.options.durable
-        was_whole, tally = not stored_marks(place), _Tally(jobs)
-        try:
-            set_mark(place, zarr_format, WHOLE_MARK, durable)
-            _check_is_not_read(target, sources)
-            self.write(jobs, tally)
-        except BaseException:
-            if was_whole and not tally.may_have_written:
-                with cleaning_up():
-                    remove_marks(place, zarr_format, [WHOLE_MARK], durable)
-            raise
-        remove_marks(place, zarr_format, [WHOLE_MARK], durable)
-
-    def write(self, jobs: Sequence[BlockJob], tally: "_Tally", journal: Journal | None = None) -> None:
-        """This rank's blocks, but for those that the journal has."""
+    def write(self, jobs: Sequence[BlockJob], tally: "_Tally", journals: Sequence[Journal] = ()) -> None:
+        """This rank's blocks, but for those that all the journals have."""
 
         def share() -> Iterator[Block]:
             return (block for block in blocks_of(jobs) if block.number % self.world_size == self.rank)
 
         def left() -> Iterator[Block]:
-            return (block for block in share() if not was_done(block.number))
+            return (block for block in share() if not all(was_done(block.number) for was_done in records))
 
         def on_written(block: Block) -> None:
-            if journal:
+            for journal in journals:
                 journal.reach(block.number)
             tally.add(block)
 
-        was_done = is_done(journal.done if journal else {})
+        records = [is_done(journal.done) for journal in journals] or [is_done({})]
+        self.prepare()
         with reporting(self.progress, self.label) as report:
             if report is not None:
                 tally.report_to(report, share(), left())
             self.stream(jobs, left, on_written, tally.begin_write)
+
+    def reduce(self, job: BlockJob, blocks: Callable[[], Iterable[Block]], on_value: Callable[[Block], None]) -> None:
+        """Gives `on_value` each of the blocks with its value, in order, and reports the progress."""
+
+        def on_done(block: Block) -> None:
+            on_value(block)
+            tally.add(block)
+
+        tally = _Tally([job])
+        with reporting(self.progress, self.label) as report:
+            if report is not None:
+                tally.report_to(report, blocks(), blocks())
+            self.stream([job], blocks, on_done)
 
     def stream(
         self,
@@ -214,6 +273,7 @@ class Run:
         on_written: Callable[[Block], None] = lambda _: None,
         before_write: Callable[[], None] = lambda: None,
     ) -> None:
+        """Does the blocks, here or on the cluster. `blocks` may be called more than once."""
         if self.client is None:
             stream_blocks(jobs, blocks(), self.memory_bytes, on_written, before_write)
         else:
@@ -221,6 +281,31 @@ class Run:
             stream_on_cluster(
                 self.client, jobs, iter(blocks()), sum(1 for _ in blocks()), self.memory_bytes, on_written
             )
+
+
+def _staged(jobs: Sequence[BlockJob], stage: Stage | None, index: int | None = None) -> Sequence[BlockJob]:
+    """The jobs, writing to the stage if there is one: all their arrays, or only the one at `index`."""
+
+    def moved(job: BlockJob, context: ArrayContext) -> ArrayContext:
+        return stage.target(context) if stage and (index is None or context is job.targets[index]) else context
+
+    return [job.writing_to(partial(moved, job)) for job in jobs] if stage else jobs
+
+
+@release_locks_on_interrupt()
+def _run_in_sight(target: OpenTarget, sources: Sequence[Any], tally: "_Tally", fill: Fill) -> None:
+    place, zarr_format, durable = target.place, target.context.metadata.format, target.context.options.durable
+    was_whole = not stored_marks(place)
+    try:
+        set_mark(place, zarr_format, WHOLE_MARK, durable)
+        _check_is_not_read(target, sources)
+        fill(None, None)
+    except BaseException:
+        if was_whole and not tally.may_have_written:
+            with cleaning_up():
+                remove_marks(place, zarr_format, [WHOLE_MARK], durable)
+        raise
+    remove_marks(place, zarr_format, [WHOLE_MARK], durable)
 
 
 def _may_be_read(target: OpenTarget, sources: Sequence[Any]) -> bool:
@@ -248,9 +333,7 @@ class _RecordedRun:
     It writes in sight, under its mark, unless it replaces a node or may read its own target. Then it is staged.
     """
 
-    def __init__(
-        self, run: Run, jobs: Sequence[BlockJob], target: NewTarget | OpenTarget, sources: Sequence[Any]
-    ) -> None:
+    def __init__(self, run: Run, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any]) -> None:
         self._run, self._jobs, self._target, self._sources, self._place = run, jobs, target, sources, target.place
         self._nodes = dict(target.nodes) if isinstance(target, NewTarget) else {}
         self._format = self._nodes[""].zarr_format if self._nodes else jobs[0].targets[0].metadata.format
@@ -266,13 +349,12 @@ class _RecordedRun:
         self._is_own = False  # this call has begun the job, and no other rank takes part
 
     @release_locks_on_interrupt()
-    def run(self) -> None:
+    def run(self, tally: "_Tally", fill: Fill) -> None:
         stage, journal = self._continue_or_begin()
-        jobs, tally = self._moved(stage), _Tally(self._jobs)
         try:
             if stage is None and isinstance(self._target, OpenTarget):
                 _check_is_not_read(self._target, self._sources)
-            self._run.write(jobs, tally, journal if self._run.resume else None)
+            fill(stage, journal if self._run.resume else None)
         except BaseException as error:
             with cleaning_up():
                 if self._is_own and not tally.may_have_written and isinstance(error, Exception):
@@ -280,27 +362,26 @@ class _RecordedRun:
                 else:
                     journal.record(may_compute=False)
             raise
-        if journal.finish(sum(job.tiling.count for job in jobs)):
+        if journal.finish(sum(job.tiling.count for job in self._jobs)):
             self._complete(stage)
 
-    def _moved(self, stage: Build | Update | None) -> Sequence[BlockJob]:
-        return [job.writing_to(stage.target) for job in self._jobs] if stage else self._jobs
-
-    def _journal(self, stage: Build | Update | None, claim: str | None = None) -> Journal:
+    def _journal(self, stage: Stage | None, claim: str | None = None) -> Journal:
         run, claim = self._run, claim or self._claim
-        check = None if self._is_named and claim == self._claim else partial(self._compare, self._moved(stage))
+        check = None if self._is_named and claim == self._claim else partial(self._compare, _staged(self._jobs, stage))
         return Journal(stage.site if stage else self._place, self._format, claim, run.rank, run.world_size, check)
 
     def _compare(self, jobs: Sequence[BlockJob], progress: Progress) -> bool | None:
         was_done = is_done(progress)
         done = [block for block in blocks_of(jobs) if was_done(block.number)] if progress else []
+        if done:
+            self._run.prepare()
         return compare_blocks(jobs, done, lambda checks, blocks: self._run.stream(checks, lambda: blocks))
 
     def _marked_nodes(self) -> dict[str, NodeMetadata]:
         root = self._nodes[""]
         return self._nodes | {"": with_attributes(root, root.attributes | {self._claim: True})}
 
-    def _stage(self) -> Build | Update | None:
+    def _stage(self) -> Stage | None:
         """Where the job goes unless it writes in sight. Nothing is made yet."""
         target = self._target
         if isinstance(target, OpenTarget):
@@ -310,7 +391,7 @@ class _RecordedRun:
         build.choose_stage()
         return build
 
-    def _continue_or_begin(self) -> tuple[Build | Update | None, Journal]:
+    def _continue_or_begin(self) -> tuple[Stage | None, Journal]:
         stage, cause = self._stage(), "its arguments or its sources differ, or it is finished"
         try:
             if not self._run.restarts and (found := self._continue(stage)):
@@ -326,7 +407,7 @@ class _RecordedRun:
                 return found
             raise NodeExistsError(f"{error}; it is no unfinished run of this job: {cause}") from None
 
-    def _continue(self, stage: Build | Update | None) -> tuple[Build | Update | None, Journal] | None:
+    def _continue(self, stage: Stage | None) -> tuple[Stage | None, Journal] | None:
         try:
             marks = stored_marks(self._place)
         except MetadataError:  # a damaged node is no run of any job
@@ -371,7 +452,7 @@ class _RecordedRun:
                 change_attributes(self._place.child(path), self._format, self._nodes[path].attributes, (), True)
         return None in found.values()
 
-    def _begin(self, stage: Build | Update | None) -> tuple[Build | Update | None, Journal]:
+    def _begin(self, stage: Stage | None) -> tuple[Stage | None, Journal]:
         target, is_alone = self._target, self._run.world_size == 1
         self._is_own = is_alone
         if isinstance(target, NewTarget):
@@ -390,7 +471,7 @@ class _RecordedRun:
                     stage.begin()
         return stage, self._journal(stage)
 
-    def _withdraw(self, stage: Build | Update | None) -> None:
+    def _withdraw(self, stage: Stage | None) -> None:
         """A new array would be in the way of the mended call. It stays if another writer may have used it."""
         place = self._place
         if stage is not None:
@@ -400,7 +481,7 @@ class _RecordedRun:
         elif self._nodes[""].node_type == "array" and self._claim in stored_marks(place) and not survey(place).chunks:
             delete_node(place, True)
 
-    def _complete(self, stage: Build | Update | None) -> None:
+    def _complete(self, stage: Stage | None) -> None:
         if stage is not None:
             try:
                 stage.publish()
@@ -418,12 +499,14 @@ class _RecordedRun:
 
 
 class _Tally:
+    """Counts the bytes that are done, for the progress report, and notes whether a write has begun."""
+
     def __init__(self, jobs: Sequence[BlockJob]) -> None:
         self._jobs, self._done_bytes, self._total_bytes = jobs, 0, 0
         self.may_have_written = False
         self._report: Report = lambda done_bytes, total_bytes: None
 
-    def report_to(self, report: Report, share: Iterator[Block], left: Iterator[Block]) -> None:
+    def report_to(self, report: Report, share: Iterable[Block], left: Iterable[Block]) -> None:
         self._report, self._total_bytes = report, sum(map(self._bytes, share))
         self._done_bytes = self._total_bytes - sum(map(self._bytes, left))
         report(self._done_bytes, self._total_bytes)

@@ -8,6 +8,7 @@ from zarr_gpu.engine.coherence import shape_now
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.new_array import as_source
+from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.imaging.ome.reading import Image, Level
 
 
@@ -34,7 +35,7 @@ def opened(source: Any) -> Any:
 
 
 def _check_shape(array: Array) -> None:
-    """For one that a consolidated copy has described."""
+    """Raises if the consolidated metadata that described the array has an outdated shape."""
     if (shape := shape_now(array._context)) != array.shape:
         raise MetadataError(
             f"{array._place.name} has shape {shape}, and was opened with {array.shape}; open it by its own path"
@@ -42,8 +43,20 @@ def _check_shape(array: Array) -> None:
 
 
 def one_array(source: Any) -> Any:
-    """An image stands for its finest level."""
+    """Something that can be sliced. An OME-Zarr image stands for its finest level."""
     found = opened(source[0] if isinstance(source, Image) else source)
     if isinstance(found, Group):
         raise TypeError(f"{found._place.name} is a group; pass one of its arrays, or the image from zarr_gpu.ome.open")
     return found
+
+
+def all_arrays(source: Any, function: str) -> list[Any]:
+    """From one source or a list of them."""
+    if not (sources := source if isinstance(source, list | tuple) else [source]):
+        raise TypeError(f"the source of {function} is an array, a view, or a list of them that is not empty")
+    return [one_array(each) for each in sources]
+
+
+def name_of(source: Any) -> str:
+    """For a message."""
+    return place.name if (place := place_of(source)) else "the source"

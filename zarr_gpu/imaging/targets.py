@@ -1,6 +1,6 @@
 """Where a job writes: an open array, or nodes that are planned in full before the first is created."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +12,28 @@ from zarr_gpu.engine.coherence import check_in_place
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write.assign import check_writable
 from zarr_gpu.group import Group
+from zarr_gpu.hierarchy.new_array import plan_array
+from zarr_gpu.hierarchy.new_layout import as_lengths
 from zarr_gpu.hierarchy.node import take_options
-from zarr_gpu.hierarchy.overlap import holds
+from zarr_gpu.hierarchy.overlap import holds, place_of
 from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.metadata.model import NodeMetadata
-from zarr_gpu.options import Options
+from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.options import LayoutKeywords, OptionKeywords, Options
+
+
+class TargetKeywords(LayoutKeywords, OptionKeywords, total=False):
+    """The keywords of `create_array` that a job takes for a new target."""
+
+    shape: Any
+    dtype: Any
+    fill_value: Any
+    zarr_format: Format | None
 
 
 @dataclass(frozen=True)
 class NewTarget:
+    """An array, or a group with its members, that is yet to be created."""
+
     place: Place
     nodes: Mapping[str, NodeMetadata]  # by path from there
     overwrite: bool
@@ -30,6 +43,8 @@ class NewTarget:
 
 @dataclass(frozen=True)
 class OpenTarget:
+    """An array that exists, and whose values a job replaces."""
+
     context: ArrayContext
     #: Why the job would go wrong if a source were this array, if it would.
     hazard: str | None = None
@@ -40,7 +55,7 @@ class OpenTarget:
 
 
 def check_apart(sources: Iterable[Place | None], target: Place) -> None:
-    """The copy would be right, but whoever names such a target is more likely to have mistaken it."""
+    """Refuses a new target that is a source, holds one or lies in one, since that is most likely a mistake."""
     for source in filter(None, sources):
         if holds(source, target) or holds(target, source):
             raise ValueError(f"the target {target.name} is its own source {source.name}, or one lies within the other")
@@ -57,7 +72,7 @@ def device_for(sources: Iterable[Any], chosen: str | None, default: str) -> str:
 
 
 def creation_options(keywords: dict[str, Any], *sources: Any) -> Options:
-    """Removes them from `keywords`."""
+    """The options of a new target. They are removed from `keywords`."""
     return take_options(keywords, replace(WRITABLE, device=device_for(sources, None, "auto")))
 
 
@@ -86,9 +101,65 @@ def reopened(place: Place, options: Options) -> Any:
 
 
 def opened_for_job(target: Array, creation: Mapping[str, Any], durable: bool) -> ArrayContext:
-    """`creation` holds what the user has said about a new array."""
+    """Checks that a job can write the array. `creation` holds the keywords for a new one, and must be empty."""
     if given := [name for name, value in creation.items() if value is not None and value is not False]:
         raise TypeError(f"{given[0]} is for a target that is to be created, and {target._place.name} is an open array")
     check_writable(context := target._context)
     check_in_place(context)
     return replace(context, options=replace(context.options, durable=True)) if durable else context
+
+
+@dataclass(frozen=True)
+class ArrayTarget:
+    """The one array that a job computes into, whether it is open or is to be created."""
+
+    context: ArrayContext
+    device: str  # on which its blocks are computed
+    given: Array | None = None
+    new: NewTarget | None = None
+    options: Options = WRITABLE  # with which a new one is returned
+
+    @property
+    def place(self) -> Place:
+        return Place(self.context.store, self.context.path)
+
+    def with_hazard(self, hazard: str | None) -> NewTarget | OpenTarget:
+        return self.new or OpenTarget(self.context, hazard)
+
+    def result(self) -> Array:
+        return self.given or reopened(self.place, self.options)
+
+
+def array_target(
+    target: Any,
+    sources: Sequence[Any],
+    keywords: Mapping[str, Any],
+    durable: bool,
+    complete: Callable[[Place, dict[str, Any]], dict[str, Any]],
+) -> ArrayTarget:
+    """Checks an open array, or plans a new one. Nothing is written.
+
+    `keywords` are the user's, with `path`, `overwrite` and `storage_options`. `complete` adds what they leave open of
+    a new array's layout.
+    """
+    target, layout = as_target(target), dict(keywords)
+    if isinstance(target, Array):
+        device = device_for(sources, layout.pop("device", None), target.config.device)
+        return ArrayTarget(opened_for_job(target, layout, durable), device, given=target)
+    options, overwrite = creation_options(layout, *sources), layout.pop("overwrite")
+    place = place_for(target, layout.pop("path"), layout.pop("storage_options"))
+    check_apart(map(place_of, sources), place)
+    writing = replace(options, durable=options.durable or durable)
+    node, context = plan_array(place, writing, **complete(place, layout))
+    new = NewTarget(place, {"": node}, overwrite, writing.durable)
+    return ArrayTarget(context, options.device, new=new, options=options)
+
+
+def like_source(source: Any, dtype: Any, layout: Mapping[str, Any]) -> dict[str, Any]:
+    """`layout` with the source's shape and names as defaults. Its codecs and fill value may not suit the results."""
+    given = {name: value for name, value in layout.items() if value is not None or name not in ("shape", "dtype")}
+    keywords = {"shape": tuple(source.shape), "dtype": dtype} | given
+    names = getattr(source, "dimension_names", None)
+    if names and all(names) and len(as_lengths(keywords["shape"], "shape")) == len(names):
+        keywords.setdefault("dimension_names", names)
+    return keywords

@@ -1,81 +1,18 @@
 """Copies the values of one array into another."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from zarr_gpu.cuda.devices import Gpu, resolve
+from zarr_gpu.engine.blocks.occupancy import occupied_boxes
 from zarr_gpu.engine.blocks.pipeline import BlockJob, Write, blocks_of, room_bytes, stream_blocks, usual_block_bytes
 from zarr_gpu.engine.blocks.sources import Source, StoredSource, block_source
-from zarr_gpu.engine.blocks.tiling import Box, Tiling, choose_tiling
+from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, all_objects, stored_chunks
 from zarr_gpu.engine.write.chunks import has_null_fill
-from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
-from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.tables import Shape, Table, run_starts
 from zarr_gpu.tuning import tuning
-
-# A shard that takes this many times less than its values may be mostly empty, which is worth reading its index for.
-_SPARSE_RATIO = 16
-
-
-def occupied_boxes(source: ArrayContext, tiling: Tiling, cells: ChunkGrid) -> list[tuple[int, Box]] | None:
-    """By rising number, each cut down to whole `cells` around what is stored; None if there is no telling."""
-    spans: dict[Shape, tuple[Shape, Shape]] = {}
-    shape, steps = np.array(tiling.shape), np.array(tiling.steps)
-    try:
-        for origins, lengths in _stored_extents(source):
-            last = cells.chunks_at(origins + np.minimum(lengths, shape - origins) - 1)
-            starts = cells.starts_of(cells.chunks_at(origins))
-            stops = cells.starts_of(last) + np.minimum(cells.shapes_of(last), shape - cells.starts_of(last))
-            tables = (
-                tiling.grid.chunks_at(starts) // steps,
-                tiling.grid.chunks_at(stops - 1) // steps + 1,
-                starts,
-                stops,
-            )
-            for first, end, start, stop in zip(*(table.tolist() for table in tables), strict=True):
-                for block in itertools.product(*map(range, first, end)):
-                    known_start, known_stop = spans.get(block, (start, stop))
-                    spans[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
-    except (UnsupportedError, StoreError, CorruptChunkError):  # a read may get by, or will say what is wrong
-        return None
-    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *spans[block])) for block in sorted(spans)]
-
-
-def _clipped(box: Box, starts: Shape, stops: Shape) -> Box:
-    return tuple(
-        slice(max(a.start, start), min(a.stop, stop)) for a, start, stop in zip(box, starts, stops, strict=True)
-    )
-
-
-def _stored_extents(source: ArrayContext) -> Iterator[tuple[Table, Table]]:
-    """The origins and shapes of boxes that hold all that is stored."""
-    grid, is_sharded = source.metadata.grid, bool(source.layout.levels)
-    for objects in all_objects(source, with_sizes=is_sharded):
-        shapes = grid.shapes_of(objects.coordinates)
-        is_sparse = is_sharded & (objects.sizes < shapes.prod(axis=1) * source.metadata.dtype.itemsize / _SPARSE_RATIO)
-        yield from _chunk_extents(source, objects.take(is_sparse))
-        yield grid.starts_of(objects.coordinates[~is_sparse]), shapes[~is_sparse]
-
-
-def _chunk_extents(source: ArrayContext, shards: Objects) -> Iterator[tuple[Table, Table]]:
-    """Around the chunks of each shard."""
-    spans = Spans.of(source, shards)
-    with source.store.snapshot() as reader:
-        for found in stored_chunks(source, reader, spans):
-            if isinstance(found, BadIndex):
-                raise CorruptChunkError(found.cause)
-            runs = np.flatnonzero(run_starts(found.object))
-            origins = np.minimum.reduceat(found.origins, runs)
-            yield origins, np.maximum.reduceat(found.origins, runs) - origins + source.layout.grid.largest_shape
-    if spans.changed.any():
-        raise StoreError(f"{source.name}: a shard has just been replaced")
 
 
 class CopyJob(BlockJob):
@@ -93,7 +30,7 @@ class CopyJob(BlockJob):
 
     @cached_property
     def _occupied(self) -> list[tuple[int, Box]] | None:
-        """Known where what is absent from the source may be left absent, and there is enough of it to matter."""
+        """The blocks that have stored chunks, or None if all must be copied or a listing would not pay."""
         source, target = self._source, self.targets[0]
         if not (self._is_new and isinstance(source, StoredSource) and source.is_whole):
             return None
@@ -125,7 +62,7 @@ def _is_same_fill(old: Any, new: Any) -> bool:
 
 
 def fill_new_array(context: ArrayContext, data: Any) -> None:
-    """From something that is not in memory."""
+    """Writes the values of an array that is being built, from something that is not in memory."""
     device = context.options.device
     jobs = [CopyJob(block_source(data), context, True, device, room_bytes(None, resolve(device)))]
     stream_blocks(jobs, blocks_of(jobs))

@@ -1,4 +1,4 @@
-"""Computes on the caller's thread, while other threads read the next blocks and write the last.
+"""The block pipeline. It computes on the caller's thread, while other threads read the next blocks and write the last.
 
 Every block in GPU memory is allocated on the caller's stream, since CuPy reuses memory in that stream's order.
 Another thread first waits for an event of that stream, and lets go of a block only when its own stream is idle.
@@ -30,7 +30,10 @@ DEFAULT_ROOM_BYTES = 2 * GiB
 # Blocks being read, and blocks being written. With two, one's first and last steps hide behind the other.
 _DEPTH = 2
 # What is held at that depth: three blocks on their way in, three on their way out, and copies of their parts.
-_BLOCKS_IN_ROOM = 8
+BLOCKS_IN_ROOM = 8
+# By device. Kept because CuPy's pool holds memory for each stream that has ever allocated; also in a forked child,
+# where freeing them would fail.
+_idle_streams = defaultdict[int, list[Any]](list)
 
 
 def room_bytes(memory_bytes: int | None, gpu: Gpu | None) -> int:
@@ -39,7 +42,7 @@ def room_bytes(memory_bytes: int | None, gpu: Gpu | None) -> int:
 
 
 def usual_block_bytes(room: int) -> int:
-    return min(tuning.block_bytes, room // _BLOCKS_IN_ROOM)
+    return min(tuning.block_bytes, room // BLOCKS_IN_ROOM)
 
 
 class Write(NamedTuple):
@@ -49,6 +52,8 @@ class Write(NamedTuple):
 
 
 class BlockJob(ABC):
+    """Work that is done a block at a time: what each block reads, and what is computed from that."""
+
     tiling: Tiling
     item_bytes: int  # written for each item of the tiling
     device: str
@@ -66,6 +71,10 @@ class BlockJob(ABC):
         """In its first target."""
         return box
 
+    def for_target(self, index: int) -> "BlockJob":
+        """The job that writes only one of its targets. That is itself, unless each target is a node of its own."""
+        return self
+
     def boxes(self) -> Iterator[tuple[int, Box]]:
         """The blocks to do, by rising number."""
         return self.tiling.boxes()
@@ -82,10 +91,23 @@ class BlockJob(ABC):
         """Nothing may change the values of a write afterwards."""
 
 
+class ReductionJob(BlockJob):
+    """A job that writes nothing, and makes a value of each block."""
+
+    targets = ()
+
+    def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
+        return []
+
+    @abstractmethod
+    def reduce(self, box: Box, values: list[Any], gpu: Gpu | None) -> Any: ...
+
+
 class Block(NamedTuple):
     job: int  # its index
     number: int  # among those of all the jobs
     box: Box
+    value: Any = None  # what a reduction has made of it
 
 
 def blocks_of(jobs: Sequence[BlockJob]) -> Iterator[Block]:
@@ -102,7 +124,10 @@ def stream_blocks(
     on_written: Callable[[Block], None] = lambda _: None,
     before_write: Callable[[], None] = lambda: None,
 ) -> None:
-    """The jobs share a device. `on_written` is called in order, and never past a block that failed."""
+    """Does the blocks of jobs that share a device.
+
+    `on_written` gets each block that is done, on the caller's thread, in order, and never past one that failed.
+    """
     if not jobs:
         return
     gpu = resolve(jobs[0].device)
@@ -162,7 +187,11 @@ class _Pipeline:
     def _compute_next(self) -> None:
         self._reads[0][1].result()
         block, _, values = self._reads.popleft()
-        writes = self._jobs[block.job].compute(block.box, values, self._gpu)
+        if isinstance(job := self._jobs[block.job], ReductionJob):
+            block = block._replace(value=job.reduce(block.box, values, self._gpu))
+            values.clear()
+            return self._on_written(block)
+        writes = job.compute(block.box, values, self._gpu)
         values.clear()
         self._before_write()
 
@@ -171,7 +200,7 @@ class _Pipeline:
                 write_selection(context, numpy_index((*box, ...), context.metadata.shape), result)
             writes.clear()  # before the caller learns that there is room again
 
-        self._writes.append((block, self._in_background(write)))
+        return self._writes.append((block, self._in_background(write)))
 
     def _end_writes(self, left: int) -> None:
         while self._writes and (len(self._writes) > left or self._writes[0][1].done()):
@@ -188,11 +217,6 @@ class _Pipeline:
 
         with cancellable(self._stop):
             return submit(run)
-
-
-# By device. Kept because CuPy's pool holds memory for each stream that has ever allocated; also in a forked child,
-# where freeing them would fail.
-_idle_streams = defaultdict[int, list[Any]](list)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Cuts an array into numbered blocks of whole stored objects, without ever listing them."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from zarr_gpu.metadata.grid import ChunkGrid
+from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
 from zarr_gpu.tables import Shape
 
 Box: TypeAlias = tuple[slice, ...]
@@ -26,8 +27,24 @@ def within(box: Box, outer: Box) -> Box:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
 
 
+def whole_box(shape: Shape) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def overlap(first: Box, second: Box) -> Box:
+    """What lies in both. Along an axis on which they are apart, it is empty."""
+    starts = [max(a.start, b.start) for a, b in zip(first, second, strict=True)]
+    return tuple(slice(at, max(at, min(a.stop, b.stop))) for at, a, b in zip(starts, first, second, strict=True))
+
+
+def box_text(box: Box) -> str:
+    return f"[{', '.join(f'{part.start}:{part.stop}' for part in box)}]"
+
+
 @dataclass(frozen=True)
 class Tiling:
+    """Blocks of whole cells of a grid, numbered in C order."""
+
     shape: Shape
     grid: ChunkGrid
     steps: Shape  # objects of the grid along each axis of a block
@@ -50,12 +67,24 @@ class Tiling:
 
     def boxes(self) -> Iterator[tuple[int, Box]]:
         """Each block's number and box, in C order."""
-        for number in range(self.count):
-            block, rest = list[int](), number
-            for count in reversed(self.counts):
-                rest, index = divmod(rest, count)
-                block.insert(0, index)
-            yield number, self.box_of(tuple(block))
+        return ((number, self.box_at(number)) for number in range(self.count))
+
+    def numbers_in(self, box: Box) -> Iterator[int]:
+        """Of the blocks that reach into `box`, which is not empty."""
+        corners = np.array([[part.start for part in box], [part.stop - 1 for part in box]], np.int64)
+        first, last = self.grid.chunks_at(corners) // np.array(self.steps, np.int64)
+        return map(self.number_of, itertools.product(*map(range, first.tolist(), (last + 1).tolist())))
+
+    def box_at(self, number: int) -> Box:
+        block = list[int]()
+        for count in reversed(self.counts):
+            number, index = divmod(number, count)
+            block.insert(0, index)
+        return self.box_of(tuple(block))
+
+    def as_grid(self) -> ChunkGrid:
+        """The grid whose cells are the blocks."""
+        return ChunkGrid(tuple(map(_joined, self.grid.axes, self.steps, self.objects)))
 
     def number_of(self, block: Shape) -> int:
         number = 0
@@ -71,6 +100,13 @@ class Tiling:
         axes = zip(self.grid.axes, self.shape, self.counts, self.steps, block, strict=True)
         for axis, size, count, step, index in axes:
             yield size if index >= count else int(axis.start_of(np.array(index * step)))
+
+
+def _joined(axis: GridAxis, step: int, count: int) -> GridAxis:
+    if isinstance(axis, RegularAxis) or not count:
+        return RegularAxis(axis.longest * step)
+    lengths = np.add.reduceat(axis.length_of(np.arange(count)), np.arange(0, count, step))
+    return VaryingAxis(tuple((length, 1) for length in lengths.tolist()))
 
 
 def _lengths(shape: Shape, grid: ChunkGrid, steps: Shape) -> Shape:
