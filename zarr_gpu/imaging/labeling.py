@@ -237,7 +237,7 @@ class LabelJob(BlockJob):
 
     def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
         dtype = self.targets[0].metadata.dtype
-        block = new_block(shape_of(box), dtype, gpu if is_device_array(values[0]) and box else None)
+        block = new_block(shape_of(box), dtype, gpu if is_device_array(values[0]) else None)
 
         def fill(tile: Box) -> None:
             corner, (labels, survey) = tuple(part.start for part in tile), self.labeled(tile, box, values[0])
