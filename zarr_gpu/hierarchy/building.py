@@ -29,6 +29,7 @@ from zarr_gpu.metadata import consolidated
 from zarr_gpu.metadata.fields import Document, dump_document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, V2_CONSOLIDATED_FILE, V3_FILE, file_of
+from zarr_gpu.stores import ozx
 from zarr_gpu.stores.base import Writer
 from zarr_gpu.stores.lease import Lease, Owner, leased
 from zarr_gpu.stores.local import LocalStore
@@ -77,8 +78,8 @@ class Build:
         """Where the node is being built."""
         if self._stage is None:
             return self.place
-        if isinstance(self.place.store.uncached, ZipStore):
-            return Place(ZipStore(f"{self._stage.name}/new.zip"), "")
+        if isinstance(archive := self.place.store.uncached, ZipStore):
+            return Place(ZipStore(f"{self._stage.name}/new{ozx.SUFFIX if ozx.is_ozx(archive.file) else '.zip'}"), "")
         store = self._stage.store
         return Place(store.at(self._stage.name), "") if isinstance(store, LocalStore) else self._stage
 

@@ -12,6 +12,7 @@ https://pkware.cachefly.net/webdocs/casestudies/APPNOTE.TXT
 
 import copy
 import io
+import itertools
 import os
 import re
 import struct
@@ -29,7 +30,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from zarr_gpu.errors import CorruptChunkError, ReadOnlyError, StoreError, UnsupportedError
-from zarr_gpu.limits import MAX_CHUNK_BYTES, GiB, KiB, MiB
+from zarr_gpu.limits import MAX_CHUNK_BYTES, MAX_METADATA_BYTES, GiB, KiB, MiB
+from zarr_gpu.stores import ozx
 from zarr_gpu.stores.base import (
     ANY_VERSION,
     DOCUMENT_NAMES,
@@ -137,11 +139,11 @@ def central_header(name: str, entry: Entry) -> bytes:
     return _CENTRAL_HEADER.pack(b"PK\1\2", _MADE_ON_UNIX | fields[0], *fields, len(extra), *place) + encoded + extra
 
 
-def directory_bytes(headers: Collection[bytes], offset: int, comment: bytes = b"") -> bytes:
+def directory_bytes(headers: Collection[bytes], offset: int, comment: bytes = b"", is_zip64: bool = False) -> bytes:
     """Return all that follows the last entry, which ends at `offset`."""
     joined, count = b"".join(headers), len(headers)
     size, large = len(joined), b""
-    if count >= 0xFFFF or offset + size >= _IN_ZIP64:
+    if is_zip64 or count >= 0xFFFF or offset + size >= _IN_ZIP64:
         large = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, *[_ZIP64_VERSION] * 2, 0, 0, count, count, size, offset)
         large += struct.pack("<4sIQI", b"PK\6\7", 0, offset + size, 1)
     count, size, offset = min(count, 0xFFFF), min(size, _IN_ZIP64), min(offset, _IN_ZIP64)
@@ -577,8 +579,17 @@ class _Contents:
             contents._enter(name, moved)
         return contents
 
-    def finish(self, descriptor: int) -> None:
-        tail = directory_bytes(self._headers.values(), self.end, self.comment)
+    def arrange_as_ozx(self, descriptor: int) -> bool:
+        """Order the directory, and set the comment. Return whether the entries lie in that order too."""
+        names = ozx.in_order(self.entries)
+        self.entries = {name: self.entries[name] for name in names}
+        self._headers = {name: self._headers[name] for name in names}
+        if (root := self.entries.get(ozx.ROOT_DOCUMENT)) and root.size <= MAX_METADATA_BYTES:
+            self.comment = ozx.comment_for(self.read(descriptor, ozx.ROOT_DOCUMENT)) or self.comment
+        return all(a.offset < b.offset for a, b in itertools.pairwise(self.entries.values()))
+
+    def finish(self, descriptor: int, is_zip64: bool = False) -> None:
+        tail = directory_bytes(self._headers.values(), self.end, self.comment, is_zip64)
         os.ftruncate(descriptor, write_at(descriptor, [tail], self.end))
 
 
@@ -678,7 +689,7 @@ class _Change:
         self._contents = self._last.contents if self._last else _Contents.of(self._path, held.descriptor)
         self._descriptor, self._mode = held.descriptor, os.fstat(held.descriptor).st_mode & 0o777
         self._staged: StagedFile | None = None
-        self.has_changed = False
+        self.has_changed = self._has_changed_documents = False
 
     def _stage(self) -> int:
         self._staged = self._cleanup.enter_context(closing(StagedFile(self._path, set())))
@@ -700,6 +711,7 @@ class _Change:
     def put(self, name: str, parts: Parts | None) -> None:
         if not self.has_changed and (parts is not None or name in self._contents.entries):
             self._switch_to_copy()
+        self._has_changed_documents |= ozx.is_document(name)
         if parts is None:
             self._contents.remove(name)
         else:
@@ -717,10 +729,12 @@ class _Change:
             return
         contents, last = self._contents, self._last
         small = contents.end - contents.dead_bytes < _SMALL_BYTES
-        if contents.dead_bytes > (0 if small else contents.end // 3):
+        is_ozx = ozx.is_ozx(self._path, contents.comment)
+        is_out_of_order = is_ozx and self._has_changed_documents and not contents.arrange_as_ozx(self._descriptor)
+        if contents.dead_bytes > (0 if small else contents.end // 3) or (small and is_out_of_order):
             source, self._descriptor = self._descriptor, self._stage()
             contents, last = contents.compacted(source, self._descriptor), None
-        contents.finish(self._descriptor)
+        contents.finish(self._descriptor, is_zip64=is_ozx)
         with suppress(PermissionError):  # some file systems have no modes
             os.fchmod(self._descriptor, self._mode)
         if durable:
