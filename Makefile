@@ -22,6 +22,7 @@ ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain i
 # `make test` skips the pages whose examples need large packages.
 DOCS_TESTS = tests/project/test_docs.py
 WEED = .tools/seaweedfs/bin/weed
+AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 REPORT = -m benchmarks.gpu_report --pytest-args='$(PYTEST_ARGS)' $(REPORT_ARGS)
 # Where $(PYTHON) lacks the library, it is installed here for the sake of its entry points.
 REPORT_SITE = build/report-site
@@ -65,8 +66,9 @@ test-simulator: $(call for_tests,test) ## Run the full-size demo and a tiny gpu-
 	$(MAKE) gpu-report PYTHON=$(BIN)/python PYTEST_ARGS='-k test_budget' \
 		REPORT_ARGS='--simulate-gpu --size tiny --output build/gpu-report'
 
-test-remote: $(call for_tests,test-remote) $(WEED) ## Test S3 against a local SeaweedFS, and other stores' packages
-	PATH="$(abspath $(dir $(WEED))):$$PATH" $(PYTEST) tests/remote $(DOCS_TESTS)
+test-remote: $(call for_tests,test-remote) $(WEED) $(AZURITE) ## Test S3 and Azure against a local SeaweedFS and Azurite, and other stores' packages
+	PATH="$(abspath $(dir $(WEED))):$(abspath $(dir $(AZURITE))):$$PATH" \
+		$(PYTEST) tests/remote tests/stores/test_hosts.py $(DOCS_TESTS)
 
 test-frameworks: $(call for_tests,test-frameworks) ## Test the hand-over to and from PyTorch and JAX
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
@@ -140,3 +142,8 @@ $(WEED):
 	@command -v micromamba >/dev/null || { \
 		echo "SeaweedFS comes from conda-forge through micromamba, which is not on PATH." >&2; exit 1; }
 	micromamba create -q -y -p "$(CURDIR)/.tools/seaweedfs" --override-channels -c conda-forge seaweedfs
+
+# Later releases need Node.js 21 or newer, which Debian does not have.
+$(AZURITE):
+	@command -v npm >/dev/null || { echo "Azurite comes from npm, which is not on PATH." >&2; exit 1; }
+	npm install --prefix "$(CURDIR)/.tools/azurite" --no-audit --no-fund --ignore-scripts --loglevel error azurite@3.35.0
