@@ -56,6 +56,7 @@ def test_ranks_share_each_sample_once_and_resume_exactly(seed):
     sampler, names = [random_rows, random_rows, random_rows, random_windows, random_patches][seed % 5](rng)
     world_size, shuffle = min(rng.integers(1, 5), len(names)), [True, True, False, "exact"][seed % 4]
     options = {"batch_size": rng.integers(1, 14), "shuffle": shuffle, "seed": seed, "world_size": world_size}
+    options["remainder"] = "drop"
     loaders = [zg.Loader(sampler, rank=rank, **options) for rank in range(world_size)]
     epochs = [names_in(loader) for loader in loaders]
     assert {tuple(map(len, epoch)) for epoch in epochs} == {tuple(map(len, epochs[0]))}
@@ -234,7 +235,7 @@ def test_the_rank_comes_from_the_environment(monkeypatch):
     assert len(zg.Loader(sampler, 2, world_size=1)) == 3
     monkeypatch.delenv("RANK")
     with pytest.raises(ValueError, match="RANK=None"):
-        zg.Loader(sampler)
+        list(zg.Loader(sampler))
 
 
 @pytest.mark.parametrize(
@@ -242,6 +243,7 @@ def test_the_rank_comes_from_the_environment(monkeypatch):
     [
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"shuffle": "yes"}, "shuffle must be"),
+        ({"remainder": "wrap"}, "remainder must be"),
         ({"rank": 1}, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, "rank must be below"),
         ({"rank": 0, "world_size": 7}, "make no batch"),

@@ -3,6 +3,7 @@ import pytest
 
 import zarr_gpu as zg
 from tests.loader.support import joined, numbered, stored
+from tests.loader.test_several import mixed_sources
 
 MARGIN = 20
 
@@ -119,9 +120,49 @@ X, HALF = stored(numbered(8, 8), (4, 4)), stored(numbered(4, 4), (4, 4))
         ({"x": [X, X]}, (2, 2), {"origins": [(0, 0)]}, ValueError, "a volume's number"),
         ({"x": X}, (2, 2), {"weights": [np.nan]}, ValueError, "finite"),
         ({"x": X}, (2, 2), {"weights": [1, 2]}, ValueError, r"shape \(1,\)"),
+        ({"x": X.lazy[:0]}, (2, 2), {"pad": "edge"}, ValueError, "needs values to repeat"),
+        ({"x": X}, (2, 2), {"values": {"y": [1]}}, ValueError, "a row for each of origins"),
+        ({"x": X}, (2, 2), {"origins": [(0, 0)], "values": {"y": [1, 2]}}, ValueError, "'y' has 2 rows"),
+        ({"x": X}, (2, 2), {"origins": [(0, 0)], "values": {"x": [1]}}, ValueError, "has already"),
+        ({"x": X.lazy[[[0, 1], [2, 3]]]}, (2, 2), {}, zg.UnsupportedError, "several dimensions"),
         ({"x": X}, (2, 2), {"stride": 2, "count": 4}, ValueError, "cannot be combined"),
     ],
 )
 def test_bad_patches_are_refused_at_once(volumes, shape, options, error, message):
     with pytest.raises(error, match=message):
         zg.Patches(volumes, shape, **options)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+@pytest.mark.parametrize("seed", range(3))
+def test_reflect_and_edge_padding_are_numpys(device, mode, seed):
+    rng = np.random.default_rng(seed)
+    sources, expected = mixed_sources(rng, device)
+    origins = rng.integers((0, -13, -13), (len(sources), 14, 14), (40, 3))
+    origins[::4, 1:] = 0
+    found = joined(zg.Loader(zg.Patches({"x": sources}, (5, 3), origins=origins, pad=mode), 30, shuffle=False))
+    for (volume, row, column), patch in zip(origins, found["x"], strict=True):
+        padded = np.pad(expected[volume], MARGIN, mode)
+        np.testing.assert_array_equal(patch, padded[MARGIN + row :, MARGIN + column :][:5, :3])
+
+
+def test_a_reflected_image_keeps_its_channels_scale_beside_a_label_with_a_value(device):
+    values, scale = numbered(3, 5, 6, dtype="uint8"), np.array([2, 3], "float32")[:, None, None]
+    array = stored(values, (2, 2, 4), device)
+    volume = {"x": zg.Cast(array.lazy[[2, 0]], scale=scale), "y": array.lazy[1]}
+    (batch,) = zg.Loader(zg.Patches(volume, (9, 10), origins=[(-2, -2)], pad={"x": "reflect", "y": 255}))
+    assert batch["x"][0].tolist() == np.pad(values[[2, 0]] * scale, [(0, 0), (2, 2), (2, 2)], "reflect").tolist()
+    assert batch["y"][0].tolist() == np.pad(values[1], 2, constant_values=255).tolist()
+    boxes = array.read_boxes([(-2, -2)], (9, 10), pad="edge")
+    assert boxes[0].tolist() == np.pad(values, [(0, 0), (2, 2), (2, 2)], "edge").tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"indices": [3, 1]}, {"weights": [1, 0, 2, 1], "count": 9}])
+def test_each_patch_has_its_origins_values_and_number(device, options):
+    origins, classes = np.array([[7], [2], [30], [11]]), np.array([[1, 0], [0, 1], [1, 1], [0, 0]])
+    values = {"class": zg.Cast(classes, "float32"), "id": list("abcd")}
+    sampler = zg.Patches({"x": stored(numbered(40), (8,), device)}, (2,), origins=origins, values=values, **options)
+    found = joined(zg.Loader(sampler, 3))
+    assert np.array_equal(found["x"][:, :1], origins[found["origin"]])
+    assert np.array_equal(found["class"], classes[found["origin"]])
+    assert found["id"].tolist() == ["abcd"[number] for number in found["origin"]]

@@ -1,10 +1,11 @@
+import _thread
 import gc
 import os
-import pickle
 import pkgutil
 import signal
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import Future
 from contextlib import suppress
@@ -150,6 +151,28 @@ def test_ctrl_c_stops_a_read_that_would_never_end():
     assert not loader_threads()
 
 
+def test_ctrl_c_is_seen_though_it_does_not_end_the_consumers_wait():
+    """Python's handler is then due, as it is after a signal that arrives just before the wait begins."""
+
+    def select(samples, seed):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.02)
+            _thread.interrupt_main()
+            while True:
+                check_cancelled()
+        return {"x": samples}
+
+    with pytest.raises(KeyboardInterrupt):
+        list(zg.Loader(Own(1, select)))
+    assert not loader_threads()
+
+
+def test_the_threads_stop_with_the_last_batch_though_nobody_asks_for_another():
+    batches = iter(zg.Loader(zg.Rows({"x": stored(numbered(4), (2,))}), 2))
+    assert sorted(joined([next(batches), next(batches)])["x"]) == [0, 1, 2, 3]
+    assert not loader_threads()
+
+
 def test_exit_stops_a_read_that_would_never_end():
     script = """
 import zarr_gpu as zg
@@ -263,22 +286,3 @@ def test_stats_name_the_slow_stage(stage, slow, monkeypatch):
     loader = zg.Loader(Own(4, select), prefetch=0, transform=unchanged)
     list(loader)
     assert (loader.stats.batches, loader.stats.cause, loader.stats.waiting_seconds) == (4, stage, 3)
-
-
-def test_a_dataset_reads_a_batch_at_once_in_the_order_asked(device):
-    values = numbered(10, 2)
-    sampler = zg.Rows({"x": [stored(values[:4], (3, 2), device), stored(values[4:], (3, 2), device)]})
-    dataset = zg.Dataset(sampler, framework=None)
-    samples = dataset.__getitems__([9, 0, 5, 0])
-    assert_same(zg.Dataset.collate(samples)["x"], values[[9, 0, 5, 0]], device)
-    assert_same(samples[2]["x"], values[5], device)
-    assert_same(zg.Dataset(sampler)[-1]["x"], values[-1], "cpu")
-    with pytest.raises(IndexError):
-        dataset[10]
-
-
-def test_a_datasets_random_samples_change_unless_it_has_a_seed(tmp_path):
-    sampler = zg.Patches({"x": stored(numbered(9999), (9999,), path=tmp_path)}, (1,), count=6)
-    fixed, fresh = zg.Dataset(sampler, seed=1), zg.Dataset(sampler)
-    assert as_lists(fixed) == as_lists(pickle.loads(pickle.dumps(fixed)))
-    assert as_lists(fresh) != as_lists(fresh)

@@ -24,7 +24,7 @@ def decoded(monkeypatch):
     watch(CodecChain, "decode", lambda _, data, shape, *rest: len(shape) == 3)  # a shard's index has one axis more
     watch(CodecChain, "decode_into", lambda *_: 1)
     watch(CodecChain, "decode_many", lambda _, buffer, offsets, *rest: len(offsets))
-    watch(DeviceDecoder, "decode", lambda _, work, rows, sizes: rows.count)
+    watch(DeviceDecoder, "decode", lambda _, work, rows, *rest: rows.count)
     return counts
 
 

@@ -28,7 +28,10 @@ def test_a_cast_around_a_list_casts_each_source():
         (lambda a: zg.Rows({"x": "x.zarr"}), "open_array"),
         (lambda a: zg.Rows([{"x": [a, a]}]), "a name or a source of its own"),
         (lambda a: zg.Rows({"x": a, "y": list(np.zeros((10, 3)))}), "np.stack"),
-        (lambda a: zg.Dataset.collate([zg.Dataset(zg.Rows({"x": a}))[0]]), "leave collate_fn out"),
+        (lambda a: zg.Loader(zg.Rows({"x": a}), weights=[1]), "give it to the sampler"),
+        (lambda a: zg.Rows({"x": a}, count=3), "without weights"),
+        (lambda a: zg.Patches({"x": a}, (2,), pad="mirror"), 'modes are "reflect" and "edge"'),
+        (lambda a: zg.Patches({"x": a}, (2,), foreground=a), "the name of an array"),
     ],
 )
 def test_a_near_miss_names_the_right_spelling(call, message):

@@ -1,4 +1,4 @@
-"""Arrays of NumPy, CuPy, PyTorch and JAX, taken in and handed over."""
+"""Takes in the arrays of NumPy, CuPy, PyTorch and JAX, and exports ours to those frameworks."""
 
 import sys
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import numpy as np
 
 from zarr_gpu.cuda import startup
 from zarr_gpu.cuda.devices import Gpu, numbered
+from zarr_gpu.cuda.torch_memory import current_torch_stream, tensor_of, torch_allocator
 from zarr_gpu.errors import UnsupportedError
 
 FRAMEWORKS = ("numpy", "cupy", "torch", "jax")
@@ -21,7 +22,7 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_device_array(value: Any) -> bool:
-    """Whether it is in the memory of one GPU, whichever library owns it."""
+    """Whether `value` is in the memory of one GPU, whichever library owns it."""
     if isinstance(value, np.ndarray | type):
         return False
     if _is_instance(value, "cupy", "ndarray"):  # its __dlpack_device__ makes a context on the current device
@@ -35,7 +36,10 @@ def is_device_array(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
-    """A NumPy or CuPy array. That of a GPU's memory is a view there, and the current stream waits for its producer."""
+    """Return `value` as a NumPy or CuPy array.
+
+    GPU memory is viewed where it is, and the current stream waits for the work that produces it.
+    """
     if isinstance(value, np.ndarray) or _is_instance(value, "cupy", "ndarray"):
         return value
     if _is_instance(value, "torch", "Tensor"):
@@ -52,7 +56,7 @@ def gpu_of(array: Any) -> Gpu:
 
 
 def on_device_of(array: Any) -> AbstractContextManager[Any]:
-    """Selects the device of a CuPy array, since CuPy computes and copies on the current one. Ignores other arrays."""
+    """Select the device of a CuPy array, since CuPy computes and copies on the current one. Ignores other arrays."""
     return gpu_of(array).activate() if _is_instance(array, "cupy", "ndarray") else nullcontext()
 
 
@@ -61,7 +65,10 @@ def address_of(array: Any) -> int:
 
 
 def export(array: Any, framework: str | None) -> Any:
-    """A NumPy or CuPy array that is ready on the current stream, as the framework's, ready on that one's stream."""
+    """Return a NumPy or CuPy array as an array of `framework`.
+
+    It must be ready on the current stream, and the result is ready on the framework's stream.
+    """
     if framework is None:
         return array
     if framework not in FRAMEWORKS:
@@ -75,22 +82,25 @@ def export(array: Any, framework: str | None) -> Any:
         return gpu.download(array)
     with gpu.activate():  # CuPy orders an export after the current stream of the current device
         if framework == "torch":
-            return import_framework("torch").from_dlpack(array)
+            torch = import_framework("torch")
+            return torch.from_dlpack(array) if (tensor := tensor_of(gpu, array)) is None else tensor
         # JAX lets go of another library's memory while its kernels are still queued, and CuPy would reuse it.
         return _jax_for(array).from_dlpack(array).copy().block_until_ready()
 
 
 @contextmanager
 def consumer_stream(gpu: Gpu | None, framework: str | None) -> Iterator[None]:
-    """Makes the framework's stream the current one, for allocating what will be exported to it.
+    """Make the framework's stream and allocator the current ones, for what will be exported to it.
 
-    CuPy reuses an array's memory as soon as it is dropped, which is safe only on the stream that allocated it.
+    An array's memory is reused as soon as it is dropped, which is safe only on the stream that allocated it.
     JAX needs nothing, since it gets a copy.
     """
     if gpu is None or framework != "torch":
         yield
         return
-    with gpu.using(gpu.wrap_stream(import_framework("torch").cuda.current_stream(gpu.number).cuda_stream)):
+    import_framework(framework)
+    stream = current_torch_stream(gpu, framework)
+    with gpu.using(gpu.wrap_stream(stream.cuda_stream)), torch_allocator(gpu, stream):
         yield
 
 

@@ -1,5 +1,6 @@
 """One CUDA device: its context, its streams and its events."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Iterator
@@ -13,6 +14,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda.numbers import number_code
+from zarr_gpu.cuda.startup import DRIVER
+
+# Of the names of the threads that this library starts.
+_THREAD_PREFIX = "zarr_gpu"
+_CAPTURE_MODE_RELAXED = 2  # CUstreamCaptureMode
+_UNCHANGED = nullcontext()
 
 
 class OwnsHandles:
@@ -25,8 +32,20 @@ class OwnsHandles:
 class _Thread(threading.local):
     has_context = False  # which a launch needs: unlike the runtime's calls, it does not bind one
 
+    def __init__(self) -> None:
+        self.is_ours = self.needs_relaxing = threading.current_thread().name.startswith(_THREAD_PREFIX)
 
-_thread, _UNCHANGED = _Thread(), nullcontext()
+    def relax_capture_mode(self) -> None:
+        """Let this thread call CUDA while another captures a graph. The thread must have a context.
+
+        In the default mode, an allocation or a wait in any thread makes the capture fail. Ours use streams of their
+        own, which no capture includes.
+        """
+        self.needs_relaxing = False
+        ctypes.CDLL(DRIVER).cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
+
+_thread = _Thread()
 
 
 class Event(OwnsHandles):
@@ -57,24 +76,29 @@ class Device:
         return f"cuda:{self.number}"
 
     def activate(self) -> AbstractContextManager[Any]:
-        """Makes this the thread's current device, and restores the earlier one afterwards.
+        """Make this the thread's current device, and restore the earlier one afterwards.
 
         Most of CUDA's calls, an event's destructor included, otherwise make a context on the current device.
         """
-        if self._current_number() != self.number:
-            if self.xp.cuda.driver.ctxGetCurrent():
-                return self._device
-            if not threading.current_thread().name.startswith("zarr_gpu"):
-                return self._visit()
-            self._device.use()  # a thread of ours has nothing to go back to
-        elif not _thread.has_context:
+        switch: AbstractContextManager[Any] = _UNCHANGED
+        if self._current_number() == self.number:
+            if not _thread.has_context:
+                self._device.use()
+            _thread.has_context = True
+        elif self.xp.cuda.driver.ctxGetCurrent():
+            switch = self._device
+        elif _thread.is_ours:  # it has nothing to go back to
             self._device.use()
-        _thread.has_context = True
-        return _UNCHANGED
+            _thread.has_context = True
+        else:
+            return self._visit()
+        if _thread.needs_relaxing:
+            _thread.relax_capture_mode()
+        return switch
 
     @contextmanager
     def _visit(self) -> Iterator[None]:
-        """For a thread without a context. Selecting its earlier device again would make one, and take memory there."""
+        """Lend our context to a thread without one. Selecting its earlier device again would make a context there."""
         cuda, earlier = self.xp.cuda, self._current_number()
         try:
             cuda.driver.ctxSetCurrent(self._context)
@@ -88,21 +112,21 @@ class Device:
 
     @cached_property
     def _context(self) -> int:
-        """The primary one. CuPy gives it only to a thread that selects the device."""
+        """The primary context. CuPy gives it only to a thread that selects the device."""
         with ThreadPoolExecutor(1) as other:
             other.submit(self._device.use).result()
             other.submit(lambda: self._device.compute_capability).result()  # the first to ask selects the device too
             return other.submit(self.xp.cuda.driver.ctxGetCurrent).result()
 
     def using(self, stream: Any) -> AbstractContextManager[Any]:
-        """Makes the device and this stream current."""
+        """Make the device and this stream current."""
         if self.activate() is _UNCHANGED and self.xp.cuda.get_current_stream() is stream:
             return _UNCHANGED
         return self._switch_to(stream)
 
     @contextmanager
     def _switch_to(self, stream: Any) -> Iterator[None]:
-        """`with stream:` alone would undo the caller's `Stream.use()`."""
+        """Switch streams and back. `with stream:` alone would undo the caller's `Stream.use()`."""
         with self.activate():
             earlier = self.xp.cuda.get_current_stream()
             try:
@@ -112,7 +136,7 @@ class Device:
                 earlier.use()
 
     def free_bytes(self) -> int:
-        """Counts what CuPy's pool would give back."""
+        """Return the free memory, counting what CuPy's pool would give back."""
         with self.activate():
             return self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
 
@@ -121,18 +145,21 @@ class Device:
         return np.dtype(dtype).isnative and number_code(dtype) is not None
 
     def current_stream(self) -> Any:
-        """For any thread. The legacy default stream stands in for a per-thread one, since each waits for the other."""
+        """Return the current stream, in a form that any thread may use.
+
+        The legacy default stream stands in for a per-thread one, since each waits for the other.
+        """
         cuda = self.xp.cuda
         stream = cuda.get_current_stream(self.number)
         return self.wrap_stream(cuda.runtime.streamLegacy) if stream.ptr == cuda.runtime.streamPerThread else stream
 
     def wrap_stream(self, pointer: int) -> Any:
-        """Another library's stream as CuPy's, which may take 0 for the per-thread default stream."""
+        """Return another library's stream as CuPy's, which may take 0 for the per-thread default stream."""
         pointer = pointer or self.xp.cuda.runtime.streamLegacy
         return self.xp.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
 
     def record_event(self) -> Event:
-        """After all that the current stream has been given."""
+        """Record an event after all that the current stream has been given."""
         with self.activate():
             try:
                 event = self._idle_events.pop()
@@ -141,6 +168,6 @@ class Device:
             return Event(self.xp.cuda.get_current_stream().record(event), self._idle_events)
 
     def synchronize(self) -> None:
-        """Waits for the current stream, for a consumer whose own stream is unknown."""
+        """Wait for the current stream, for a consumer whose own stream is unknown."""
         with self.activate():
             self.xp.cuda.get_current_stream().synchronize()

@@ -1,4 +1,4 @@
-"""CuPy's sparse matrices."""
+"""Makes CuPy's sparse matrices, and says what is missing where it cannot."""
 
 from importlib import import_module
 from typing import Any
@@ -28,7 +28,7 @@ def require_device_matrices(gpu: Gpu) -> None:
 
 
 def device_matrix(gpu: Gpu, kind: str, data: Any, indices: Any, indptr: Table, shape: Shape) -> Any:
-    """`kind` is "csr_matrix" or "csc_matrix". `indptr` is on the host."""
+    """Make a cupyx matrix. `kind` is "csr_matrix" or "csc_matrix". `indptr` is on the host."""
     with gpu.activate():
         make = getattr(import_module("cupyx.scipy.sparse"), kind)
         return make((data, indices, gpu.upload(indptr.astype(np.int32))), shape=shape)

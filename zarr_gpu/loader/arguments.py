@@ -1,9 +1,13 @@
-"""Checks of what samplers and the loader are given."""
+"""Checks what samplers and the loader are given, and brings it into the form that they work with."""
 
+import inspect
 import operator
+import sys
 import zlib
-from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
@@ -11,6 +15,7 @@ from zarr_gpu.cuda.arrays import as_array, export
 from zarr_gpu.tables import Table, Values
 
 Indices: TypeAlias = range | Table
+P = ParamSpec("P")
 
 # Sums and products of positions must stay within 64 bits.
 MAX_POSITION = 1 << 60
@@ -21,21 +26,77 @@ _AUTOMATIC = "the loader reads ahead on threads of its own; prefetch= says how f
 _ELSEWHERE = {
     **dict.fromkeys(("dtype", "scale", "offset", "mean", "std"), _IN_CAST),
     **dict.fromkeys(("num_workers", "pin_memory", "prefetch_factor", "persistent_workers"), _AUTOMATIC),
-    **dict.fromkeys(("indices", "positions"), "give it to the sampler"),
+    **dict.fromkeys(("indices", "positions", "weights"), "give it to the sampler"),
     **dict.fromkeys(("batch_size", "shuffle", "seed", "transform", "framework"), "give it to the Loader"),
+    "remainder": "give it to the Loader",
+    "foreground": "give it to Patches",
     "buffer_bytes": "give it to Rows",
     "collate_fn": "use transform=",
     "device": "open the arrays with device=",
 }
 
 
-def refuse_options(unknown: Mapping[str, object], taker: str) -> None:
-    for name in unknown:
-        raise TypeError(f"{taker} has no option {name!r}" + (f": {_ELSEWHERE[name]}" if name in _ELSEWHERE else ""))
+def explains_unknown_options(init: Callable[P, None]) -> Callable[P, None]:
+    """Make a constructor say where an option belongs that other loaders, or our other classes, take."""
+    taker, known = init.__qualname__.partition(".")[0], inspect.signature(init).parameters
+
+    @wraps(init)
+    def checked(*arguments: P.args, **options: P.kwargs) -> None:
+        for name in options:
+            if name not in known:
+                hint = f": {_ELSEWHERE[name]}" if name in _ELSEWHERE else ""
+                raise TypeError(f"{taker} has no option {name!r}{hint}")
+        init(*arguments, **options)
+
+    return checked
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A user's function of a batch or a sample, which gets a seed too if it takes one."""
+
+    function: Callable[..., Any]
+    seed_parameter: inspect.Parameter | None
+
+    @classmethod
+    def of(cls, function: Callable[..., Any] | None) -> "Transform | None":
+        if function is None:
+            return None
+        if not callable(function):
+            raise TypeError(f"transform must be a function, not {type(function).__name__}")
+        return cls(function, _seed_parameter(function))
+
+    def __call__(self, values: Any, seed: int) -> Any:
+        if (parameter := self.seed_parameter) is None:
+            return self.function(values)
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            return self.function(values, seed)
+        return self.function(values, **{parameter.name: seed})
+
+
+def _seed_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    """Find the parameter named `seed`, or else a second one without a default."""
+    called: Any = function
+    module = getattr(sys.modules.get("torch.nn"), "Module", None)
+    if module is not None and type(function).__call__ is module.__call__:  # which takes anything
+        called = called.forward
+    try:
+        parameters = list(inspect.signature(called).parameters.values())
+    except (TypeError, ValueError):  # some compiled functions have no signature
+        return None
+    named = [each for each in parameters[1:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if isinstance(function, partial):
+        named = [each for each in named if each.name not in function.keywords]
+    required = [each for each in named if each.default is each.empty]
+    second = [each for each in required[:1] if each.kind is not each.KEYWORD_ONLY]
+    seed = next((each for each in named if each.name == "seed"), second[0] if second else None)
+    if not parameters or any(each is not seed for each in required):
+        raise TypeError(f"transform must take the values and at most a seed, not {inspect.signature(called)}")
+    return seed
 
 
 def checksum(*tables: Indices | Values) -> int:
-    """Of numbers, whatever the machine's byte order."""
+    """Compute a checksum of numbers, whatever the machine's byte order."""
     total = 0
     for each in tables:
         table = np.array([each.start, each.stop]) if isinstance(each, range) else each
@@ -58,8 +119,15 @@ def at_least(value: Any, least: int, what: str) -> int:
     return number
 
 
+def as_count(count: Any) -> int:
+    """Check the number of samples in an epoch."""
+    if (number := at_least(count, 0, "count")) > MAX_POSITION:
+        raise ValueError(f"a sampler has at most {MAX_POSITION} samples, not {number}")
+    return number
+
+
 def as_integers(values: Any, what: str) -> Table:
-    """A copy."""
+    """Return a copy of `values` as int64."""
     table = on_host(values)
     if table.size and table.dtype.kind not in "iu":
         raise TypeError(f"{what} must be integers, not {table.dtype}")
@@ -69,7 +137,7 @@ def as_integers(values: Any, what: str) -> Table:
 
 
 def as_indices(indices: Any, count: int, what: str = "indices") -> Indices:
-    """Numbers below `count`, from a list, a mask, a range or a slice. The last two with a step of 1 stay a range."""
+    """Return the numbers below `count` that a list, mask, range or slice chooses. With a step of 1 they are a range."""
     if indices is None or isinstance(indices, slice):
         indices = range(count)[indices or slice(None)]
     if isinstance(indices, range):
@@ -104,7 +172,7 @@ def listed(indices: Indices) -> Table:
 
 
 def by_name(setting: Any, names: Collection[str], what: str) -> dict[str, Any]:
-    """From one value for all the names, or a mapping of some. None stands for no value."""
+    """Return a setting for each name, from one for all or a mapping of some. None stands for no setting."""
     if not isinstance(setting, Mapping):
         return dict.fromkeys(names, setting)
     if unknown := [name for name in setting if name not in names]:

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
 from zarr_gpu.loader.order import Blocks
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
-from zarr_gpu.loader.sources import Source, Sources, locate_rows, runs_of
+from zarr_gpu.loader.sources import Filling, Source, Sources, locate_rows, runs_of
 from zarr_gpu.loader.sparse import Compressed, by_rows, is_sparse, sparse_rows
 from zarr_gpu.tables import Table, Values, offsets_of
 from zarr_gpu.views import Indexable
@@ -28,6 +27,8 @@ _SPELT_SOURCES = 8
 
 
 class Column(ABC):
+    """The rows of one name."""
+
     row_bytes: int  # in a buffer
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -36,11 +37,11 @@ class Column(ABC):
 
     @abstractmethod
     def request(self, rows: Table) -> Request:
-        """`rows` may have any shape."""
+        """Request these rows. `rows` may have any shape."""
 
     @abstractmethod
     def blocks(self) -> Blocks | None:
-        """None if any rows are as cheap as any others."""
+        """Divide the rows into those that share their chunks. None if any rows are as cheap as any others."""
 
 
 class StoredColumn(Column):
@@ -55,11 +56,11 @@ class StoredColumn(Column):
         self.row_bytes = math.prod(self._row_shape) * sources[0].dtype.itemsize
 
     def request(self, rows: Table) -> Request:
-        def jobs(values: Any) -> Iterable[ReadJob]:
+        def fill(values: Any) -> Filling:
             (owner, runs), flat = runs_of(self.starts, rows.reshape(-1)), values.reshape(rows.size, *self._row_shape)
-            return self._together.runs_jobs(owner, runs, flat)
+            return self._together.fill_runs(owner, runs, flat)
 
-        return from_sources(self._sources[0], rows.shape + self._row_shape, jobs)
+        return from_sources(self._sources[0], rows.shape + self._row_shape, fill)
 
     def blocks(self) -> Blocks:
         return Blocks.joined([source.blocks() for source in self._sources])
@@ -136,7 +137,10 @@ def position_requests(source: Table, position: Table) -> dict[str, Request]:
 
 
 def parts_by_name(arrays: Any, positions: bool, are_parts: Callable[[Sequence[Any]], bool]) -> dict[str, list[Any]]:
-    """From a dict or a group, or a list of them. A list under a name is its sources if `are_parts(list)`."""
+    """Return the sources of each name, from a dict, a group or an xarray dataset, or a list of them.
+
+    A list under a name is its sources if `are_parts(list)`.
+    """
     if isinstance(arrays, Mapping | Group):
         named = {name: _parts(value, are_parts) for name, value in _members(arrays).items()}
     elif isinstance(arrays, Iterable) and not (isinstance(arrays, Indexable | str) or hasattr(arrays, "attrs")):
@@ -175,14 +179,14 @@ def _members(source: Any) -> Mapping[str, Any]:
 
 
 def device_among(named: Mapping[str, list[Any]]) -> str:
-    """For copies of what is in memory, which go where the stored arrays do."""
+    """Return the device for copies of what is in memory, which go where the stored arrays do."""
     arrays = (unwrap(part)[0] for parts in named.values() for part in parts)
     devices = (array.config.device for array in arrays if isinstance(array, Indexable | Group))
     return next((device for device in devices if device != "cpu"), "cpu")
 
 
 def values_in_memory(array: Any, name: str) -> Values:
-    """Refuses another library's lazy array, which would be read whole."""
+    """Return the values on the host, and refuse another library's lazy array, which would be read whole."""
     if isinstance(array, str | os.PathLike):
         raise TypeError(f"{name!r} must be an array, not a path; open it with zarr_gpu.open_array")
     if isinstance(array, list | tuple) and any(isinstance(unwrap(item)[0], Indexable) for item in array):

@@ -10,7 +10,7 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import address_of, gpu_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES
-from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.cuda.program import Kernel, Program, words
 from zarr_gpu.loader.order import ranges
 from zarr_gpu.tables import Shape, Table
 
@@ -20,7 +20,7 @@ _WORD_BYTES = 16
 
 
 def _struct(*names: str) -> type[ctypes.Structure]:
-    return type("Arguments", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_uint64) for name in names]})
+    return type("Arguments", (ctypes.Structure,), {"_fields_": words(*names)})
 
 
 _PROGRAM = Program(["sparse_indices.cu", "take_rows.cu"], {"THREADS": _THREADS})
@@ -46,7 +46,7 @@ class SparseRows:
 
 
 def take_rows(source: Any, rows: Table, target: Any) -> None:
-    """`target[...] = source[rows]`, both being contiguous."""
+    """Do `target[...] = source[rows]`. Both are contiguous, and sparse rows become dense."""
     if not target.size:
         return
     if isinstance(source, SparseRows):
@@ -81,7 +81,7 @@ def _spread_on_device(source: SparseRows, spans: Table, target: Any) -> None:
 
 
 def first_outside(indices: Any, bound: int) -> int | None:
-    """The place of the first index that is negative, or not below `bound`."""
+    """Find the place of the first index that is negative, or not below `bound`."""
     count = len(indices)
     if isinstance(indices, np.ndarray):
         inside = not count or (indices.min() >= 0 and int(indices.max()) < bound)

@@ -1,4 +1,8 @@
-"""Which samples make each batch of an epoch, on each rank."""
+"""Decides which samples make each batch of an epoch, on each rank.
+
+An epoch is one sequence of all the samples, and each rank takes a segment of it. Any position can be computed without
+those before it, so resuming replays nothing. The result is the same in every process and with every version of NumPy.
+"""
 
 import hashlib
 import math
@@ -10,10 +14,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from zarr_gpu.loader.arguments import at_least
+from zarr_gpu.loader.compat import is_before_lightning_launch
 from zarr_gpu.metadata.grid import VaryingAxis
-from zarr_gpu.tables import Table, Values, expand, offsets_of, run_starts
-
-# Any part can be computed alone, and the result is the same in every process and with every version of NumPy.
+from zarr_gpu.tables import Flags, Table, Values, expand, offsets_of, run_starts
 
 # Up to here a permutation is a table: a Feistel network over a few values reaches only some of their orders.
 _LISTED_COUNT = 4096
@@ -21,15 +24,32 @@ _LISTED_COUNT = 4096
 _DOUBLE_ROUNDS = 3
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MIXES = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+# Longer chunks are cut up and decoded more than once, since a buffer of one or two would hardly be a shuffle.
+_LEAST_MIXED_BLOCKS = 8
+# In sequence, batches of at least this many chunks decode under a quarter of them twice, and need no buffer.
+_UNBUFFERED_BLOCKS = 4
+# Every framework takes a seed below this, and PyTorch's generator on the CPU ignores the bits past 32.
+_TRANSFORM_SEEDS = 1 << 31
+
+REMAINDERS = ("pad", "uneven", "drop")
 
 
 def key_of(*parts: int | str) -> int:
-    """64 bits that differ whenever a part does."""
+    """Return 64 bits that differ whenever a part does."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
+def epoch_seed(seed: int, epoch: int) -> int:
+    return key_of(seed, epoch)
+
+
+def transform_seed(seed: int, number: int) -> int:
+    """Return the seed of a batch or a sample. Within an epoch no two are equal, since the factor is odd."""
+    return (key_of(seed, "transform") + number * int(_GAMMA)) % _TRANSFORM_SEEDS
+
+
 def random_integers(key: int, positions: Table) -> Table:
-    """63 bits for each position: SplitMix64's output there, started from `key`."""
+    """Return 63 bits for each position: SplitMix64's output there, started from `key`."""
     bits = positions.astype(np.uint64)
     bits *= _GAMMA
     bits += np.uint64(key)
@@ -42,7 +62,7 @@ def random_integers(key: int, positions: Table) -> Table:
 
 
 def random_fractions(key: int, positions: Table) -> Values:
-    """From 0 to just under 1."""
+    """Return a number from 0 to just under 1 for each position."""
     return (random_integers(key, positions) >> 10) * 2.0**-53
 
 
@@ -51,7 +71,7 @@ def random_order(key: int, count: int) -> Table:
 
 
 def stable_order(numbers: Table) -> Table:
-    """`numbers.argsort(kind="stable")`, ten times as quickly if they seldom agree in their high bits.
+    """Compute `numbers.argsort(kind="stable")`, ten times as quickly if they seldom agree in their high bits.
 
     NumPy sorts values with vector instructions, so each number's place rides in its low bits.
     """
@@ -66,7 +86,7 @@ def stable_order(numbers: Table) -> Table:
 
 
 class Permutation:
-    """Of `range(count)`, in constant memory.
+    """A random permutation of `range(count)`, in constant memory.
 
     A number is split into two digits, and each is moved by a hash of the other. The few results past `count`
     go through again.
@@ -95,7 +115,10 @@ class Permutation:
 
 
 class Blocks:
-    """Rows of (length, repeats), so that a regular grid takes a few rows however long it is."""
+    """Samples divided into blocks of neighbours, such as those that share a chunk.
+
+    They are held as rows of (length, repeats), so that a regular grid takes a few rows however long it is.
+    """
 
     def __init__(self, runs: Any) -> None:
         table = np.array(runs, np.int64).reshape(-1, 2)
@@ -109,7 +132,7 @@ class Blocks:
 
     @classmethod
     def of_labels(cls, labels: Table) -> "Blocks":
-        """Neighbours with equal labels share a block."""
+        """Put neighbours with equal labels into one block."""
         return cls.of_lengths(_repeats(labels)[1])
 
     @classmethod
@@ -140,7 +163,7 @@ class Blocks:
 
 
 def _repeats(values: Table) -> tuple[Table, Table]:
-    """Each segment of equal neighbours, as its value and its length."""
+    """Return the value and the length of each run of equal neighbours."""
     first = np.flatnonzero(run_starts(values))
     return values[first], np.diff(first, append=len(values))
 
@@ -150,7 +173,7 @@ class ShuffledBlocks:
 
     def __init__(self, blocks: Blocks, key: int) -> None:
         self._blocks, self._order = blocks, Permutation(key_of(key, "blocks"), blocks.count)
-        self._turn_key = key_of(key, "turns")
+        self._rotation_key = key_of(key, "turns")  # saved states rely on the words in these keys
         lengths, repeats = blocks.runs.T
         distinct, kind = np.unique(lengths, return_inverse=True)
         usual = distinct[np.bincount(kind, repeats).argmax()]
@@ -165,7 +188,7 @@ class ShuffledBlocks:
         return self._stream.block_start(position)
 
     def samples(self, begin: int, end: int) -> Table:
-        """Those at these positions, sorted."""
+        """Return the samples at these positions, sorted."""
         first, last = self._stream.axis.chunk_at(np.array([begin, end - 1])).tolist()
         chosen, axis = self._order.at(np.arange(first, last + 1)), self._blocks.axis
         lengths = axis.length_of(chosen)
@@ -173,84 +196,112 @@ class ShuffledBlocks:
         skipped = np.maximum(begin - starts, 0)
         counts = np.minimum(end - starts, lengths) - skipped
         # Each block starts at a random row, so that no sample is always the one left over.
-        turned = (random_integers(self._turn_key, chosen) % lengths + skipped) % lengths
-        wrapped, origins = np.maximum(turned + counts - lengths, 0), axis.start_of(chosen)
-        firsts, counts = np.append(origins, origins + turned), np.append(wrapped, counts - wrapped)
+        rotated = (random_integers(self._rotation_key, chosen) % lengths + skipped) % lengths
+        wrapped, origins = np.maximum(rotated + counts - lengths, 0), axis.start_of(chosen)
+        firsts, counts = np.append(origins, origins + rotated), np.append(wrapped, counts - wrapped)
         by_first = firsts.argsort()
         return ranges(firsts[by_first], counts[by_first])
 
 
 def ranges(firsts: Table, counts: Table) -> Table:
-    """`counts[i]` numbers from each `firsts[i]` on, end to end."""
+    """Return `counts[i]` numbers from each `firsts[i]` on, end to end."""
     numbers = (firsts - offsets_of(counts)).repeat(counts)
     numbers += np.arange(len(numbers))
     return numbers
 
 
-def rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """As given, or else from torch.distributed, or else from the variables that torchrun sets."""
-    if rank is None and world_size is None:
-        rank, world_size = _of_this_process()
-    elif rank is None and world_size == 1:
-        rank = 0
-    elif rank is None or world_size is None:
-        raise ValueError("give both rank and world_size, or neither")
-    rank, world_size = at_least(rank, 0, "rank"), at_least(world_size, 1, "world_size")
-    if rank >= world_size:
-        raise ValueError(f"rank must be below the world_size of {world_size}, not {rank}")
-    return rank, world_size
+class Ranks(NamedTuple):
+    """This process's place among those that share an epoch."""
 
+    rank: int
+    world_size: int
 
-def _of_this_process() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if size in (None, "", "1"):
-        return 0, 1
-    if not (rank and size and rank.isdecimal() and size.isdecimal()):
-        raise ValueError(f"the variables RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers")
-    return int(rank), int(size)
+    @classmethod
+    def given(cls, rank: int | None, world_size: int | None) -> "Ranks | None":
+        """Check what the user has passed. None leaves them to `of_this_process`."""
+        if rank is None and world_size is None:
+            return None
+        if world_size is None or (rank is None and world_size != 1):
+            raise ValueError("give both rank and world_size, or neither")
+        ranks = cls(at_least(0 if rank is None else rank, 0, "rank"), at_least(world_size, 1, "world_size"))
+        if ranks.rank >= ranks.world_size:
+            raise ValueError(f"rank must be below the world_size of {world_size}, not {rank}")
+        return ranks
 
-
-# An epoch is one sequence of all the samples, and each rank takes a segment of it. Every position can be computed
-# without those before it, so resuming replays nothing.
-
-# Longer chunks are cut up and decoded more than once, since a buffer of one or two would hardly be a shuffle.
-_LEAST_MIXED_BLOCKS = 8
-# In sequence, batches of at least this many chunks decode under a quarter of them twice, and need no buffer.
-_UNBUFFERED_BLOCKS = 4
+    @classmethod
+    def of_this_process(cls) -> "Ranks":
+        """Ask torch.distributed, or else the variables that torchrun sets."""
+        distributed = sys.modules.get("torch.distributed")
+        if distributed is not None and distributed.is_available() and distributed.is_initialized():
+            return cls(distributed.get_rank(), distributed.get_world_size())
+        rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+        if size in (None, "", "1") or (rank is None and is_before_lightning_launch()):
+            return cls(0, 1)
+        if not (rank and size and rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise ValueError(f"the variables RANK={rank!r} and WORLD_SIZE={size!r} must be numbers, the first lower")
+        return cls(int(rank), int(size))
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's positions in the sequence."""
+    """One rank's segment of the sequence, in batches."""
 
-    first: int
-    size: int
+    ranks: Ranks
     batch_size: int
+    remainder: str  # "drop" also where the samples divide evenly
+    first: int  # position in the sequence
+    own: int  # the positions that this rank has
+    size: int  # the samples that it serves: one more, if it repeats its last to keep up with the others
+    largest_size: int  # among the ranks
 
     @classmethod
-    def of(cls, count: int, batch_size: int, rank: int, world_size: int, drop_last: bool) -> "Share":
-        size = count // world_size
-        return cls(rank * size, size - size % batch_size if drop_last else size, batch_size)
+    def of(cls, count: int, batch_size: int, ranks: Ranks, drop_last: bool, remainder: str) -> "Share":
+        even, extra = divmod(count, ranks.world_size)
+        if remainder == "drop" or not extra:
+            remainder, extra = "drop", 0
+        own, largest = even + (ranks.rank < extra), even + (extra > 0)
+        size = largest if remainder == "pad" else own
+        if drop_last:
+            size, largest = size - size % batch_size, largest - largest % batch_size
+        if count and not largest:
+            raise ValueError(f"{count} samples make no batch of {batch_size} for each of {ranks.world_size} rank(s)")
+        first = ranks.rank * even + min(ranks.rank, extra)
+        return cls(ranks, batch_size, remainder, first, min(own, size), size, largest)
 
     @property
     def batches(self) -> int:
         return -(-self.size // self.batch_size)
 
-    def span(self, batch: int) -> tuple[int, int]:
-        begin = batch * self.batch_size
-        return self.first + begin, self.first + min(begin + self.batch_size, self.size)
+    @property
+    def most_batches(self) -> int:
+        """Of any rank."""
+        return -(-self.largest_size // self.batch_size)
+
+    @property
+    def end(self) -> int:
+        return self.first + self.own
+
+    def positions(self, batch: int) -> Table:
+        """Return a batch's positions in the sequence. A rank that has none of its own repeats the very last."""
+        return np.minimum(self.first + self._places(batch), self.end - 1)
+
+    def repeats(self, batch: int) -> Flags:
+        """Return which of a batch's samples are served elsewhere in the epoch too."""
+        return self._places(batch) >= self.own
+
+    def _places(self, batch: int) -> Table:
+        return np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self.size))
 
 
 class Buffering(NamedTuple):
+    """How a sampler's samples share chunks, and how many of them a shuffling buffer holds."""
+
     blocks: Blocks
     members: Table | None  # the sample at each position of the blocks, where they are not in order
     rows: int  # that a buffer holds
 
     def fitted(self, shuffled: bool, batch_size: int) -> "Buffering | None":
-        """With blocks that suit the buffer, or None if a buffer would gain nothing."""
+        """Return this with blocks that suit the buffer, or None if a buffer would gain nothing."""
         longest = self.blocks.longest
         if longest <= 1 or (not shuffled and longest * _UNBUFFERED_BLOCKS <= batch_size):
             return None
@@ -258,7 +309,7 @@ class Buffering(NamedTuple):
         return Buffering(self.blocks.at_most(rows // (_LEAST_MIXED_BLOCKS if shuffled else 2)), self.members, rows)
 
 
-class Pool(NamedTuple):
+class Buffer(NamedTuple):
     """What one buffer holds. Position `begin + i` of the sequence is `samples[order[i]]`."""
 
     begin: int
@@ -270,27 +321,27 @@ class Pool(NamedTuple):
         return self.begin + len(self.order)
 
 
-class Pools:
+class Buffers:
     """A rank's share, cut between blocks into nearly equal buffers. Without a key nothing is shuffled."""
 
     def __init__(self, buffering: Buffering, share: Share, key: int | None) -> None:
         blocks, self._members, rows = buffering
         self._share, self._key = share, key
         self._stream = blocks if key is None else ShuffledBlocks(blocks, key)
-        # Moving a cut back to the start of its block makes the next pool up to a block longer.
-        self._count = 1 if share.size <= rows else -(-share.size // (rows - blocks.longest + 1))
+        # Moving a cut back to the start of its block makes the next buffer up to a block longer.
+        self._count = 1 if share.own <= rows else -(-share.own // (rows - blocks.longest + 1))
 
-    def holding(self, position: int) -> Pool:
-        number = (position - self._share.first) * self._count // self._share.size
+    def holding(self, position: int) -> Buffer:
+        number = (position - self._share.first) * self._count // self._share.own
         while (end := self._edge(number + 1)) <= position:
             number += 1
         begin = self._edge(number)
         samples = self._stream.samples(begin, end)
         size = end - begin
         order = np.arange(size) if self._key is None else random_order(key_of(self._key, "pool", begin), size)
-        return Pool(begin, samples if self._members is None else self._members[samples], order)
+        return Buffer(begin, samples if self._members is None else self._members[samples], order)
 
     def _edge(self, number: int) -> int:
         first = self._share.first
-        even = first + number * self._share.size // self._count
+        even = first + number * self._share.own // self._count
         return even if number == self._count else max(first, self._stream.block_start(even))

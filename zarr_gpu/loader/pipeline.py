@@ -1,8 +1,9 @@
-"""The threads of one epoch. Several read at once; one finishes the batches, in order.
+"""Runs one epoch's work. Batches are read at once on the I/O pool, and one thread finishes them in order.
 
 Work is only ever added by the consumer, so no thread waits for it, and an abandoned epoch comes to rest by itself.
 """
 
+import atexit
 import math
 import os
 import sys
@@ -11,27 +12,39 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from zarr_gpu.cuda.handover import Loan, Producer
 from zarr_gpu.engine.clock import clocked, stage_seconds
 from zarr_gpu.limits import MiB
+from zarr_gpu.loader.arguments import Transform
 from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
 from zarr_gpu.tables import Bytes, Shape, Table, Values
-from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, sharing_cores
+from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, sharing_cores, submit
 
+T = TypeVar("T")
+
+STAGES = ("plan", "fetch", "decode", "mix", "transform")
 # Smaller memory is reused by malloc itself.
 LEAST_BYTES = MiB
-# Enough for the arrays of a few batches. More are idle only after the consumer has dropped a hoard.
+# Enough for the arrays of a few batches. More are idle only after the consumer has dropped many at once.
 _MOST_IDLE = 16
+# A signal that arrives just before a wait begins does not end it. So the consumer wakes this often, to handle Ctrl-C.
+_WAKE_SECONDS = 0.05
+# Other modules know our threads by the start of their names.
+_THREAD_PREFIX = "zarr_gpu"
 
 
 class BufferPool:
+    """Host memory for batches, which is used again once every view of it has been dropped."""
+
     def __init__(self) -> None:
         self._idle: deque[Bytes] = deque(maxlen=_MOST_IDLE)
         self._lock, self._is_open = threading.Lock(), True
@@ -51,7 +64,7 @@ class BufferPool:
         self._idle.clear()
 
     def _take(self, size: int) -> Bytes:
-        """New memory displaces as much that is idle, so all of it stays within the most that was ever in use."""
+        """Reuse memory of this size. New memory displaces as much that is idle, which bounds the total."""
         with self._lock:
             for _ in range(len(self._idle)):
                 if len(buffer := self._idle.popleft()) == size:
@@ -63,12 +76,9 @@ class BufferPool:
             return buffer
 
     def _give_back(self, buffer: Bytes) -> None:
-        """Takes no lock, because the garbage collector may call it anywhere."""
+        """Keep the memory. This takes no lock, because the garbage collector may call it anywhere."""
         if self._is_open:
             self._idle.append(buffer)
-
-
-STAGES = ("plan", "fetch", "decode", "mix", "transform")
 
 
 def shared_out(seconds: float, weights: Mapping[str, float]) -> dict[str, float]:
@@ -78,7 +88,7 @@ def shared_out(seconds: float, weights: Mapping[str, float]) -> dict[str, float]
 
 @dataclass
 class Stats:
-    """Of one epoch. Nothing can be read ahead of its first batch, so that wait is counted apart."""
+    """Where one epoch's time went. Nothing can be read ahead of its first batch, so that wait is counted apart."""
 
     batches: int = 0
     startup_seconds: float = 0.0
@@ -93,7 +103,7 @@ class Stats:
 
     @property
     def waiting_share(self) -> float:
-        """Of a step."""
+        """The share of the loop's time that it waited."""
         return self.waiting_seconds and self.waiting_seconds / (self.waiting_seconds + self.working_seconds)
 
     @property
@@ -117,140 +127,177 @@ class Stats:
         self.batches += 1
 
 
-# Other modules know our threads by the start of their names.
-_THREAD_PREFIX = "zarr_gpu"
-
-
-class Read(NamedTuple):
+class _Read(NamedTuple):
     values: dict[str, Any]
     seconds: dict[str, float]  # of all its threads, by stage
 
 
-class Pending:
-    """A read that is waited for once. Frames that held its future would form a cycle with an error's traceback."""
+class Pending(NamedTuple):
+    """A read that has been started."""
 
-    def __init__(self, future: Future[Read]) -> None:
-        self._future = [future]
-
-    def result(self) -> Read:
-        return self._future.pop().result()
+    future: Future[None]
+    loan: Loan
 
 
 class _Batch(NamedTuple):
-    values: Any
+    exported: dict[str, Any]
+    transformed: Any
     loan: Loan
     seconds: dict[str, float]  # of the finishing thread, by the stage that it worked on or waited for
 
 
-_of_thread = threading.local()
+def _outcome_of(work: Callable[[], T]) -> T | BaseException:
+    try:
+        return work()
+    except BaseException as error:
+        return error
 
 
-def _set_when_thread_ends(stop: threading.Event) -> None:
-    _of_thread.token = token = threading.Event()
-    weakref.finalize(token, stop.set)
+def _result(take: Callable[[], T | BaseException]) -> T:
+    outcome = take()
+    try:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+    finally:
+        del outcome  # or an error's traceback would form a cycle with this frame, and keep the batch's memory
 
 
 class Pipeline:
-    def __init__(
-        self, sampler: Sampler, seed: int, destination: Destination, transform: Callable[[Any], Any] | None, lanes: int
-    ) -> None:
-        self._sampler, self._seed, self._transform, self._spares = sampler, seed, transform, BufferPool()
-        self.destination = replace(destination, on_host=self._spares.empty)
-        self._unfinished: set[Loan] = set()  # one for each read
+    """The threads and memory of one epoch. Its consumer takes no lock, which Ctrl-C could leave held.
+
+    The finishing thread is the pipeline's own, because a transform may keep state in its thread.
+    """
+
+    def __init__(self, sampler: Sampler, seed: int, destination: Destination, transform: Transform | None) -> None:
+        self._sampler, self._seed, self._transform, self._host_memory = sampler, seed, transform, BufferPool()
+        self.destination = replace(destination, on_host=self._host_memory.empty)
         self._producer = None if destination.gpu is None else Producer(destination.gpu, destination.framework)
-        self._readers = ThreadPoolExecutor(lanes, f"{_THREAD_PREFIX}-loader-read")
-        self._finisher = ThreadPoolExecutor(1, f"{_THREAD_PREFIX}-loader-finish")
         self._stop, self._process = threading.Event(), os.getpid()
+        self._unfinished: set[Loan] = set()  # one for each read
+        self._running: set[threading.Lock] = set()  # each is held by a read, until it ends
+        # Not in the futures, which a thread of the pool may still hold when the epoch is over.
+        self._reads: dict[Loan, _Read | BaseException] = {}
+        self._tasks = SimpleQueue[Callable[[], _Batch] | None]()
+        self._batches = SimpleQueue[_Batch | BaseException]()
+        self._finisher = threading.Thread(target=self._serve, name=f"{_THREAD_PREFIX}-loader-finish", daemon=True)
         self._waited: Counter[str] = Counter()  # by the finishing thread, for its present batch
-        self.ahead: deque[Future[_Batch]] = deque()
-        # Python waits for executors' work before it runs `atexit`. Their idle threads end first, which is our signal.
-        self._sentry = ThreadPoolExecutor(1, f"{_THREAD_PREFIX}-loader-sentry")
-        self._sentry.submit(_set_when_thread_ends, self._stop)
-
-    def read(self, samples: Callable[[], Table], loan: Loan | None = None) -> Pending:
-        """Without a loan, the values stay with the loader."""
-        self._unfinished.add(loan := loan or Loan())
-        return Pending(self._readers.submit(self._read, samples, loan))
-
-    def wait_for(self, reading: Pending) -> dict[str, Any]:
-        """In the finishing thread."""
-        start = time.perf_counter()
-        values, seconds = reading.result()
-        self._waited.update(shared_out(time.perf_counter() - start, seconds))
-        return values
-
-    def add_read(self, samples: Callable[[], Table]) -> None:
-        loan = Loan()
-        reading = self.read(samples, loan)
-        self.add(lambda: self.destination.dense(self.wait_for(reading)), loan)
-
-    def add(self, make: Callable[[], dict[str, Any]], loan: Loan) -> None:
-        """`make` runs in the finishing thread."""
-        self.ahead.append(self._finisher.submit(self._finish, make, loan))
+        #: Called in the finishing thread when all work has ended.
+        self.on_close: Callable[[], None] | None = None
 
     def prepare(self) -> None:
-        """In the consumer's thread, before it adds work."""
+        """Get ready for more work. The consumer calls this before it adds any."""
         if self._process != os.getpid():
             raise RuntimeError("an epoch cannot go on in a forked process; iterate the loader anew there")
+        if self._finisher.ident is None:
+            atexit.register(self.close)
+            self._finisher.start()
         if self._producer is not None:
             self._producer.reclaim()
 
-    def take(self) -> tuple[Any, dict[str, float]]:
-        """The oldest batch, and what delayed it."""
-        try:
-            values, loan, seconds = self.ahead.popleft().result()
-        except Cancelled:
-            raise RuntimeError("Python is exiting; the main thread must wait for a thread that trains") from None
-        if self._producer is not None:
-            self._producer.hand_over(loan, values)
-        return values, seconds
+    def read(self, samples: Callable[[], Table]) -> Pending:
+        """Start to read the samples that `samples()` returns."""
+        self._unfinished.add(loan := Loan())
+        return Pending(submit(partial(self._read_and_keep, samples, loan)), loan)
 
-    def close(self, release: Callable[[], None]) -> None:
-        """Calls `release` once the threads have ended."""
+    def wait_for(self, reading: Pending) -> dict[str, Any]:
+        """Return what was read. The finishing thread calls this, once for each read."""
+        start = time.perf_counter()
+        reading.future.result()
+        values, seconds = _result(lambda: self._reads.pop(reading.loan, None) or Cancelled())
+        self._waited.update(shared_out(time.perf_counter() - start, seconds))
+        return values
+
+    def add(self, make: Callable[[], dict[str, Any]], loan: Loan, transform_seed: int) -> None:
+        """Queue a batch. `make` runs in the finishing thread, and what it allocates belongs to `loan`."""
+        self._tasks.put(partial(self._finish, make, loan, transform_seed))
+
+    def take(self) -> tuple[Any, dict[str, float]]:
+        """Wait for the oldest batch, and return it with the seconds of the stages that delayed it."""
+        try:
+            exported, transformed, loan, seconds = _result(self._next_batch)
+        except Cancelled:
+            if not self._stop.is_set():  # the consumer's own work was cancelled
+                raise
+            raise RuntimeError("Python is exiting, and a daemon thread still iterates a loader") from None
+        if self._producer is not None:
+            self._producer.hand_over(loan, exported, transformed)
+        return transformed, seconds
+
+    def close(self) -> None:
+        """Stop the work and free the memory."""
         if self._process != os.getpid() or sys.is_finalizing():
             return
         self._stop.set()
-        if threading.current_thread().name.startswith(_THREAD_PREFIX):
-            # The garbage collector ran in a thread that ours may be waiting for.
-            threading.Thread(target=self.close, args=(release,)).start()
-            return
-        self._readers.shutdown(wait=False, cancel_futures=True)
-        self._finisher.shutdown(cancel_futures=True)
-        self._readers.shutdown()
-        self._sentry.shutdown()
-        self.ahead.clear()
-        release()
-        self._spares.close()
-        if self._producer is not None:
-            self._producer.close()
+        self._tasks.put(None)
+        # In a thread of ours this is the garbage collector's doing, and the finishing thread may be waiting for it.
+        if self._finisher.ident is not None and not threading.current_thread().name.startswith(_THREAD_PREFIX):
+            self._finisher.join()
+
+    def _next_batch(self) -> _Batch | BaseException:
+        while not self._stop.is_set():
+            with suppress(Empty):
+                return self._batches.get(timeout=_WAKE_SECONDS)
+        return Cancelled()
+
+    def _serve(self) -> None:
+        while (task := self._tasks.get()) is not None:
+            self._batches.put(_outcome_of(task))
+        for running in self._running.copy():
+            with running:
+                pass
+        self._reads.clear()
+        while not self._batches.empty():
+            with suppress(Empty):
+                self._batches.get_nowait()
+        on_close, self.on_close = self.on_close, None
+        if on_close is not None:
+            on_close()
+        self._host_memory.close()
+        producer, self._producer = self._producer, None  # its pool goes with the last batch that is held
+        if producer is not None:
+            producer.close()
+        atexit.unregister(self.close)
 
     @contextmanager
     def _working(self, loan: Loan) -> Iterator[None]:
-        with cancellable(self._stop), nullcontext() if self._producer is None else self._producer.working(loan):
+        with cancellable(self._stop):
             check_cancelled()
-            yield
+            with nullcontext() if self._producer is None else self._producer.working(loan):
+                yield
 
-    def _read(self, samples: Callable[[], Table], loan: Loan) -> Read:
-        try:
-            with self._working(loan), stage_seconds() as seconds:
-                with clocked("plan"):
-                    requests = requests_of(self._sampler, samples(), self._seed)
-                with sharing_cores(len(self._unfinished)):
-                    return Read(read_requests(requests, self.destination), seconds)
-        finally:
-            self._unfinished.remove(loan)
+    def _allocating_batches(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._producer is None else self._producer.framework_allocator()
 
-    def _finish(self, make: Callable[[], dict[str, Any]], loan: Loan) -> _Batch:
+    def _read_and_keep(self, samples: Callable[[], Table], loan: Loan) -> None:
+        with (running := threading.Lock()):
+            self._running.add(running)
+            self._reads[loan] = _outcome_of(partial(self._read, samples, loan))
+            if self._stop.is_set():  # perhaps before this began, so that nobody else would drop it
+                self._reads.pop(loan, None)
+            self._unfinished.discard(loan)
+            self._running.discard(running)
+
+    def _read(self, samples: Callable[[], Table], loan: Loan) -> _Read:
+        with self._working(loan), self._allocating_batches(), stage_seconds() as seconds:
+            with clocked("plan"):
+                requests = requests_of(self._sampler, samples(), self._seed)
+            with sharing_cores(len(self._unfinished)):
+                return _Read(read_requests(requests, self.destination), seconds)
+
+    def _finish(self, make: Callable[[], dict[str, Any]], loan: Loan, transform_seed: int) -> _Batch:
         self._waited, producer = Counter(), self._producer
         with self._working(loan), nullcontext() if producer is None else producer.with_torch():
             start = time.perf_counter()
-            batch = self.destination.export(make())
+            with self._allocating_batches():
+                batch = self.destination.export(make())
             made = time.perf_counter()
-            if self._transform is not None:
-                batch = self._transform(batch)
+            # PyTorch must be told of the consumer's stream also for tensors that a transform's result hides.
+            exported = dict(batch) if producer is not None and self.destination.framework == "torch" else {}
+            transformed = batch if self._transform is None else self._transform(batch, transform_seed)
             if producer is not None:
                 producer.wait()
         seconds = {"mix": max(made - start - self._waited.total(), 0.0)}
         last = "mix" if self._transform is None else "transform"
         seconds[last] = seconds.get(last, 0.0) + time.perf_counter() - made
-        return _Batch(batch, loan, {**self._waited, **seconds})
+        return _Batch(exported, transformed, loan, {**self._waited, **seconds})

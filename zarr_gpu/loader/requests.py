@@ -12,25 +12,52 @@ from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.hierarchy.unfinished import check_finished_once
-from zarr_gpu.loader.arguments import on_host
-from zarr_gpu.loader.cast import UNCHANGED, Conversion, unwrap
+from zarr_gpu.loader.arguments import MAX_POSITION, on_host
+from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
 from zarr_gpu.loader.moving import SparseRows, take_rows
-from zarr_gpu.loader.sources import Source
+from zarr_gpu.loader.sources import Filling, Source
 from zarr_gpu.tables import Shape, Table, Values
 from zarr_gpu.views import Indexable
 
 
 class Sampler(Protocol):
-    """Numbers its samples from 0, and says what to read for any of them. The loader chooses their order."""
+    """What a `Loader` needs of a sampler: it numbers its samples from 0, and says what to read for any of them.
 
-    def __len__(self) -> int: ...
+    The loader chooses their order. `Rows`, `Windows` and `Patches` are samplers, and so is any object with these two
+    methods. If it also has `fingerprint()`, a saved state is refused where the number that this returns differs.
+    """
+
+    def __len__(self) -> int:
+        """Return the number of samples in an epoch."""
 
     def select(self, samples: Table, seed: int) -> Mapping[str, Any]:
-        """For each name: a lazy view, a list of views to stack, or values in memory; any of them may be in a `Cast`.
+        """Say what to read for one batch.
 
-        `seed` changes with the loader's seed and with the epoch. The answer must depend on the arguments alone,
-        because several threads ask, and may ask twice.
+        The answer must depend on the arguments alone, because several threads ask, and may ask twice.
+
+        Parameters
+        ----------
+        samples : numpy.ndarray of int64
+            The numbers of the batch's samples.
+        seed : int
+            For random choices. It changes with the loader's seed and with the epoch.
+
+        Returns
+        -------
+        dict
+            For each name a lazy view, a list of views to stack, or values in memory. An xarray variable may stand for
+            a view, and any of them may be in a `Cast`.
         """
+
+
+def check_sampler(sampler: Any) -> None:
+    if not (hasattr(sampler, "select") and hasattr(sampler, "__len__")):
+        raise TypeError(
+            'expected a sampler, such as Rows({"x": array}), Windows, Patches or an object with select and __len__, '
+            f"not {type(sampler).__name__}"
+        )
+    if len(sampler) > MAX_POSITION:
+        raise ValueError(f"a sampler has at most {MAX_POSITION} samples, not {len(sampler)}")
 
 
 @dataclass(frozen=True)
@@ -49,7 +76,7 @@ class Destination:
         return self.gpu.empty(shape, dtype)
 
     def empty_rows(self, like: Any, count: int) -> Any:
-        """Room for `count` dense rows, beside `like`."""
+        """Allocate `count` dense rows, on the device of `like`."""
         values, shape = like.data if isinstance(like, SparseRows) else like, (count, *like.shape[1:])
         return (self.on_host if isinstance(values, np.ndarray) else gpu_of(values).empty)(shape, values.dtype)
 
@@ -68,7 +95,7 @@ class Destination:
         return self.gpu.upload(values) if self.gpu is not None and self.gpu.holds(values.dtype) else values
 
     def export(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Strings, dates and records stay NumPy arrays."""
+        """Return the batch in the framework's arrays. Strings, dates and records stay NumPy arrays."""
         return {name: self._export(name, values) for name, values in batch.items()}
 
     def _export(self, name: str, values: Any) -> Any:
@@ -85,11 +112,15 @@ def _dtype_in_jax(values: Any) -> np.dtype[Any]:
 
 
 class Reading(NamedTuple):
+    """A request whose array has been allocated."""
+
     jobs: Sequence[ReadJob]
     result: Callable[[], Any]  # once the jobs have run
 
 
 class Request(NamedTuple):
+    """One array of a batch, before it is known where that goes."""
+
     device: str | None  # None: wherever the others go
     start: Callable[[Destination], Reading]
 
@@ -109,7 +140,7 @@ def read_requests(requests: Mapping[str, Request], destination: Destination) -> 
 
 
 def destination_of(requests: Iterable[Request], framework: str | None) -> Destination:
-    """The first GPU among the arrays' devices, as the calling thread sees them."""
+    """Choose the first GPU among the arrays' devices, as the calling thread sees them."""
     if framework == "numpy":
         return Destination(None, framework)
     gpu = next(filter(None, (resolve(request.device) for request in requests if request.device)), None)
@@ -117,7 +148,7 @@ def destination_of(requests: Iterable[Request], framework: str | None) -> Destin
 
 
 def in_memory(values: Values, conversion: Conversion = UNCHANGED) -> Request:
-    """Without a conversion, `values` itself may become part of the batch."""
+    """Request values in memory. Without a conversion, `values` itself may become part of the batch."""
 
     def start(destination: Destination) -> Reading:
         as_given = conversion is UNCHANGED and values.dtype.isnative
@@ -127,18 +158,25 @@ def in_memory(values: Values, conversion: Conversion = UNCHANGED) -> Request:
     return Request(None, start)
 
 
-def from_sources(like: Source, shape: Shape, jobs: Callable[[Any], Iterable[ReadJob]]) -> Request:
-    """`jobs(values)` fill an array of this shape, which has the type and device of `like`."""
+def from_sources(like: Source, shape: Shape, fill: Callable[[Any], Filling]) -> Request:
+    """Request an array of this shape, with the type and device of `like`. `fill(values)` says how to fill it."""
 
     def start(destination: Destination) -> Reading:
         values = destination.empty(shape, like.dtype, like.device)
-        return Reading(list(jobs(values)) if values.size else (), lambda: values)
+        filling = fill(values) if values.size else Filling()
+
+        def result() -> Any:
+            for step in filling.steps:
+                step()
+            return values
+
+        return Reading(filling.jobs, result)
 
     return Request(like.device, start)
 
 
 def check_alike(kinds: Iterable[tuple[str, Shape, np.dtype[Any]]], name: str) -> None:
-    """Each kind is a source's name, and the shape and type of its samples."""
+    """Raise unless the kinds agree. Each is a source's name, and the shape and type of its samples."""
     (first_name, *first), *others = kinds
     for other_name, *other in others:
         if other != first:
@@ -154,9 +192,9 @@ def _as_request(wanted: Any, name: str) -> Request:
     array, conversion = unwrap(wanted)
     if isinstance(array, Indexable):
         source = _checked_source(array, conversion)
-        return from_sources(source, source.shape, lambda values: [source.whole_job(values)])
+        return from_sources(source, source.shape, lambda values: _fill_each([source], [values]))
     if isinstance(array, list | tuple) and array and isinstance(unwrap(array[0])[0], Indexable):
-        return _stacked([unwrap(item) if conversion is UNCHANGED else (item, conversion) for item in array], name)
+        return _stacked([unwrap(wanted.around(item) if isinstance(wanted, Cast) else item) for item in array], name)
     values = np.array(on_host(array))
     conversion.check(values.shape, name)
     return in_memory(values, conversion)
@@ -168,10 +206,17 @@ def _stacked(items: list[tuple[Any, Conversion]], name: str) -> Request:
     sources = [_checked_source(*item) for item in items]
     check_alike(((source.name, source.shape, source.dtype) for source in sources), name)
 
-    def jobs(values: Any) -> Iterable[ReadJob]:
-        return (source.whole_job(values[place, ...]) for place, source in enumerate(sources))
+    def fill(values: Any) -> Filling:
+        return _fill_each(sources, [values[place, ...] for place in range(len(sources))])
 
-    return from_sources(sources[0], (len(sources), *sources[0].shape), jobs)
+    return from_sources(sources[0], (len(sources), *sources[0].shape), fill)
+
+
+def _fill_each(sources: list[Source], arrays: list[Any]) -> Filling:
+    filling = Filling()
+    for source, values in zip(sources, arrays, strict=True):
+        source.fill_whole(values, filling)
+    return filling
 
 
 def _checked_source(view: Indexable, conversion: Conversion) -> Source:

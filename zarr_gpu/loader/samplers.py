@@ -1,21 +1,24 @@
 """Samples that are rows along the first axis, or windows in time."""
 
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
 from zarr_gpu.limits import MiB
 from zarr_gpu.loader.arguments import (
+    Indices,
+    as_count,
     as_indices,
     as_integers,
     at_least,
     by_name,
     checksum,
+    explains_unknown_options,
     look_up,
     on_host,
-    refuse_options,
 )
 from zarr_gpu.loader.columns import Columns
+from zarr_gpu.loader.draws import Weights
 from zarr_gpu.loader.order import Blocks, Buffering
 from zarr_gpu.loader.requests import in_memory
 from zarr_gpu.loader.sources import locate_rows
@@ -28,40 +31,75 @@ _MINOR_SHARE = 10
 
 
 class Rows:
-    """Sample `i` is row `i` of each array.
+    """A sampler whose sample `i` is row `i` of each array.
 
-    `arrays` maps names to arrays, views, sparse groups or values in memory; a list of such dicts, or a list under a
-    name, lies end to end. `indices` chooses rows. With `positions`, batches also carry "source" and "position".
-    The loader mixes whole chunks in a buffer of `buffer_bytes`, and fills a second one meanwhile.
+    Parameters
+    ----------
+    arrays : dict, Group or xarray.Dataset, or a list of them
+        The arrays by name: stored arrays, lazy views, xarray variables, sparse matrices or values in memory. Any may be
+        in a `Cast`. The sources in a list lie end to end, and so do those in a list under one name.
+    indices : list, mask, slice or range, optional
+        The rows to use. By default all are used.
+    weights : array_like, optional
+        A number for each row, also for those that `indices` leaves out. Each epoch then draws rows in proportion to
+        their weights, with replacement.
+    count : int, optional
+        The draws in an epoch, with `weights`. By default there are as many as `indices` chooses rows.
+    positions : bool, default False
+        Whether batches also have "source", the number of each row's source, and "position", the row within it.
+    buffer_bytes : int, default 256 MiB
+        The size of the buffer in which a `Loader` mixes whole chunks. It fills a second one meanwhile.
+
+    Raises
+    ------
+    TypeError
+        If an array is neither opened by this library nor in memory.
+    ValueError
+        If the arrays differ in length, the sources of a name differ in their rows, or the weights are not valid.
+    IndexError
+        If `indices` has a row that does not exist.
+
+    Examples
+    --------
+    >>> import numpy as np, zarr_gpu as zg
+    >>> labels = np.array([0] * 90 + [1] * 10)
+    >>> images = zg.create_array(None, data=np.zeros((100, 8, 8), "uint8"), chunks=(10, 8, 8))
+    >>> balanced = zg.Rows({"image": images, "label": labels}, weights=1 / np.bincount(labels)[labels])
+    >>> (batch,) = zg.Loader(balanced, batch_size=100)
+    >>> batch["image"].shape, int(batch["label"].sum())
+    ((100, 8, 8), 50)
     """
 
+    @explains_unknown_options
     def __init__(
         self,
         arrays: Any,
         *,
         indices: Any = None,
+        weights: Any = None,
+        count: int | None = None,
         positions: bool = False,
         buffer_bytes: int = 256 * MiB,
-        **unknown: Never,
     ) -> None:
-        refuse_options(unknown, "Rows")
         self._buffer_bytes = at_least(buffer_bytes, 1, "buffer_bytes")
         self._columns = Columns(arrays, positions)
         self._indices = as_indices(indices, self._columns.count)
+        self._weights, self._count = _weighted(weights, count, self._columns.count, self._indices)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return self._count
 
     def fingerprint(self) -> int:
-        return checksum(self._columns.edges, self._indices)
+        return checksum(self._columns.edges, *(self._weights.tables if self._weights else [self._indices]))
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
-        rows = look_up(self._indices, samples)
+        weights = self._weights
+        rows = look_up(self._indices, samples) if weights is None else weights.draw_evenly(samples, len(self), seed)
         requests = {name: column.request(rows) for name, column in self._columns.by_name.items()}
         return requests | self._columns.positions(rows)
 
     def buffering(self, shuffled: bool) -> Buffering | None:
-        """Blocks follow the longest chunks among the arrays that matter."""
+        """Say which samples share chunks. That follows the longest chunks among the arrays that matter."""
         columns = self._columns.by_name.values()
         stored = [(column.row_bytes, blocks) for column in columns if (blocks := column.blocks()) is not None]
         if not (stored and len(self)):
@@ -70,6 +108,10 @@ class Rows:
         major = [blocks for row_bytes, blocks in stored if row_bytes * _MINOR_SHARE >= largest]
         blocks = min(major, key=lambda blocks: blocks.count)
         rows = self._buffer_bytes // max(sum(column.row_bytes for column in columns), _LEAST_ROW_BYTES)
+        if self._weights is not None:
+            draws = self._weights.draws_before(blocks.axis.start_of(np.arange(blocks.count)), len(self))
+            # The draws from a heavy chunk are spread over the epoch, so that no buffer is full of them.
+            return Buffering(Blocks.of_lengths(np.diff(draws, append=len(self))).at_most(blocks.longest), None, rows)
         if isinstance(self._indices, range):
             return Buffering(blocks.between(self._indices.start, self._indices.stop), None, rows)
         members = self._indices.argsort(kind="stable") if shuffled else None
@@ -78,13 +120,45 @@ class Rows:
 
 
 class Windows:
-    """The sample at time `t` is `array[t + offsets]` of each array. `arrays` and `positions` are as for `Rows`.
+    """A sampler whose sample at time `t` is `array[t + offsets]` of each array.
 
-    `offsets` is a list or an integer, or a dict of them by name; a name left out takes 0. An episode starts at each of
-    `boundaries` and with each source. A window that would leave its episode is dropped, or with `edge="pad"` repeats
-    the row at its edge, and `f"{name}_padded"` says where. `indices` chooses the times.
+    Parameters
+    ----------
+    arrays : dict, Group or xarray.Dataset, or a list of them
+        The arrays by name, as for `Rows`. Time is their first axis.
+    offsets : int or list of int, or a dict of them by name
+        The rows of a window, counted from `t`. An integer adds no axis, and a name that is left out takes 0.
+    boundaries : list of int, optional
+        The rows at which episodes start. One also starts with each source.
+    edge : {"drop", "pad"}, default "drop"
+        With "drop", a window that would leave its episode is no sample. With "pad" it repeats the episode's first or
+        last row, and `batch["NAME_padded"]` is true there.
+    indices : list, mask, slice or range, optional
+        The values of `t` to use. By default all are used.
+    weights : array_like, optional
+        A number for each row. Each epoch then draws `t` in proportion to its weight, with replacement, among the times
+        that have a window.
+    count : int, optional
+        The draws in an epoch, with `weights`. By default there are as many as there are windows.
+    positions : bool, default False
+        Whether batches also have "source", the number of each window's source, and "position", `t` within it.
+
+    Raises
+    ------
+    ValueError
+        If no window fits within an episode, or an option is not valid.
+
+    Examples
+    --------
+    >>> import numpy as np, zarr_gpu as zg
+    >>> series = zg.create_array(None, data=np.arange(5), chunks=2)
+    >>> windows = zg.Windows({"past": series, "next": series}, {"past": [-1, 0], "next": 1})
+    >>> (batch,) = zg.Loader(windows, batch_size=3, shuffle=False)
+    >>> batch["past"].tolist(), batch["next"].tolist()
+    ([[0, 1], [1, 2], [2, 3]], [2, 3, 4])
     """
 
+    @explains_unknown_options
     def __init__(
         self,
         arrays: Any,
@@ -93,21 +167,21 @@ class Windows:
         boundaries: Any = None,
         edge: str = "drop",
         indices: Any = None,
+        weights: Any = None,
+        count: int | None = None,
         positions: bool = False,
-        **unknown: Never,
     ) -> None:
-        refuse_options(unknown, "Windows")
         if edge not in ("drop", "pad"):
             raise ValueError(f'edge must be "drop" or "pad", not {edge!r}')
         self._columns, self._pads = Columns(arrays, positions), edge == "pad"
-        names, count = self._columns.by_name, self._columns.count
+        names, rows = self._columns.by_name, self._columns.count
         self._offsets = {name: _as_offsets(own, name) for name, own in by_name(offsets, names, "offsets").items()}
         if self._pads and (taken := [name for name in names if f"{name}_padded" in names]):
             raise ValueError(f'edge="pad" takes the name "{taken[0]}_padded"')
         self._edges = _edges(boundaries, self._columns.edges)
         reach = np.concatenate([[0], *(own.reshape(-1) for own in self._offsets.values() if not self._pads)])
         first, end = self._edges[:-1] - reach.min(), self._edges[1:] - reach.max()
-        chosen, self._times = as_indices(indices, count), None
+        chosen, self._times = as_indices(indices, rows), None
         if isinstance(chosen, range):
             first, end = np.maximum(first, chosen.start), np.minimum(end, chosen.stop)
         else:
@@ -118,16 +192,19 @@ class Windows:
         self._count = int(counts.sum()) if self._times is None else len(self._times)
         if len(chosen) and not self._count:
             raise ValueError(f"no window from {reach.min()} to {reach.max()} rows fits within an episode")
+        times = range(self._count) if weights is None else self._times_of(np.arange(self._count))
+        self._weights, self._count = _weighted(weights, count, rows, times)
 
     def __len__(self) -> int:
         return self._count
 
     def fingerprint(self) -> int:
-        listed = () if self._times is None else (self._times,)
-        return checksum(self._edges, self._first_times, self._first_samples, *listed)
+        chosen = self._weights.tables if self._weights else () if self._times is None else (self._times,)
+        return checksum(self._edges, self._first_times, self._first_samples, *chosen)
 
     def select(self, samples: Table, seed: int) -> dict[str, Any]:
-        times, requests = self._times_of(samples), {}
+        weights, requests = self._weights, {}
+        times = self._times_of(samples) if weights is None else weights.draw_evenly(samples, len(self), seed)
         episode, _ = locate_rows(self._edges, times)
         first, last = self._edges[episode], self._edges[episode + 1] - 1
         for name, offsets in self._offsets.items():
@@ -145,6 +222,16 @@ class Windows:
         return self._first_times[episode] + within
 
 
+def _weighted(weights: Any, count: int | None, rows: int, chosen: Indices) -> tuple[Weights | None, int]:
+    """Return what draws among the chosen rows, if anything does, and the number of samples in an epoch."""
+    if weights is None:
+        if count is not None:
+            raise ValueError("count is the number of draws by weights; without weights, indices chooses the samples")
+        return None, len(chosen)
+    in_order = chosen if isinstance(chosen, range) else np.sort(chosen)
+    return Weights(weights, rows, in_order), len(chosen) if count is None else as_count(count)
+
+
 def _as_offsets(offsets: Any, name: str) -> Table:
     table = as_integers(0 if offsets is None else offsets, f"the offsets of {name!r}")
     if table.ndim > 1 or not table.size:
@@ -153,7 +240,7 @@ def _as_offsets(offsets: Any, name: str) -> Table:
 
 
 def _edges(boundaries: Any, sources: Table) -> Table:
-    """Where each episode starts, and where the last ends."""
+    """Return where each episode starts, and where the last ends."""
     values, count = on_host(() if boundaries is None else boundaries), sources[-1]
     if values.dtype.kind == "b" or (values.shape == (count,) and len(np.unique(values)) < count):
         raise ValueError(

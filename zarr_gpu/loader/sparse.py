@@ -1,4 +1,7 @@
-"""Sparse matrices as AnnData stores them: a group with the arrays `data`, `indices` and `indptr`."""
+"""Sparse matrices as AnnData stores them: a group with the arrays `data`, `indices` and `indptr`.
+
+`read_sparse` reads one whole or by rows. The samplers read rows of a CSR matrix, and first transpose a CSC one.
+"""
 
 import os
 import tempfile
@@ -24,11 +27,17 @@ from zarr_gpu.loader.arguments import MAX_POSITION, as_indices, listed
 from zarr_gpu.loader.cast import Conversion
 from zarr_gpu.loader.moving import SparseRows, first_outside
 from zarr_gpu.loader.requests import Destination, Reading, Request, read_requests
-from zarr_gpu.loader.sources import Runs, Source, by_source, runs_of
+from zarr_gpu.loader.sources import Source, by_source, runs_of
 from zarr_gpu.metadata.dtypes import numpy_dtype
 from zarr_gpu.metadata.fields import as_shape
+from zarr_gpu.plan.boxes import Runs
 from zarr_gpu.stores.memory import MemoryStore
 from zarr_gpu.tables import Shape, Table, cut_by_weight, offsets_of
+
+# Choosing rows of a CSC matrix takes a pass over all of it, about this many entries at a time.
+SLAB_ENTRIES = 1 << 24
+# A row that is read alone costs a chunk of this many entries.
+_CHUNK_ENTRIES = 1 << 15
 
 
 def is_sparse(group: Group) -> bool:
@@ -62,7 +71,7 @@ class Compressed:
 
     @classmethod
     def holding(cls, matrix: Any, device: str, conversion: Conversion) -> "Compressed":
-        """A copy of a SciPy matrix."""
+        """Copy a SciPy matrix."""
         csr = matrix.tocsr()
         indices, indptr = Source.holding(csr.indices, device), Source.holding(csr.indptr, device)
         return cls("a SciPy matrix", csr.shape, False, Source.holding(csr.data, device, conversion), indices, indptr)
@@ -84,13 +93,13 @@ class Compressed:
         return replace(self, data=self.data.converted(conversion))
 
     def line_entries(self) -> Table:
-        """How many each row has."""
+        """Count the entries of each row."""
         whole = Runs(np.array([0]), np.array(self.shape[:1]), np.array([0]))
         return np.diff(_find_entries([(self, np.array([0]))], whole)[0])
 
 
 def sparse_rows(matrices: Sequence[Compressed], starts: Table, rows: Table) -> Request:
-    """Rows of matrices that lie end to end from `starts`, as `SparseRows`."""
+    """Request rows of matrices that lie end to end from `starts`, as `SparseRows`."""
     like = matrices[0]
 
     def start(destination: Destination) -> Reading:
@@ -118,7 +127,7 @@ def sparse_rows(matrices: Sequence[Compressed], starts: Table, rows: Table) -> R
 
 
 def _find_entries(groups: list[tuple[Compressed, Table]], runs: Runs) -> tuple[Table, Runs]:
-    """The indptr of the result, and the run of entries for each run of rows."""
+    """Return the indptr of the result, and the run of entries for each run of rows."""
     fenced = Runs(runs.start, runs.length + 1, offsets_of(runs.length + 1))
     pointers, first, last = np.empty(fenced.length.sum(), np.int64), fenced.target, fenced.target + runs.length
     read_jobs([matrix.indptr.runs_job(fenced.take(chosen), pointers) for matrix, chosen in groups])
@@ -135,10 +144,6 @@ def _find_entries(groups: list[tuple[Compressed, Table]], runs: Runs) -> tuple[T
     return indptr, Runs(pointers[first], lengths, offsets_of(lengths))
 
 
-# Choosing rows of a CSC matrix takes a pass over all of it, about this many entries at a time.
-SLAB_ENTRIES = 1 << 24
-
-
 def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
     """Read a CSR or CSC group in AnnData's layout, in its own format: as a cupyx matrix on a GPU, and else as SciPy's.
 
@@ -147,12 +152,34 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
     Parameters
     ----------
     group : Group or store
-        The group that holds ``data``, ``indices`` and ``indptr``. Its device is that of the result.
+        The group that holds `data`, `indices` and `indptr`. Its device is that of the result.
     rows : slice, mask or list of int, optional
         The rows to read. By default all are read.
     dtype : dtype, optional
         The type of the values. Types that the matrix class lacks become the smallest float that holds them:
         half precision, and on a GPU integers too.
+
+    Returns
+    -------
+    scipy.sparse or cupyx.scipy.sparse matrix
+        A CSR or CSC matrix, as the group is.
+
+    Raises
+    ------
+    MetadataError
+        If the group is not a sparse matrix.
+    CorruptChunkError
+        If `indptr` does not rise, or an index lies outside the matrix.
+    UnsupportedError
+        If SciPy is needed and missing, or the matrix is too large for CuPy's 32-bit indices.
+
+    Examples
+    --------
+    >>> import numpy as np, zarr_gpu as zg
+    >>> group = zg.create_group("X.zarr", attributes={"encoding-type": "csr_matrix", "shape": [2, 3]})
+    >>> group["data"], group["indices"], group["indptr"] = np.array([5, 6]), np.array([1, 0]), np.array([0, 1, 2])
+    >>> zg.read_sparse("X.zarr", rows=[1]).toarray().tolist()
+    [[6, 0, 0]]
     """
     group = group if isinstance(group, Group) else open_group(group, mode="r")
     gpu = resolve(group.config.device)
@@ -180,18 +207,18 @@ def read_sparse(group: Any, rows: Any = None, *, dtype: Any = None) -> Any:
 
 
 def scan_columns(matrix: Compressed, rows: Table | slice) -> Any:
-    """These rows of a CSC group, as a SciPy matrix."""
+    """Read these rows of a CSC group, as a SciPy matrix."""
     return scipy_sparse().hstack([slab[rows] for slab in column_slabs(matrix)], format="csc")
 
 
 def column_slabs(matrix: Compressed) -> Iterator[Any]:
-    """All of a CSC group from left to right, as at least one SciPy matrix."""
+    """Yield all of a CSC group from left to right, as at least one SciPy matrix."""
     for begin, end in cut_by_weight(matrix.line_entries(), SLAB_ENTRIES) or [(0, 0)]:
         yield host_matrix(matrix, np.arange(begin, end))
 
 
 def host_matrix(matrix: Compressed, lines: Table) -> Any:
-    """These rows of a CSR matrix, or columns of a CSC one."""
+    """Read these rows of a CSR matrix, or columns of a CSC one."""
     found = _read_lines(matrix, lines, None)
     csr = scipy_sparse().csr_matrix((found.data, found.indices, found.indptr), shape=found.shape)
     return csr.T if matrix.is_transposed else csr
@@ -222,11 +249,8 @@ def scipy_sparse() -> Any:
         raise UnsupportedError("this sparse matrix needs SciPy; install the sparse extra") from error
 
 
-# A row that is read alone costs a chunk of this many entries.
-_CHUNK_ENTRIES = 1 << 15
-
-
 def by_rows(group: Group, conversion: Conversion) -> Compressed:
+    """Open a sparse group for reading by rows. A CSC one is copied as CSR."""
     stored, device = Compressed.open(group), group.config.device
     matrix = stored.converted(conversion)
     if not matrix.is_transposed:
@@ -240,7 +264,7 @@ def by_rows(group: Group, conversion: Conversion) -> Compressed:
 
 
 def _transposed(columns: Compressed) -> tuple[Array, Array, Array]:
-    """Each slab of columns is put aside as CSR, and then each band of rows is collected from all the slabs."""
+    """Transpose out of core: put each slab of columns aside as CSR, then collect each band of rows from the slabs."""
     (width, height), (entries,) = columns.shape, columns.data.shape
     aside, slabs, row_entries = MemoryStore(_TemporaryObjects()), [], np.zeros(height, np.int64)
     for number, slab in enumerate(each.tocsr() for each in column_slabs(columns)):
@@ -252,8 +276,8 @@ def _transposed(columns: Compressed) -> tuple[Array, Array, Array]:
     indices = _create(store, "indices", shape=(entries,), dtype=index_dtype)
     indptr, done = _create(store, "indptr", shape=(height + 1,), dtype=np.int64), 0
     for begin, end in cut_by_weight(row_entries + 1, SLAB_ENTRIES):
-        pieces = [host_matrix(slab, np.arange(begin, end)) for slab in slabs]
-        band = scipy_sparse().hstack(pieces, format="csr")
+        parts_of_band = [host_matrix(slab, np.arange(begin, end)) for slab in slabs]
+        band = scipy_sparse().hstack(parts_of_band, format="csr")
         data[done : done + band.nnz], indices[done : done + band.nnz] = band.data, band.indices
         indptr[begin : end + 1] = band.indptr.astype(np.int64) + done
         done += band.nnz
@@ -266,7 +290,7 @@ def _create(store: MemoryStore, name: str, **content: Any) -> Array:
 
 
 class _TemporaryObjects(MutableMapping[str, bytes]):
-    """In a file without a name, which goes when the last process that holds it does, however that ends."""
+    """Objects in a file without a name, which goes when the last process that holds it does, however that ends."""
 
     def __init__(self) -> None:
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 (closed with this object)

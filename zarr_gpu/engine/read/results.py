@@ -13,7 +13,7 @@ from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.job import Field, Padding, ReadJob, Target, check_cast, field_dtype
 from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.metadata.dtypes import numpy_dtype
-from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
+from zarr_gpu.plan.boxes import Boxes, folding_mode, plan_boxes, plan_padding
 from zarr_gpu.plan.planner import ChunkPlan, plan_selection, split_selection
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape
@@ -54,6 +54,7 @@ def prepare_selection(
     dtype: DTypeLike | None = None,
     to_host: bool = False,
 ) -> PendingRead:
+    """Prepare the read of a selection, into `out` or a new array. With `to_host` that is NumPy's on any device."""
     # The result comes first: one that is too large for memory fails at once, and its plan would be large too.
     values = _result_array(context, selection.shape, field, out, dtype, to_host)
     if (parts := split_selection(selection, context.layout.grids)) is None:
@@ -75,20 +76,23 @@ def prepare_boxes(
     dtype: DTypeLike | None = None,
     pad: Any = None,
 ) -> PendingRead:
+    """Prepare the read of a batch of boxes. `pad` is the value outside the array, or "reflect" or "edge"."""
     values = _result_array(context, boxes.result_shape, field, out, dtype)
-    plan = plan_boxes(boxes, context.layout.grid)
-    padding = None if pad is None else Padding(plan_padding(boxes, plan), pad_value(pad, values.dtype))
+    mode = folding_mode(pad, values.dtype)
+    plan = plan_boxes(boxes if mode is None else boxes.folded(mode), context.layout.grid)
+    padding = None if pad is None or mode else Padding(plan_padding(boxes, plan), pad_value(pad, values.dtype))
     target = _target(values, len(boxes.result_shape), plan)
     return PendingRead(ReadJob(context, plan, target, field, padding), values, out)
 
 
 def gpu_for(context: ArrayContext, dtype: np.dtype[Any]) -> Gpu | None:
-    """Where the array's results of this type go."""
+    """Return the GPU that the array's results of this type go to, or None for the host."""
     gpu = resolve(context.options.device)
     return gpu if gpu is not None and gpu.holds(dtype) else None
 
 
 def check_destination(out: Any, framework: str | None) -> None:
+    """Raise unless `out` and `framework` are valid, and at most one of them is given."""
     if framework not in (None, *FRAMEWORKS):
         raise ValueError(f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}")
     if out is None:
@@ -129,19 +133,21 @@ def _writable_view(out: Any) -> Any:
 
 
 def _target(values: Any, rank: int, plan: ChunkPlan) -> Target:
-    """Axes past `rank` are those of a record's field."""
+    """View the result in the plan's shape. Axes past `rank` are those of a record's field."""
     plain = np.asarray(values) if isinstance(values, np.ndarray) else values  # a subclass may reshape in its own way
     with on_device_of(plain):
         return Target(plain.reshape(plan.shape + values.shape[rank:]))
 
 
 def pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
+    """Return `pad` as a 0-d array of `dtype`, or raise `ValueError` if that type cannot hold it."""
     # NumPy checks Python's numbers against the type's range, and lets its own wrap around.
     is_numpy_number = isinstance(pad, np.ndarray | np.generic) and pad.dtype.kind in "iufc"
     try:
         value = np.array(pad.item() if is_numpy_number else pad, dtype).reshape(())
     except (ValueError, OverflowError, TypeError) as error:
-        raise ValueError(f"pad={pad!r} is not a value of {dtype}: {error}") from None
+        cause = 'the modes are "reflect" and "edge"' if isinstance(pad, str) else error
+        raise ValueError(f"pad={pad!r} is not a value of {dtype}: {cause}") from None
     return value
 
 
