@@ -52,32 +52,57 @@ def dataloader_trials(
     """Boxes travel in their stored type, and become float32 on `device`."""
     import torch
 
-    if device != "cpu" and not torch.cuda.is_available():
-        return []
-
-    def trial(together: bool) -> Trial:
-        loader = torch.utils.data.DataLoader(
-            PeerBoxes((peer.library, peer.setting), location, selections, together),
-            batch_size if together and batch_size < 2 * PARTS else max(1, batch_size // PARTS),
-            num_workers=core_count(),
-            collate_fn=torch.from_numpy,
-            pin_memory=device != "cpu",
-            persistent_workers=True,
-            multiprocessing_context="spawn",  # tensorstore, in this process, forbids a fork
+    def trial(together: bool) -> Trial | None:
+        dataset = PeerBoxes((peer.library, peer.setting), location, selections, together)
+        size = batch_size if together and batch_size < 2 * PARTS else max(1, batch_size // PARTS)
+        setting = "threads" if together else ""
+        return dataloader_trial(
+            peer, setting, dataset, size, torch.from_numpy, device, lambda x: excerpt(x.float()).clone()
         )
-        started = []
 
-        def run() -> list[Any]:
-            excerpts = [excerpt(boxes.to(device, non_blocking=True).float()).clone() for boxes in loader]
-            if device != "cpu":
-                torch.cuda.synchronize(device)
-            return excerpts
+    return [each for each in (trial(together=False), trial(together=True)) if each]
 
-        def prepare() -> None:
-            if not started:
-                started.append(run())
 
-        setting = filter(None, (peer.setting, f"{core_count()} workers", "threads" if together else ""))
-        return Trial(peer.library, ", ".join(setting), run, prepare)
+def dataloader_trial(
+    peer: Peer,
+    setting: str,
+    dataset: Any,
+    batch_size: int,
+    collate: Callable[[Any], Any] | None,
+    device: str,
+    excerpt: Callable[[Any], Any],
+) -> Trial | None:
+    """One pass, by workers that were started beforehand. None if PyTorch cannot use `device`."""
+    import torch
 
-    return [trial(together=False), trial(together=True)]
+    if device != "cpu" and not torch.cuda.is_available():
+        return None
+    loader = torch.utils.data.DataLoader(
+        dataset,
+        batch_size,
+        num_workers=core_count(),
+        collate_fn=collate,
+        pin_memory=device != "cpu",
+        persistent_workers=True,
+        multiprocessing_context="spawn",  # tensorstore, in this process, forbids a fork
+    )
+    started = []
+
+    def moved(batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {name: moved(values) for name, values in batch.items()}
+        return batch.to(device, non_blocking=True)
+
+    def run() -> list[Any]:
+        excerpts = [excerpt(moved(batch)) for batch in loader]
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return excerpts
+
+    def prepare() -> None:
+        if not started:
+            started.append(run())
+
+    return Trial(
+        peer.library, ", ".join(filter(None, (peer.setting, f"{core_count()} workers", setting))), run, prepare
+    )

@@ -30,9 +30,12 @@ def open_volume(path):
     }
 
 
-def flip(batch):
-    """Runs on the loader's stream, while the model works on an earlier batch."""
-    return {name: values.flip(-1) for name, values in batch.items()} if torch.rand(()) < 0.5 else batch
+def flip(batch, seed):
+    """Runs on the loader's stream, while the model works on an earlier batch. The seed makes it repeatable."""
+    axes = [
+        axis for axis, flips in zip((-3, -2, -1), np.random.default_rng(seed).random(3) < 0.5, strict=True) if flips
+    ]
+    return {name: values.flip(axes) for name, values in batch.items()}
 
 
 def train(paths):

@@ -14,7 +14,7 @@ from torch import nn
 
 import zarr_gpu as zg
 
-CLASSES, ROWS = 4, 2000
+CLASSES, ROWS = 4, 2001
 
 
 def write_images(path):
@@ -37,9 +37,9 @@ def train(images, labels):
     mean, deviation = np.full((3, 1, 1), 120.0), np.full((3, 1, 1), 60.0)
     arrays = {"image": zg.Cast(images, "float32", scale=1 / deviation, offset=-mean / deviation), "label": labels}
     held_out = np.arange(ROWS) % 10 == 0
-    # The rank and the world size come from torch.distributed. Each process validates on all that is held out.
+    # The rank and the world size come from torch.distributed, so each process has a part of both sets.
     training = zg.Loader(zg.Rows(arrays, indices=~held_out), batch_size=50, framework="torch")
-    validation = zg.Loader(zg.Rows(arrays, indices=held_out), 100, shuffle=False, world_size=1, framework="torch")
+    validation = zg.Loader(zg.Rows(arrays, indices=held_out), 100, shuffle=False, remainder="pad", framework="torch")
     network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 32), nn.ReLU(), nn.Linear(32, CLASSES)).to(images.device)
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
@@ -49,10 +49,21 @@ def train(images, labels):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        with torch.no_grad():
-            right = sum((network(batch["image"]).argmax(1) == batch["label"]).sum().item() for batch in validation)
+        right, seen = count_right(network, validation)
         if training.rank == 0:
-            print(f"epoch {epoch}: accuracy {right / held_out.sum():.3f}; {training.stats}")
+            print(f"epoch {epoch}: accuracy {right / seen:.3f}; of {seen} held out; {training.stats}")
+
+
+@torch.no_grad()
+def count_right(network, validation):
+    """Over all the processes. One that has a sample fewer repeats its last, which must not count twice."""
+    counts = 0
+    for batch in validation:
+        is_right = (network(batch["image"]).argmax(1) == batch["label"])[~batch["repeated"]]
+        counts += torch.stack([is_right.sum(), (~batch["repeated"]).sum()])
+    if dist.is_initialized():
+        dist.all_reduce(counts)
+    return counts.tolist()
 
 
 if __name__ == "__main__":

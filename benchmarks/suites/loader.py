@@ -4,6 +4,10 @@
 threads, as the loader does, and reuses their arrays. With PyTorch, zarr-python and zarrs also run in the workers of a
 DataLoader, which are started beforehand. The waiting share is that of a step of a model that sleeps 1.5 times as long
 as a batch takes.
+
+The rows that count samples have the samplers' other features: weights, a foreground mask, reflected padding and packed
+xarray variables. Their peer is a DataLoader that reads one sample at a time. Start-up runs from making the sampler to
+the first batch.
 """
 
 import time
@@ -16,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import zarr_gpu
+from benchmarks import samplers
 from benchmarks.bench import Bench, Dataset
 from benchmarks.harness import Case, Row, Trial
 from benchmarks.memory import Destination, to_host
@@ -56,6 +61,7 @@ def cases(bench: Bench) -> Iterator[Case]:
     batches = bench.size.crops | {"dates": Boxes(DATES_LAYOUT, (2, *field), max(1, dates // 32))}
     for name, batch in batches.items():
         yield Case(name, "", partial(_row, bench, batch))
+    yield from samplers.cases(bench)
 
 
 def _row(bench: Bench, batch: Boxes) -> Row:

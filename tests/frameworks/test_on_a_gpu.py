@@ -1,5 +1,8 @@
 """PyTorch's and JAX's arrays and streams on a real GPU, which no simulator can give them."""
 
+import asyncio
+import threading
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -72,3 +75,65 @@ def test_a_dropped_result_is_not_reused_while_its_stream_reads_it(route):
             sums.append(tensor.sum())
             del tensor
         assert [int(each) for each in sums] == VALUES.reshape(4, -1).sum(axis=1).tolist()
+
+
+def test_results_and_batches_are_pytorchs_own_memory(route):
+    import cupy
+
+    array, reads = stored("i4", **route), []
+    reads.append(lambda: array.read(framework="torch"))
+    reads.append(lambda: asyncio.run(array.read_async(framework="torch")))
+    reads.append(lambda: next(iter(zg.Loader(zg.Rows({"x": array}), 256, shuffle=False, framework="torch")))["x"])
+    reads.append(
+        lambda: zg.Dataset.collate(zg.Dataset(zg.Rows({"x": array}), framework="torch").__getitems__(range(256)))["x"]
+    )
+    for read in reads:
+        before, in_cupy = torch.cuda.memory_allocated(), cupy.get_default_memory_pool().used_bytes()
+        tensor = read()
+        assert torch.cuda.memory_allocated() - before >= tensor.nbytes
+        assert cupy.get_default_memory_pool().used_bytes() == in_cupy
+        np.testing.assert_array_equal(tensor.cpu().numpy(), VALUES)
+        del tensor
+        assert torch.cuda.memory_allocated() == before
+
+
+def test_record_stream_protects_a_result_on_another_stream(route):
+    array, other, sums = stored("i4", **route), torch.cuda.Stream(), []
+    for row in range(0, 256, 64):
+        tensor = array.read(np.s_[row : row + 64], framework="torch")
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            torch.cuda._sleep(BUSY_CYCLES // 4)
+            sums.append(tensor.sum())
+        tensor.record_stream(other)
+        del tensor
+    other.synchronize()
+    assert [int(each) for each in sums] == VALUES.reshape(4, -1).sum(axis=1).tolist()
+
+
+@pytest.mark.parametrize("shuffle", [True, "exact"])
+def test_a_graph_is_captured_while_the_loader_reads_and_allocates(route, shuffle):
+    capturing, overlapped, finished = threading.Event(), threading.Event(), []
+    array = stored("i4", **route)
+
+    def transform(batch):
+        if len(finished) == 1:  # the second batch, which is made while the first is in the loop
+            assert capturing.wait(60)
+            zg.release_memory()  # so that this read allocates, pins, copies and waits
+            array.read(framework="torch")
+            overlapped.set()
+        finished.append(True)
+        return batch["x"] + 0
+
+    batches = iter(zg.Loader(zg.Rows({"x": array}), 64, shuffle=shuffle, transform=transform, framework="torch"))
+    static, graph = next(batches).clone(), torch.cuda.CUDAGraph()
+    sums = [int(static.sum())]
+    with torch.cuda.graph(graph):
+        capturing.set()
+        assert overlapped.wait(60)
+        total = static.sum()
+    for batch in batches:
+        static.copy_(batch)
+        graph.replay()
+        sums.append(int(total))
+    assert (len(sums), sum(sums)) == (4, VALUES.sum())

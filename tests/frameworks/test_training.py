@@ -1,6 +1,5 @@
-import os
 import re
-import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from benchmarks.bench import Bench
 from benchmarks.memory import Memory
 from benchmarks.peers import installed_peers
 from benchmarks.suites import loader as loader_suite
+from tests.frameworks.support import ENVIRONMENT, torchrun
 from tests.loader.support import numbered, stored
 from tests.project.processes import CHECKOUT, run_python
 from tests.project.test_benchmarks import TINY
@@ -18,8 +18,6 @@ from zarr_gpu.testing import is_simulated
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 
 EXAMPLES = CHECKOUT / "examples"
-# The examples choose a GPU by themselves where there is a real one.
-ENVIRONMENT = os.environ | {"ZARR_GPU_DEVICE": "auto", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def figures(name, *arguments):
@@ -44,12 +42,18 @@ def test_the_examples_learn_from_batches_of_the_simulated_gpu(machine, example, 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_rows_train_a_classifier_alone_and_under_torchrun(processes):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    accuracies, output = figures("accuracy", *(torchrun if processes > 1 else ()), EXAMPLES / "train_rows.py")
+    accuracies, output = figures("accuracy", *(torchrun() if processes > 1 else ()), EXAMPLES / "train_rows.py")
     assert accuracies[-1] > 0.7
+    assert output.count("of 201 held out") == 3
     assert output.count(f"; {36 // processes} batches") == 3
+
+
+def test_the_lightning_example_learns_in_two_processes_and_resumes():
+    result = run_python(EXAMPLES / "train_lightning.py", "--devices", 2, "--accelerator", "cpu", env=ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    epochs = re.findall(r"epoch (\d): Dice ([0-9.]+) over 27 patches", result.stdout)
+    assert [epoch for epoch, _ in epochs] == ["0", "1", "2"]
+    assert float(epochs[-1][1]) > 0.6
 
 
 def test_the_rank_comes_from_the_process_group_before_the_environment(monkeypatch):
@@ -116,8 +120,31 @@ def test_dropped_tensors_are_not_reused_under_a_slow_model(transform):
         assert np.array_equal(torch.cat(kept).cpu().numpy(), values)
 
 
-def test_the_benchmark_runs_zarr_python_in_a_dataloader(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "trials"), [("dates", 2), ("reflected patches", 1), ("xarray patches", 1)])
+def test_the_benchmark_runs_zarr_python_in_a_dataloader(name, trials, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.workers.core_count", lambda: 1)
-    *_, dates = loader_suite.cases(Bench(TINY, Memory("cpu"), installed_peers()[:1], tmp_path))
-    row = dates.make()
-    assert [row.is_right(trial.run()) for trial in row.trials if "1 workers" in trial.setting] == [True, True]
+    bench = Bench(replace(TINY, dataloaders=True), Memory("cpu"), installed_peers()[:1], tmp_path)
+    (row,) = (case.make() for case in loader_suite.cases(bench) if case.name == name)
+    assert [row.is_right(trial.run()) for trial in row.trials if "1 workers" in trial.setting] == [True] * trials
+
+
+def test_a_dataloader_keeps_changes_that_pytorch_makes_in_place():
+    def collate(samples):
+        for sample in samples:
+            sample["x"].t_()
+        return dataset.collate(samples)
+
+    values = numbered(4, 2, 2)
+    dataset = zg.Dataset(zg.Rows({"x": stored(values, (3, 2, 2))}), framework="torch")
+    (batch,) = torch.utils.data.DataLoader(dataset, 4, collate_fn=collate)
+    assert batch["x"].tolist() == values.transpose(0, 2, 1).tolist()
+
+
+def test_a_module_is_a_transform_and_gets_a_seed_if_its_forward_takes_one():
+    class Seeded(torch.nn.Module):
+        def forward(self, batch, seed):
+            return seed
+
+    rows = zg.Rows({"x": numbered(4)})
+    assert list(zg.Loader(rows, transform=Seeded())) == list(zg.Loader(rows, transform=lambda batch, seed: seed))
+    assert len(list(zg.Loader(rows, transform=torch.nn.Identity()))) == 4

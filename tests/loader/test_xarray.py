@@ -59,10 +59,10 @@ def test_datasets_with_different_packings_lie_end_to_end(paths, device, shuffle)
     ],
 )
 def test_a_selection_is_unpacked_before_its_cast(paths, device, choose):
-    (ours,), (theirs,) = opened(paths[:1], device)
+    (ours, again), (theirs, _) = opened(paths[:1] * 2, device)
     values = choose(theirs.t).values
     scale = np.arange(1, 1 + values.shape[-1]) / 8
-    arrays = {"t": zg.Cast(choose(ours.t), "float32", scale=scale, offset=-1), "stored": ours.t[: len(values)]}
+    arrays = {"t": zg.Cast(choose(ours.t), "float32", scale=scale, offset=-1), "stored": again.t[: len(values)]}
     (batch,) = zg.Loader(zg.Windows(arrays, {"t": [0, 1]}), 9, shuffle=False)
     assert_same(batch["t"], (np.stack([values[:-1], values[1:]], 1) * scale - 1).astype("float32"), device)
 

@@ -85,13 +85,13 @@ class Producer(OwnsHandles):
         with self._gpu.activate():
             self._stream.record(self._gpu.xp.cuda.Event(block=True, disable_timing=True)).synchronize()
 
-    def hand_over(self, loan: Loan, exported: Any, transformed: Any) -> None:
+    def hand_over(self, loan: Loan, batch: Any, exported: Any = None) -> None:
         """Tie a batch's memory to the streams that are current in this thread, which is the consumer's.
 
-        `exported` is the batch as it was read, and `transformed` what a transform made of it.
+        `batch` is what the consumer gets, and `exported` has the tensors from which a transform made that.
         """
         if (torch := self._torch()) is not None:
-            for tensor in _owned_by_torch(torch, (exported, transformed), loan):
+            for tensor in _owned_by_torch(torch, (batch, exported), loan):
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
             for tensor in _owned_by_torch(torch, exported, loan):
                 tensor.record_stream(self._cupys_stream_for(torch))

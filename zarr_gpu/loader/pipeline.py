@@ -221,7 +221,7 @@ class Pipeline:
                 raise
             raise RuntimeError("Python is exiting, and a daemon thread still iterates a loader") from None
         if self._producer is not None:
-            self._producer.hand_over(loan, exported, transformed)
+            self._producer.hand_over(loan, transformed, exported)
         return transformed, seconds
 
     def close(self) -> None:
