@@ -220,3 +220,12 @@ if not os.fork():
 os.wait()
 """
     assert run(SLOW_COMPILER + fork) == ["compiled", "compiled", "child"]
+
+
+@pytest.mark.parametrize(("compressor", "device_gains"), [("zstd", False), ("blosc", True)])
+def test_the_first_guess_counts_only_what_each_route_must_decode(compressor, device_gains):
+    chain = zg.create_array(shape=9, dtype="u1", compressors=compressor)._context.layout.chain
+    sizes = np.full(512, 8 * MiB)
+    whole, in_part = (route.estimate_decoding(chain, sizes, None, needed) for needed in (None, sizes // 16))
+    assert in_part.host < whole.host / 4
+    assert (in_part.device < whole.device) == device_gains

@@ -92,7 +92,9 @@ def test_nvcomp_decodes_trusted_frames_and_their_sizes_are_compared(work):
 @pytest.mark.parametrize("small", [0, 3, 40])
 @pytest.mark.parametrize("count", [1, 2, 7, 59, 60, 5000])
 @pytest.mark.parametrize("size", [1, 1023, 64 * KiB, 513 * KiB, MiB + 1, 32 * MiB, GiB // 2])
-def test_scratch_bound_covers_the_plan_for_a_large_gpu(small, count, size):
+def test_scratch_bound_covers_the_plan_for_a_large_gpu(monkeypatch, small, count, size):
+    monkeypatch.setattr(zstd._Run, "_waves", lambda *_: None)
+
     class Counter:
         gpu, taken = type("Gpu", (), {"processors": 132}), 0
 

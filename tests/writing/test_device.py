@@ -26,6 +26,7 @@ from tests.writing.support import (
 from zarr_gpu.codecs.zstd.device import ZstdEncoder
 from zarr_gpu.cuda import budget
 from zarr_gpu.engine import route
+from zarr_gpu.engine.waves import WaveScheduler
 from zarr_gpu.limits import KiB, MiB
 from zarr_gpu.tuning import tuning
 
@@ -246,3 +247,28 @@ def test_the_cost_model_on_sixteen_cores(
 def test_no_stream_passes_the_kernels_limit(tmp_path, compressor, has_form):
     chain = declare(tmp_path, (1,), regular(768 * MiB), [BYTES, compressor])._context.layout.chain
     assert (chain.device_encoder((768 * MiB,)) is not None) == has_form
+
+
+@pytest.mark.parametrize("source", ["device", "host"])
+@pytest.mark.parametrize("compressor", ["lz4", "zstd"])
+def test_chunks_that_grow_are_packed_over_their_input_and_downloaded_in_steps(gpu, tmp_path, compressor, source):
+    """Beside them lie chunks of the fill value, and partly covered ones."""
+    model = np.random.default_rng(0).integers(1, 1 << 16, (9, 700), "uint16")
+    model[2:4] = model[:, :3] = 0
+    keywords = {"chunks": (1, 200), "zarr_format": 2, "compressors": {"id": compressor}, "encode": "device"}
+    array = create(tmp_path, "cuda", shape=model.shape, dtype="uint16", **keywords)
+    array[:, 3:] = gpu.upload(model[:, 3:]) if source == "device" else model[:, 3:]
+    np.testing.assert_array_equal(open_with_zarr(tmp_path)[...], model)
+    assert len(objects_in(tmp_path)) == 7 * 4
+
+
+@pytest.mark.parametrize(("compressor", "least"), [("lz4", 800), ("zstd", 420)])
+def test_the_least_budget_holds_hundreds_of_large_chunks(gpu, monkeypatch, compressor, least):
+    """Counted as the chunks of 1 MiB in three full waves."""
+    monkeypatch.setattr(tuning, "wave_bytes", 128 * MiB)
+    monkeypatch.setattr(budget, "_limit", (2048 * MiB, 512 * MiB))
+    found = []
+    monkeypatch.setattr(WaveScheduler, "tasks", lambda waves: found.append(waves._weight_before) or iter(()))
+    keywords = {"chunks": (1, MiB), "zarr_format": 2, "compressors": {"id": compressor}, "encode": "device"}
+    create(None, "cuda", shape=(4096, MiB), dtype="u1", **keywords)[...] = gpu.upload(np.ones(1, "u1"))
+    assert found[0].searchsorted(3) >= least

@@ -109,14 +109,14 @@ class Crc32cDecoder:
 @dataclass(frozen=True)
 class Crc32cEncoder:
     at_start: bool
-    programs = ()
+    programs, frees_input = (), False
 
     def scratch_bytes(self, size: int) -> int:
         return 2 * RANGE_TABLE_BYTES
 
     def encode(self, work: Workspace, chunks: DeviceRanges) -> DeviceRanges:
         chunks = contiguous(work, chunks, 1)
-        count, table = len(chunks.sizes), work.upload(np.stack([chunks.addresses, chunks.sizes]))
+        count, table = len(chunks.sizes), work.upload(np.array([chunks.addresses, chunks.sizes]))
         found = nvcomp.crc32c(work, count, table, table + 8 * count, int(chunks.sizes.max()))
         checksums = DeviceRanges.whole(found + 4 * np.arange(count), np.full(count, 4))
         return join_ranges(checksums, chunks) if self.at_start else join_ranges(chunks, checksums)

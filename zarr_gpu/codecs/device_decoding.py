@@ -121,7 +121,7 @@ def count_parts(count: int, largest: int, total: int) -> int:
 
 def open_step(work: Workspace, rows: DeviceBatch, capacities: Table, targets: Table | None = None) -> Step:
     """A step from `rows` to `targets`, which are allocated unless given."""
-    table = work.upload(np.stack([work.allocate_rows(capacities) if targets is None else targets, capacities]))
+    table = work.upload(np.array([work.allocate_rows(capacities) if targets is None else targets, capacities]))
     parts = count_parts(rows.count, int(capacities.max()), int(capacities.sum()))
     return Step(rows.argument, table, table + 8 * rows.count, parts)
 

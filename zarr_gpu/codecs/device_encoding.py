@@ -76,6 +76,10 @@ class StageEncoder(Protocol):
     def programs(self) -> Sequence[Program]:
         """The programs that it launches, so that they can be compiled ahead."""
 
+    @property
+    def frees_input(self) -> bool:
+        """Whether no range that it returns lies in the memory that it was given."""
+
     def scratch_bytes(self, size: int) -> int:
         """The device memory for a chunk of at most this size that comes as one aligned range, its output included."""
 
@@ -90,17 +94,27 @@ class DeviceEncoder:
         self._stages = stages
         self.programs = [_COPY_RANGES.program, *(program for stage in stages for program in stage.programs)]
         self.stored_bound = bounds[-1]
-        #: The device memory for the largest chunk, beyond its decoded bytes. What a stage gives may have to be joined.
-        self.scratch_bytes = sum(stage.scratch_bytes(size) for stage, size in zip(stages, bounds, strict=False)) + sum(
-            size + size // 512 + RANGE_TABLE_BYTES for size in bounds[1:] or bounds
-        )
+        # The results then overwrite the decoded chunks, which lets a wave hold more.
+        self._packs_in_place = any(stage.frees_input for stage in stages)
+        #: The room that `encode` needs after each decoded chunk.
+        self.spare_bytes = max(bounds[-1] - bounds[0], 0) if self._packs_in_place else 0
+        joined = list(bounds[1:] or bounds)  # what a stage gives in several ranges may have to be copied together
+        #: The device memory for the largest chunk, beyond its decoded bytes.
+        self.scratch_bytes = sum(stage.scratch_bytes(size) for stage, size in zip(stages, bounds, strict=False))
+        self.scratch_bytes += sum(size + size // 512 + RANGE_TABLE_BYTES for size in joined)
+        self.scratch_bytes += self.spare_bytes - joined[-1] * self._packs_in_place
 
     def encode(self, work: Workspace, addresses: Table, sizes: Table) -> tuple[int, Table]:
-        """Encode at least one chunk. Returns the address from which they will lie back to back, and their sizes."""
+        """Encode at least one chunk. Returns the address from which they will lie back to back, and their sizes.
+
+        The chunks lie in order in one allocation, each followed by `spare_bytes`. They may be overwritten.
+        """
         chunks = DeviceRanges.whole(addresses, sizes)
         for stage in self._stages:
             chunks = stage.encode(work, chunks)
-        return back_to_back(work, chunks), chunks.chunk_sizes
+        room = addresses.item(-1) + sizes.item(-1) + self.spare_bytes - addresses.item(0)
+        fits = self._packs_in_place and chunks.sizes.sum() <= room
+        return back_to_back(work, chunks, addresses.item(0) if fits else None), chunks.chunk_sizes
 
 
 @dataclass(frozen=True)
@@ -127,7 +141,7 @@ class Compressor:
         begins, stream_sizes, count = number * self.segment_bytes, streams.sizes[stream], len(stream)
         sizes = np.minimum(stream_sizes - begins, self.segment_bytes)
         targets, scratches = work.allocate_rows(self.room(sizes)), work.allocate_rows(self.scratch_factor * sizes)
-        table = work.upload(np.stack([streams.addresses[stream], stream_sizes, begins, targets, scratches]))
+        table = work.upload(np.array([streams.addresses[stream], stream_sizes, begins, targets, scratches]))
         written = work.allocate(8 * count)
         segments = Segments(*(table + 8 * count * column for column in range(5)), written)
         work.launch_packed(self.kernel, count, WARP, 0, segments)
@@ -150,19 +164,19 @@ def contiguous(work: Workspace, chunks: DeviceRanges, alignment: int) -> DeviceR
     return _packed(work, chunks, (chunks.chunk_sizes + alignment - 1) & -alignment)
 
 
-def back_to_back(work: Workspace, chunks: DeviceRanges) -> int:
-    """The address from which the chunks follow each other without gaps."""
+def back_to_back(work: Workspace, chunks: DeviceRanges, target: int | None = None) -> int:
+    """The address from which the chunks follow each other without gaps. If that takes a copy, it goes to `target`."""
     if (chunks.addresses[1:] == chunks.addresses[:-1] + chunks.sizes[:-1]).all():
         return int(chunks.addresses[0])
-    return int(_packed(work, chunks, chunks.chunk_sizes).addresses[0])
+    return int(_packed(work, chunks, chunks.chunk_sizes, target).addresses[0])
 
 
-def _packed(work: Workspace, chunks: DeviceRanges, rooms: Table) -> DeviceRanges:
-    starts = work.allocate(int(rooms.sum())) + offsets_of(rooms)
+def _packed(work: Workspace, chunks: DeviceRanges, rooms: Table, target: int | None = None) -> DeviceRanges:
+    starts = (target or work.allocate(int(rooms.sum()))) + offsets_of(rooms)
     targets = offsets_of(chunks.sizes) + (starts - offsets_of(chunks.chunk_sizes))[chunks.chunk]
     owner, tile = expand(-(-chunks.sizes // _TILE_BYTES))
     skip, count = tile * _TILE_BYTES, len(tile)
     sizes = np.minimum(chunks.sizes[owner] - skip, _TILE_BYTES)
-    table = work.upload(np.stack([chunks.addresses[owner] + skip, targets[owner] + skip, sizes]))
+    table = work.upload(np.array([chunks.addresses[owner] + skip, targets[owner] + skip, sizes]))
     work.launch(_COPY_RANGES, count, _THREADS, sources=table, targets=table + 8 * count, sizes=table + 16 * count)
     return DeviceRanges.whole(starts, chunks.chunk_sizes)

@@ -121,7 +121,7 @@ class Lz4Decompressor:
 
 
 class Lz4Encoder:
-    programs = (_ENCODE_LZ4.program,)
+    programs, frees_input = (_ENCODE_LZ4.program,), True
 
     def scratch_bytes(self, size: int) -> int:
         return LZ4.scratch_bytes(size) + RANGE_TABLE_BYTES

@@ -9,9 +9,10 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class Program:
         return f"Program({self.files[1:]}, {self.constants})"
 
     def kernel(self, name: str, arguments: type[ctypes.Structure], prefer_shared: bool = False) -> "Kernel":
-        """`arguments` mirrors the kernel's struct. `prefer_shared` trades the L1 cache for shared memory."""
+        """Declare a kernel. `arguments` mirrors its struct, and `prefer_shared` trades L1 cache for shared memory."""
         return self.kernels.setdefault(name, Kernel(self, name, arguments, prefer_shared))
 
     def source(self) -> str:
@@ -117,6 +118,8 @@ class _Loaded:
 
 
 class Kernel:
+    """A kernel whose only argument is a struct. It is launched through the driver, which is quicker than CuPy."""
+
     def __init__(self, program: Program, name: str, arguments: type[ctypes.Structure], prefer_shared: bool) -> None:
         self.program, self.name, self.arguments = program, name, arguments
         self._prefer_shared = prefer_shared
@@ -128,18 +131,27 @@ class Kernel:
     def launch(
         self, gpu: Device, stream: Any, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
     ) -> None:
-        """Goes to the driver directly, since a wave may take hundreds of launches. The GPU must be active."""
-        if not blocks:  # CUDA refuses an empty grid
-            return
+        """Launch it with a copy of `argument`. The GPU must be active. With no blocks, nothing is launched."""
+        if blocks:
+            self.launcher(gpu, stream, blocks, threads, shared_bytes, argument)()
+
+    def launcher(
+        self, gpu: Device, stream: Any, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
+    ) -> Callable[[], None]:
+        """A function that launches it with `argument` as that then is, and runs no Python on the way to the driver."""
         loaded = self._loaded.get(gpu.number)
         if loaded is None or shared_bytes > loaded.shared_bytes:
             loaded = self.prepare(gpu, shared_bytes)
         pointers = ctypes.c_void_p(ctypes.addressof(argument))
         shape = (int(blocks), 1, 1, int(threads), 1, 1, int(shared_bytes))
-        gpu.xp.cuda.driver.launchKernel(loaded.pointer, *shape, stream.ptr, ctypes.addressof(pointers), 0)
+        launch = partial(
+            gpu.xp.cuda.driver.launchKernel, loaded.pointer, *shape, stream.ptr, ctypes.addressof(pointers), 0
+        )
+        vars(launch)["kept_alive"] = pointers, argument
+        return launch
 
     def pack(self, fields: dict[str, Any]) -> ctypes.Structure:
-        """ctypes alone would drop a misspelt field, and wrap an integer that is too large."""
+        """Make its argument. ctypes alone would drop a misspelt field, and wrap an integer that is too large."""
         if not self._names.issuperset(fields):
             raise TypeError(f"{self.name} has no field {sorted(fields.keys() - self._names)}")
         argument = self.arguments(**fields)

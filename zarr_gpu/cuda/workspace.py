@@ -1,4 +1,9 @@
-"""All that one wave in flight owns: a stream, device scratch and pinned staging."""
+"""All that one wave in flight owns: a stream, device scratch and pinned staging.
+
+Each kind of memory comes from an arena, which is one block. What does not fit is allocated beside it, and the block
+grows at the next reset. So similar waves allocate nothing: cudaMalloc and cudaFree stall the device, and pinning costs
+0.4 s per GiB.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -9,15 +14,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zarr_gpu.cuda.context import Device, Event, OwnsHandles
-from zarr_gpu.cuda.program import Kernel
+from zarr_gpu.cuda.program import Kernel, words
 from zarr_gpu.cuda.startup import OUT_OF_MEMORY
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.limits import KiB
 from zarr_gpu.tables import Bytes, Table, Values, offsets_of
 from zarr_gpu.threads import blocking
-
-# An arena is one block. What does not fit is allocated beside it, and the block grows at the next reset.
-# So similar waves allocate nothing: cudaMalloc and cudaFree stall the device, and pinning costs 0.4 s per GiB.
 
 # What CuPy's pool rounds to; more than any kernel or nvCOMP asks for.
 _ALIGNMENT = 512
@@ -30,7 +32,7 @@ ROW_ALIGNMENT = 16
 
 
 def roomy(nbytes: int) -> int:
-    """With room for a wave's tables, and for the next wave to be a little larger."""
+    """Add room for a wave's tables, and for the next wave to be a little larger."""
     return _aligned(nbytes + nbytes // 8 + 64 * KiB)
 
 
@@ -39,6 +41,8 @@ def _aligned(nbytes: int) -> int:
 
 
 class Arena:
+    """The accounts of a block of memory that is handed out in order, and taken back all at once."""
+
     def __init__(self) -> None:
         self.capacity = 0
         self.used = 0
@@ -48,13 +52,13 @@ class Arena:
         return max(self.capacity, self.used)
 
     def reset(self) -> None:
-        """Nothing may still use what was handed out."""
+        """Take back all that was handed out, which nothing may still use."""
         used, self.used = self.used, 0
         if used > self.capacity:
             self.resize(roomy(used))
 
     def resize(self, capacity: int) -> None:
-        """Frees the block of an arena that is not in use. The new one is allocated when it is needed."""
+        """Free the block of an arena that is not in use. The new one is allocated when it is needed."""
         self.capacity = capacity
 
 
@@ -64,7 +68,7 @@ class DeviceArena(Arena):
     def __init__(self, cupy: Any) -> None:
         super().__init__()
         self._pool = cupy.cuda.MemoryPool()
-        self._pieces: list[Any] = []
+        self._taken: list[Any] = []
         self._claimed = False
 
     def claim(self) -> None:
@@ -74,12 +78,12 @@ class DeviceArena(Arena):
 
     def take(self, nbytes: int) -> Any:
         self.claim()
-        self._pieces.append(self._pool.malloc(nbytes))
+        self._taken.append(self._pool.malloc(nbytes))
         self.used += _aligned(nbytes)
-        return self._pieces[-1]
+        return self._taken[-1]
 
     def reset(self) -> None:
-        self._pieces.clear()
+        self._taken.clear()
         super().reset()
 
     def resize(self, capacity: int) -> None:
@@ -89,7 +93,7 @@ class DeviceArena(Arena):
 
 
 class PinnedArena(Arena):
-    """Outside CuPy's pinned pool, which rounds up to a power of two and never gives memory back."""
+    """Pinned host memory. CuPy's pinned pool would round up to a power of two, and never give memory back."""
 
     def __init__(self, cupy: Any) -> None:
         super().__init__()
@@ -102,14 +106,14 @@ class PinnedArena(Arena):
             return np.empty(0, np.uint8)
         start = self.used
         if start + nbytes > self.capacity:
-            piece = self._pin(nbytes)
-            self._beside.append(piece)
+            taken = self._pin(nbytes)
+            self._beside.append(taken)
         else:
             if self._block is None:
                 self._block = self._pin(self.capacity)
-            piece = self._block[start : start + nbytes]
+            taken = self._block[start : start + nbytes]
         self.used = _aligned(start + nbytes)
-        return piece
+        return taken
 
     def reset(self) -> None:
         if not self._beside:
@@ -134,7 +138,7 @@ class PinnedArena(Arena):
 class BatchArgument(ctypes.Structure):
     """`DeviceBatch` as a field of a kernel's struct."""
 
-    _fields_ = [(name, ctypes.c_uint64) for name in ("addresses", "sizes", "statuses", "count")]
+    _fields_ = words("addresses", "sizes", "statuses", "count")
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +185,7 @@ class Workspace(OwnsHandles):
         return self.gpu.xp.ndarray((int(nbytes),), np.uint8, self._take(nbytes))
 
     def zeros(self, nbytes: int) -> int:
+        """The address of device memory that will hold zeros."""
         address = self.allocate(nbytes)
         if nbytes:
             with self.gpu.activate():
@@ -188,6 +193,7 @@ class Workspace(OwnsHandles):
         return address
 
     def pinned(self, nbytes: int) -> Bytes:
+        """Pinned host memory, valid until `reset()`."""
         with self.gpu.activate():
             return self._staging.take(int(nbytes))
 
@@ -199,28 +205,32 @@ class Workspace(OwnsHandles):
         return address
 
     def copy_in(self, address: int, pinned_bytes: Bytes) -> None:
-        """The bytes, which are contiguous, must stay as they are until `wait()`."""
+        """Queue a copy to the device. The bytes, which are contiguous, must stay as they are until `wait()`."""
         self._copy(address, pinned_bytes.ctypes.data, pinned_bytes.nbytes, self._runtime.memcpyHostToDevice)
 
+    def copy_out(self, pinned_bytes: Bytes, address: int) -> None:
+        """Queue a copy from the device, which has filled the bytes after `wait()`."""
+        self._copy(pinned_bytes.ctypes.data, address, pinned_bytes.nbytes, self._runtime.memcpyDeviceToHost)
+
     def download(self, address: int, count: int, dtype: DTypeLike) -> Values:
-        """Valid from `wait()` until `reset()`."""
+        """Queue a copy from the device into a new array, which is valid from `wait()` until `reset()`."""
         staged = self.pinned(int(count) * np.dtype(dtype).itemsize)
-        self._copy(staged.ctypes.data, address, staged.nbytes, self._runtime.memcpyDeviceToHost)
+        self.copy_out(staged, address)
         return staged.view(dtype)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, /, shared_bytes: int = 0, **fields: Any) -> None:
-        """Fields that are left out are zero. With no blocks, nothing is launched."""
+        """Launch a kernel with these fields of its struct; the others are zero. With no blocks, nothing happens."""
         self.launch_packed(kernel, blocks, threads, shared_bytes, kernel.pack(fields))
 
     def launch_packed(
         self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int, argument: ctypes.Structure
     ) -> None:
-        """For many launches with one struct, which may be changed at once."""
+        """Launch a kernel with a ready struct, which may be changed at once."""
         with self.gpu.activate():
             kernel.launch(self.gpu, self.stream, blocks, threads, shared_bytes, argument)
 
     def overlap(self, first: Callable[[], object], second: Callable[[], object]) -> None:
-        """Lets the work of two functions run at the same time. Later work waits for both."""
+        """Let the work of two functions run at the same time. Later work waits for both."""
         outer = self.stream
         self._order(outer, self._side)
         try:
@@ -231,12 +241,13 @@ class Workspace(OwnsHandles):
             self.stream = outer
             self._order(self._side, outer)
 
-    def wait_for(self, mark: Event) -> None:
-        """Later work waits for the mark; the host does not."""
+    def wait_for(self, event: Event) -> None:
+        """Make later work wait for the event. The host does not wait."""
         with self.gpu.activate():
-            self.stream.wait_event(mark.event)
+            self.stream.wait_event(event.event)
 
     def wait(self) -> None:
+        """Sleep until all the work so far is done."""
         try:
             with self.gpu.activate(), blocking():
                 self.stream.record(self._finished).synchronize()
@@ -244,7 +255,7 @@ class Workspace(OwnsHandles):
             raise DeviceError(f"{self.gpu} failed: {error}") from error
 
     def reset(self) -> None:
-        """Waits; then all that was handed out is void, and will be handed out again."""
+        """Wait for the work so far, and take back all the memory that was handed out."""
         with self.gpu.activate():
             if not self.stream.done:  # even on an idle stream, a wait takes an interrupt
                 self.wait()
@@ -258,18 +269,18 @@ class Workspace(OwnsHandles):
 
     @property
     def held(self) -> tuple[int, int]:
-        """Device and pinned bytes."""
+        """The device and pinned bytes that it holds."""
         return self._scratch.held, self._staging.held
 
     def resize(self, device_bytes: int, pinned_bytes: int) -> None:
-        """Only after `reset()`. Frees now, and allocates at `claim()` or first use."""
+        """Set the arenas' sizes, after `reset()`. It frees now, and allocates at `claim()` or first use."""
         with self.gpu.activate():
             for arena, nbytes in ((self._scratch, device_bytes), (self._staging, pinned_bytes)):
                 if arena.capacity != nbytes:
                     arena.resize(nbytes)
 
     def claim(self) -> None:
-        """Takes the device memory now, so that a shortage shows before a wave starts."""
+        """Take the device memory now, so that a shortage shows before a wave starts."""
         with self.gpu.using(self._main):
             self._scratch.claim()
 

@@ -1,4 +1,8 @@
-"""Copies a plan's projections between chunks on the device and a CuPy array, with one launch of one kernel."""
+"""Copies a plan's projections between chunks on the device and a CuPy array, with one launch of one kernel.
+
+`prepare_gather` serves reads, and `scatter` writes. Both describe the copy as `Moves`, simplify its dimensions, and lay
+it out as the table that `kernels/gather.cu` reads. A write also fills chunks, and compares them with the fill value.
+"""
 
 import ctypes
 import math
@@ -14,22 +18,49 @@ from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device_decoding import count_parts
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.numbers import NUMBER_TYPES, number_code
-from zarr_gpu.cuda.program import Kernel, Program, words
+from zarr_gpu.cuda.program import WARP, Kernel, Program, ceil_div, words
 from zarr_gpu.cuda.workspace import ROW_ALIGNMENT, BatchArgument, DeviceBatch, Workspace
 from zarr_gpu.engine.job import Target
 from zarr_gpu.plan.planner import ChunkPlan, Indexed, Strided
 from zarr_gpu.tables import Flags, Table, Values, expand, offsets_of, sort_rows
 from zarr_gpu.tuning import tuning
 
-# For one warp. 16 turns repay the search for its projection, and a wave still has several warps for each place on the
-# GPU.
-TILE_GROUPS = 512
+# A thread moves a group of items at a time, and a warp takes a tile of groups. 16 groups for each thread repay the
+# search for the tile's projection, and a wave still has several warps for each place on the GPU.
+_GROUP_BYTES, TILE_GROUPS = 16, 512
+_WARPS, _FILL_THREADS = 4, 256
+# Unconverted values are moved as these, so that a few compiled forms serve all types.
+_BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
+# The columns of the kernel's table: those of a projection, and then those of each dimension.
 _FIRST_TILE, _GROUPS, _LINE_GROUPS, _ROW, _CHUNK_BYTES, _SOURCE, _TARGET, _PROJECTION_COLUMNS = range(8)
 _COUNT, _FIRST, _DIM_COLUMNS = 0, 1, 4
 _LEAST_DIMS = 3
 
 Column = Table | int  # an int where all projections agree
+
+
+class _Gather(ctypes.Structure):
+    _fields_ = [
+        ("rows", BatchArgument),
+        *words("table", "points", "scalings", "picked_dims"),
+        ("fill", ctypes.c_uint64 * 2),
+        *((name, ctypes.c_uint32) for name in ("projections", "tiles", "dims", "channel_dim", "grouped")),
+        *((name, ctypes.c_uint32) for name in ("fills_all", "swaps_source", "swaps_target")),
+    ]
+
+
+class _Filling(ctypes.Structure):
+    _fields_ = (
+        *words("chunks", "sizes", "pattern", "differs"),
+        ("pattern_vectors", ctypes.c_uint32),
+        ("parts", ctypes.c_uint32),
+    )
+
+
+FILL_PROGRAM = Program(["fill_chunks.cu"], {"THREADS": _FILL_THREADS})
+_FILL = FILL_PROGRAM.kernel("fill_chunks", _Filling)
+_COMPARE = FILL_PROGRAM.kernel("compare_with_fill", _Filling)
 
 
 @dataclass(frozen=True)
@@ -58,6 +89,75 @@ class Moves:
     points: Table  # (points, 2): strides along in the source and in the target
 
 
+def can_convert(source_dtype: DTypeLike, target_dtype: DTypeLike) -> bool:
+    return number_code(source_dtype) is not None and number_code(target_dtype) is not None
+
+
+def prepare_gather(
+    work: Workspace, plan: ChunkPlan, shapes: Table, chain: CodecChain, fill: Values, target: Target, first_row: int = 0
+) -> Callable[[DeviceBatch], None]:
+    """Upload the tables, and return the function that gathers once the rows are known.
+
+    Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is rejected.
+    `shapes` has a row for each chunk, or one for all.
+    """
+    if not len(plan.row):
+        return lambda rows: None
+    stored = chain.stored_dtype
+    strides, chunk_bytes = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
+    fields: dict[str, Any] = {"fill": _repeated(fill), "swaps_source": not stored.isnative}
+    working, channel_dim = None, None
+    if target.scale is not None and target.offset is not None:
+        working, channel_dim = target.working_dtype, target.channel_dim if len(target.scale) > 1 else None
+        with np.errstate(over="ignore"):
+            fields["scalings"] = work.upload(np.column_stack([target.scale, target.offset]).astype(working))
+    moves = gather_moves(plan, strides, target.values, channel_dim)
+    launch = _prepare(work, moves, plan.row + first_row, chunk_bytes, (stored, target.values.dtype), working)
+    return lambda rows: launch(rows=rows.argument, **fields)
+
+
+def fill_projections(work: Workspace, plan: ChunkPlan, value: Values, target: Target) -> None:
+    """Write one value to the plan's places in the target. It has the target's type, and is not scaled."""
+    if len(plan.row):
+        moves, dtype = gather_moves(plan, [0] * plan.chunks.shape[1], target.values, None), target.values.dtype
+        _prepare(work, moves, plan.row, 0, (dtype, dtype), None)(fill=_repeated(value), fills_all=True)
+
+
+def scatter(work: Workspace, plan: ChunkPlan, values: Any, addresses: Table, shapes: Table, chain: CodecChain) -> None:
+    """Copy `values` into the chunks at `addresses`, as the stored type. The last of repeated points stays."""
+    if len(plan.row):
+        stored = chain.stored_dtype
+        strides, _ = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
+        moves = scatter_moves(plan, strides, values, addresses)
+        _prepare(work, moves, plan.row, 0, (values.dtype, stored), None)(swaps_target=not stored.isnative)
+
+
+def fill_chunks(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> None:
+    """Fill chunks that are aligned as `allocate_rows` leaves them. `fill` has the stored type."""
+    if len(sizes):
+        _launch_filling(work, _FILL, addresses, sizes, fill, differs=0)
+
+
+def differ_from_fill(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> Flags:
+    """Find which chunks hold anything but the fill value. This waits for the answer."""
+    differs = work.zeros(4 * len(sizes))
+    _launch_filling(work, _COMPARE, addresses, sizes, fill, differs)
+    answer = work.download(differs, len(sizes), np.uint32)
+    work.wait()
+    return answer != 0
+
+
+def _launch_filling(
+    work: Workspace, kernel: Kernel, addresses: Table, sizes: Table, fill: Values, differs: int
+) -> None:
+    pattern = np.frombuffer(fill.tobytes() * (ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, fill.itemsize)), np.uint8)
+    count, table = len(sizes), work.upload(np.array([addresses, sizes]))
+    parts = count_parts(count, int(sizes.max()), int(sizes.sum()))
+    fields = {"chunks": table, "sizes": table + 8 * count, "differs": differs, "parts": parts}
+    fields |= {"pattern": work.upload(pattern), "pattern_vectors": len(pattern) // ROW_ALIGNMENT}
+    work.launch(kernel, count * parts, _FILL_THREADS, **fields)
+
+
 def chunk_strides(shapes: Table, axes: tuple[int, ...], itemsize: int) -> tuple[list[Column], Column]:
     """The stride of each axis and the size of the whole, in bytes.
 
@@ -72,7 +172,7 @@ def chunk_strides(shapes: Table, axes: tuple[int, ...], itemsize: int) -> tuple[
 
 
 def gather_moves(plan: ChunkPlan, strides: list[Column], values: Any, channel_dim: int | None) -> Moves:
-    """Sources count from the start of each projection's chunk."""
+    """The moves from chunks to values. Sources count from the start of each projection's chunk."""
     return _arranged(_chunks_to_values(plan, strides, values, channel_dim, last_wins=False))
 
 
@@ -133,7 +233,7 @@ def _list_points(
 
 
 def _arranged(moves: Moves) -> Moves:
-    """Sorts the dimensions, and makes one of two that are contiguous on both sides of every projection."""
+    """Sort the dimensions, and make one of two that are contiguous on both sides of every projection."""
     dims: list[Dim] = []
     for dim in sorted(moves.dims, key=lambda dim: _typical_step(dim, moves.points)):
         if dims and _continues(dims[-1], dim):
@@ -144,18 +244,15 @@ def _arranged(moves: Moves) -> Moves:
 
 
 def _typical_step(dim: Dim, points: Table) -> float:
-    """In the target. A dimension that never steps goes last."""
-    count, stride = np.asarray(dim.count), int(np.abs(dim.target_stride).max())
-    if count.max() == 1:
+    """How far one step goes in the target. A dimension that never steps goes last."""
+    count = np.asarray(dim.count)
+    projection = int(count.argmax())  # quicker than `max`
+    if (most := count.item(projection)) == 1:
         return np.inf
+    stride = abs(dim.target_stride) if isinstance(dim.target_stride, int) else int(np.abs(dim.target_stride).max())
     if not dim.picked:
         return stride
-    projection = int(count.argmax())
-    return (
-        stride
-        * int(np.ptp(points[np.asarray(dim.first)[projection] :][: count[projection], 1]))
-        / (count[projection] - 1)
-    )
+    return stride * int(np.ptp(points[np.asarray(dim.first)[projection] :][:most, 1])) / (most - 1)
 
 
 def _continues(inner: Dim, outer: Dim) -> bool:
@@ -213,9 +310,8 @@ def _lead(moves: Moves, table: Table, group: int, itemsize: int) -> Column:
 
 
 def _halve_large_projections(table: Table) -> Table:
-    while len(
-        large := np.flatnonzero(table[_PROJECTION_COLUMNS::_DIM_COLUMNS].prod(axis=0) > tuning.most_projection_items)
-    ):
+    most = tuning.most_projection_items
+    while len(large := np.flatnonzero(table[_PROJECTION_COLUMNS::_DIM_COLUMNS].prod(axis=0) > most)):
         halves, each = table[:, large], np.arange(len(large))
         longest = _PROJECTION_COLUMNS + _DIM_COLUMNS * halves[_PROJECTION_COLUMNS::_DIM_COLUMNS].argmax(axis=0)
         kept = table[longest + _COUNT, large] = halves[longest + _COUNT, each] // 2
@@ -223,105 +319,6 @@ def _halve_large_projections(table: Table) -> Table:
         halves[longest + _FIRST, each] += kept
         table = np.concatenate([table, halves], axis=1)
     return table
-
-
-_THREADS = 256
-
-
-class _Filling(ctypes.Structure):
-    _fields_ = (
-        *words("chunks", "sizes", "pattern", "differs"),
-        ("pattern_vectors", ctypes.c_uint32),
-        ("parts", ctypes.c_uint32),
-    )
-
-
-FILL_PROGRAM = Program(["fill_chunks.cu"], {"THREADS": _THREADS})
-_FILL = FILL_PROGRAM.kernel("fill_chunks", _Filling)
-_COMPARE = FILL_PROGRAM.kernel("compare_with_fill", _Filling)
-
-
-def fill_chunks(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> None:
-    """`fill` has the stored type. Chunks are aligned as `allocate_rows` leaves them."""
-    if len(sizes):
-        _launch(work, _FILL, addresses, sizes, fill, differs=0)
-
-
-def differ_from_fill(work: Workspace, addresses: Table, sizes: Table, fill: Values) -> Flags:
-    """Waits for the answer."""
-    differs = work.zeros(4 * len(sizes))
-    _launch(work, _COMPARE, addresses, sizes, fill, differs)
-    answer = work.download(differs, len(sizes), np.uint32)
-    work.wait()
-    return answer != 0
-
-
-def _launch(work: Workspace, kernel: Kernel, addresses: Table, sizes: Table, fill: Values, differs: int) -> None:
-    pattern = np.frombuffer(fill.tobytes() * (ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, fill.itemsize)), np.uint8)
-    count, table = len(sizes), work.upload(np.stack([addresses, sizes]))
-    parts = count_parts(count, int(sizes.max()), int(sizes.sum()))
-    fields = {"chunks": table, "sizes": table + 8 * count, "differs": differs, "parts": parts}
-    fields |= {"pattern": work.upload(pattern), "pattern_vectors": len(pattern) // ROW_ALIGNMENT}
-    work.launch(kernel, count * parts, _THREADS, **fields)
-
-
-_WARPS = 4
-_GROUP_BYTES = 16
-# Unconverted values are moved as these, so that a few compiled forms serve all types.
-_BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
-
-
-class _Gather(ctypes.Structure):
-    _fields_ = [
-        ("rows", BatchArgument),
-        *((name, ctypes.c_uint64) for name in ("table", "points", "scalings", "picked_dims")),
-        ("fill", ctypes.c_uint64 * 2),
-        *((name, ctypes.c_uint32) for name in ("projections", "tiles", "dims", "channel_dim", "grouped")),
-        *((name, ctypes.c_uint32) for name in ("fills_all", "swaps_source", "swaps_target")),
-    ]
-
-
-def can_convert(source_dtype: DTypeLike, target_dtype: DTypeLike) -> bool:
-    return number_code(source_dtype) is not None and number_code(target_dtype) is not None
-
-
-def prepare_gather(
-    work: Workspace, plan: ChunkPlan, shapes: Table, chain: CodecChain, fill: Values, target: Target, first_row: int = 0
-) -> Callable[[DeviceBatch], None]:
-    """Uploads the tables, and returns the function that gathers once the rows are known.
-
-    Chunk `i` of the plan is row `first_row + i`. An absent row gives `fill`; one of the wrong size is refused.
-    `shapes` has a row for each chunk, or one for all.
-    """
-    if not len(plan.row):
-        return lambda rows: None
-    stored = chain.stored_dtype
-    strides, chunk_bytes = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
-    fields: dict[str, Any] = {"fill": _repeated(fill), "swaps_source": not stored.isnative}
-    working, channel_dim = None, None
-    if target.scale is not None and target.offset is not None:
-        working, channel_dim = target.working_dtype, target.channel_dim if len(target.scale) > 1 else None
-        with np.errstate(over="ignore"):
-            fields["scalings"] = work.upload(np.column_stack([target.scale, target.offset]).astype(working))
-    moves = gather_moves(plan, strides, target.values, channel_dim)
-    launch = _prepare(work, moves, plan.row + first_row, chunk_bytes, (stored, target.values.dtype), working)
-    return lambda rows: launch(rows=rows.argument, **fields)
-
-
-def fill_projections(work: Workspace, plan: ChunkPlan, value: Values, target: Target) -> None:
-    """`value` has the target's type, and is not scaled."""
-    if len(plan.row):
-        moves, dtype = gather_moves(plan, [0] * plan.chunks.shape[1], target.values, None), target.values.dtype
-        _prepare(work, moves, plan.row, 0, (dtype, dtype), None)(fill=_repeated(value), fills_all=True)
-
-
-def scatter(work: Workspace, plan: ChunkPlan, values: Any, addresses: Table, shapes: Table, chain: CodecChain) -> None:
-    """Copies `values` into the chunks at `addresses`, as the stored type. The last of repeated points stays."""
-    if len(plan.row):
-        stored = chain.stored_dtype
-        strides, _ = chunk_strides(_per_projection(shapes, plan), chain.axes, stored.itemsize)
-        moves = scatter_moves(plan, strides, values, addresses)
-        _prepare(work, moves, plan.row, 0, (values.dtype, stored), None)(swaps_target=not stored.isnative)
 
 
 def _per_projection(shapes: Table, plan: ChunkPlan) -> Table:
@@ -340,7 +337,7 @@ def _prepare(
     dtypes: tuple[np.dtype[Any], np.dtype[Any]],
     working: np.dtype[Any] | None,
 ) -> Callable[..., None]:
-    """The launch, which takes the kernel's other fields."""
+    """Upload the tables, and return the launch, which takes the kernel's other fields."""
     source, target = dtypes
     grouped = is_grouped(moves, target.itemsize)
     group = _GROUP_BYTES // max(source.itemsize, target.itemsize) if grouped else 1
@@ -355,11 +352,11 @@ def _prepare(
     fields |= {"dims": len(dims), "channel_dim": next((n for n, dim in enumerate(dims) if dim.is_channel), len(dims))}
     if len(moves.points):
         fields |= {"points": work.upload(moves.points), "picked_dims": sum(d.picked << n for n, d in enumerate(dims))}
-    return partial(work.launch, kernel_for(source, target, working), -(-tiles // _WARPS), 32 * _WARPS, **fields)
+    return partial(work.launch, kernel_for(source, target, working), ceil_div(tiles, _WARPS), WARP * _WARPS, **fields)
 
 
 def kernel_for(source: np.dtype[Any], target: np.dtype[Any], working: np.dtype[Any] | None) -> Kernel:
-    """Compiled for these types alone, so that a first use compiles little."""
+    """The gather kernel for these types alone, so that a first use compiles little."""
     codes = number_code(source), number_code(target)
     if working is None and codes[0] == codes[1] and source.kind != "c":  # halves of a complex number swap apart
         codes = (NUMBER_TYPES.index(_BITS[source.itemsize]),) * 2
@@ -371,7 +368,7 @@ def _kernel(source: int, target: int, working: int | None) -> Kernel:
     constants = {"FROM": source, "TO": target, "SCALES": working is not None}
     constants |= {
         "WORKING": working or NUMBER_TYPES.index("float32"),
-        "THREADS": 32 * _WARPS,
+        "THREADS": WARP * _WARPS,
         "TILE_GROUPS": TILE_GROUPS,
     }
     return Program(["numbers.cu", "gather.cu"], constants).kernel("gather_projections", _Gather)

@@ -17,6 +17,7 @@ from zarr_gpu.codecs.base import COPY_RATES, Rates
 from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
 from zarr_gpu.codecs.device_encoding import DeviceEncoder
+from zarr_gpu.codecs.partial import Access
 from zarr_gpu.codecs.shard_index import LOOKUP_PROGRAM
 from zarr_gpu.cuda import startup
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
@@ -92,10 +93,22 @@ def estimate_seconds(stages: Sequence[Rates], decoded_bytes: Table, beside: Seco
     return Seconds(host_seconds, device_seconds)
 
 
-def estimate_decoding(chain: CodecChain, decoded_bytes: Table, gpu: Gpu | None = None) -> Seconds:
-    """How long each route takes to bring chunks of these sizes to a GPU, by default an H100."""
-    beside = Seconds(_HOST_CHUNK_SECONDS * len(decoded_bytes), int(decoded_bytes.sum()) / _BUS_RATE)
-    return estimate_seconds(chain.decoding_rates, decoded_bytes, beside, gpu)
+def estimate_decoding(
+    chain: CodecChain, decoded_bytes: Table, gpu: Gpu | None = None, needed_bytes: Table | None = None
+) -> Seconds:
+    """How long each route takes to bring chunks of these sizes to a GPU, by default an H100.
+
+    `needed_bytes` is how much of each must be decoded, if not all. Only the host can stop a stream early.
+    """
+
+    def estimate(sizes: Table) -> Seconds:
+        beside = Seconds(_HOST_CHUNK_SECONDS * len(sizes), int(sizes.sum()) / _BUS_RATE)
+        return estimate_seconds(chain.decoding_rates, sizes, beside, gpu)
+
+    if needed_bytes is None:
+        return estimate(decoded_bytes)
+    in_part = estimate(needed_bytes)
+    return Seconds(in_part.host, estimate(decoded_bytes).device) if chain.access is Access.PREFIX else in_part
 
 
 def estimate_encoding(chain: CodecChain, decoded_bytes: Table, gpu_of_values: Gpu | None) -> Seconds:
@@ -148,7 +161,9 @@ def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
     else:
         decoded_bytes = np.concatenate([job.decoded_bytes for job in jobs])
         kind = "read", gpu, context.cache is None, size_class(result_bytes)
-        forecast = _forecast(estimate_decoding(chain, decoded_bytes, gpu), context, decoded_bytes, kind)
+        is_partial = any(job.spans is not None for job in jobs)
+        needed_bytes = np.concatenate([job.needed_bytes for job in jobs]) if is_partial else None
+        forecast = _forecast(estimate_decoding(chain, decoded_bytes, gpu, needed_bytes), context, decoded_bytes, kind)
         reason = forecast.reason
     if wish != "host" and (forecast is None or forecast.on_device):
         if (decoder := chain.device_decoder(trusted=wish == "nvcomp")) is None:

@@ -16,7 +16,7 @@ from zarr_gpu.tables import Table, Values
 from zarr_gpu.threads import Task, blocking, check_cancelled, sharer_count
 from zarr_gpu.tuning import tuning
 
-# Each wave costs the host some 3 ms. So waves grow up to this many times, while each lane still gets this many.
+# Each wave costs the host 1 to 3 ms. So waves grow up to this many times, while each lane still gets this many.
 MOST_GROWTH, WAVES_PER_LANE = 3, 2
 # One wave is fetched while one crosses the bus and one is decoded.
 LANES = 3
@@ -25,7 +25,7 @@ _FIXED_BYTES = 64 * KiB
 
 
 class Costs(NamedTuple):
-    """A row per unit of work, which no wave divides."""
+    """The sizes of some work, with a row for each unit that no wave divides."""
 
     decoded_bytes: Table
     device_bytes: Table
@@ -36,25 +36,23 @@ class Costs(NamedTuple):
         return parts[0] if len(parts) == 1 else Costs(*np.concatenate(parts, axis=1))
 
     def summed(self, firsts: Table) -> "Costs":
-        """For larger units, which start at these rows."""
+        """The costs of larger units, which start at these rows."""
         return Costs(*(np.add.reduceat(column, firsts) for column in self))
 
-    def weights(self, gpu: Gpu) -> Values:
-        """Each unit's share of a full wave."""
+    def weights(self, gpu: Gpu, scale: int) -> Values:
+        """Each unit's share of a full wave, which is `scale` times the usual size if the budget allows."""
         limits = _limits(gpu, int(self.device_bytes.sum()))
         device_bytes, pinned_bytes = (max(limit // LANES - _FIXED_BYTES, 1) for limit in limits)
         # Where other reads run beside this one, their waves fill the gaps.
         enough_waves = LANES * WAVES_PER_LANE if sharer_count() == 1 else 1
-        wave_bytes = min(
-            max(tuning.wave_bytes, int(self.decoded_bytes.sum()) / enough_waves), tuning.wave_bytes * MOST_GROWTH
-        )
-        shares = self.decoded_bytes / wave_bytes
+        even_bytes = max(tuning.wave_bytes, int(self.decoded_bytes.sum()) / enough_waves)
+        shares = self.decoded_bytes / (scale * min(even_bytes, tuning.wave_bytes * MOST_GROWTH))
         np.maximum(shares, self.device_bytes / device_bytes, out=shares)
         return np.maximum(shares, self.pinned_bytes / pinned_bytes, out=shares)
 
 
 def _limits(gpu: Gpu | None, device_bytes: int) -> budget.Sizes:
-    """For work that takes this much in all."""
+    """The device and pinned bytes to plan with, for work that takes this much in all."""
     return budget.limits(gpu, device_bytes + _FIXED_BYTES)
 
 
@@ -70,6 +68,7 @@ class WaveScheduler:
     `run(work, begin, end)` does the device's part of a wave and waits for it. If memory runs out there, it is called
     again for each half. It may return a last step, which runs once, while the workspace is still held. Units for which
     the GPU has no room even one at a time go to `run_on_host(begin, end)`; without that, `MemoryError` is raised.
+    `scale` asks for waves of so many times the usual size.
     """
 
     def __init__(
@@ -78,11 +77,12 @@ class WaveScheduler:
         costs: Costs,
         run: Callable[[Workspace, int, int], Task | None],
         run_on_host: Callable[[int, int], None] | None = None,
+        scale: int = 1,
     ) -> None:
         self._gpu, self._costs, self._run = gpu, costs, run
         # A bound method here would form a cycle, which would keep a read's result until the collector runs.
         self._run_on_host = run_on_host or partial(_give_up, gpu)
-        weights = costs.weights(gpu)
+        weights = costs.weights(gpu, scale)
         self._weight_before = np.append(0, weights.cumsum())
         count = max(math.ceil(self._weight_before[-1] - 1e-9), 1)
         #: How many threads should run the tasks.

@@ -34,6 +34,8 @@ _HEADER_WORDS = HEADER.size // WORD.size
 
 
 class BloscEncoder:
+    frees_input = False  # what does not compress is stored from where it lies
+
     def __init__(self, configuration: dict[str, Any]) -> None:
         self._compressor, format_number = _COMPRESSORS[configuration["cname"]]
         self._item_bytes: int = configuration["typesize"]
@@ -85,7 +87,7 @@ class BloscEncoder:
     def _shuffled(self, work: Workspace, chunks: DeviceRanges) -> DeviceRanges:
         if not self._shuffle:
             return chunks
-        count, table = len(chunks.sizes), work.upload(np.stack([chunks.addresses, chunks.sizes]))
+        count, table = len(chunks.sizes), work.upload(np.array([chunks.addresses, chunks.sizes]))
         rows = DeviceBatch(count, table, table + 8 * count, work.zeros(4 * count), chunks.sizes)
         targets = work.allocate_rows(chunks.sizes)
         layout = work.upload(np.array([(self._block_bytes, self._item_bytes, self._shuffle)], LAYOUT))

@@ -169,7 +169,7 @@ class _Run:
         # Only the device knows how many blocks there are; the kernels loop if this is too few.
         self._likely_blocks = load.total // (64 * KiB) + load.streams
         blocks = load.total // BYTES_PER_BLOCK + load.streams * SPARE_BLOCKS
-        # One struct serves all launches: large streams take dozens.
+        # One struct serves all launches.
         self._batch = Batch(
             largest=load.largest,
             wave_size=wave_size,
@@ -224,10 +224,14 @@ class _Run:
     def _waves(self, first: int, count: int) -> None:
         batch, size = self._batch, count * self._batch.wave_size
         batch.wave_first, batch.wave_chunks = first, count
-        for start in range(0, batch.largest, batch.wave_size):
-            batch.wave_start = start
-            self._launch(_EXPAND_WAVE, size // self._tile, self._tile_threads, CELL_BYTES * self._tile)
-            self._launch(_RESOLVE_WAVE, size // RESOLVE_TILE, RESOLVE_THREADS)
+        gpu, stream, shared_bytes = self._work.gpu, self._work.stream, CELL_BYTES * self._tile
+        with gpu.activate():  # large streams take hundreds of launches
+            expand = _EXPAND_WAVE.launcher(gpu, stream, size // self._tile, self._tile_threads, shared_bytes, batch)
+            resolve = _RESOLVE_WAVE.launcher(gpu, stream, size // RESOLVE_TILE, RESOLVE_THREADS, 0, batch)
+            for start in range(0, batch.largest, batch.wave_size):
+                batch.wave_start = start
+                expand()
+                resolve()
 
     def _launch(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         self._work.launch_packed(kernel, blocks, threads, shared_bytes, self._batch)
@@ -253,7 +257,7 @@ class NvcompDecompressor:
 class ZstdEncoder:
     """Writes one frame for each chunk, with its size and without a checksum."""
 
-    programs = (_ENCODE_ZSTD.program,)
+    programs, frees_input = (_ENCODE_ZSTD.program,), True
 
     def scratch_bytes(self, size: int) -> int:
         return ZSTD.scratch_bytes(size)

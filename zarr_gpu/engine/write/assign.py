@@ -1,4 +1,9 @@
-"""`array[selection] = values`."""
+"""`array[selection] = values`, from the top.
+
+`write_selection` brings the values to the selection's shape and plans it. If a codec may refuse some values, a dry run
+tries them all before anything is stored. `_write_values` then takes the device route (`device.py`) or the host route
+(`host.py`), and either hands its encoded chunks to an `ObjectSink`, which stores the objects.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -31,68 +36,10 @@ from zarr_gpu.tables import Values
 from zarr_gpu.threads import release_locks_on_interrupt
 from zarr_gpu.tuning import tuning
 
-
-def may_refuse_values(context: ArrayContext) -> bool:
-    """An array of objects takes anything, and only its codec finds out whether it can be stored."""
-    return context.metadata.dtype.kind == "O" or context.layout.chain.may_refuse_values
-
-
-def refusing_codecs(context: ArrayContext) -> CodecChain:
-    """Without the compressors that follow them, which take most of the time."""
-    chain = context.layout.chain
-    if context.metadata.dtype.kind == "O":
-        return chain
-    last = max(position for position, stage in enumerate(chain.stages) if stage.may_refuse_values)
-    return CodecChain(chain.axes, chain.stored_dtype, chain.stages[: last + 1])
-
-
-class DryRunWriter(Writer, Upload):
-    """Stores nothing. Old values are read, since a difference from them may be what is refused."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store.uncached
-
-    def begin(self, key: str, head_bytes: int = 0) -> Upload:
-        return self
-
-    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
-        change(*self._store.read([key], limit_bytes))
-
-    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-    replace = append = commit = abort = _ignore
-
-
 # Values this much smaller than a wave cross the bus in one copy.
 _SMALL_VALUES_SHARE = 8
 
-
-def write_fields(fields: dict[str, Values], job: WriteJob, sink: ObjectSink) -> None:
-    write_on_host(job, sink, FieldSource(job, fields), 0, len(job.shapes))
-
-
-def write_values(values: Any, job: WriteJob, sink: ObjectSink) -> None:
-    """`values` is a NumPy or CuPy array of the plan's shape."""
-    with take_encoder(job, values) as chosen:
-        if chosen is not None:
-            gpu, encoder = chosen
-            # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
-            numbers = values.view(np.uint8) if values.dtype == job.context.metadata.dtype == np.bool_ else values
-            if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
-                return WaveWriter(gpu, maker, sink).run()
-        on_device = is_device_array(values)
-        is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > tuning.wave_bytes
-        if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):
-            return WaveWriter(gpu_of(values), maker, sink).run()
-        source = ArraySource(job, whole_on_host(values) if on_device else values)
-        return write_on_host(job, sink, source, 0, len(job.shapes))
-
-
-def _fits(gpu: Gpu, maker: WaveMaker) -> bool:
-    return waves.fits(gpu, int(maker.costs.device_bytes.max()), int(maker.costs.pinned_bytes.max()))
-
-
+#: Writes the values of one plan, given its job and a sink.
 WriteStep = Callable[[WriteJob, ObjectSink], None]
 
 
@@ -104,7 +51,7 @@ def check_writable(context: ArrayContext) -> None:
 
 
 def write_selection(context: ArrayContext, selection: Selection, values: Any, field: Field = None) -> None:
-    """Broadcasts and casts as NumPy's assignment does. Values that are refused change nothing."""
+    """Write the values, broadcast and cast as in NumPy's assignment. Values that are refused change nothing."""
     check_writable(context)
     with naming_target(context):
         _assign(context, selection, values, field)
@@ -112,13 +59,14 @@ def write_selection(context: ArrayContext, selection: Selection, values: Any, fi
 
 @contextmanager
 def naming_target(context: ArrayContext) -> Iterator[None]:
+    """Add the array's name to the errors of NumPy and the codecs, which keep their class."""
     try:
         yield
     except MemoryError as error:
         raise out_of_memory(context, error) from error.__cause__
     except (TypeError, ValueError, OverflowError) as error:
         if not isinstance(error, ZarrError):
-            error.add_note(f"while writing to {context.name}")  # NumPy's and the codecs' errors keep their class
+            error.add_note(f"while writing to {context.name}")
         raise
 
 
@@ -133,9 +81,9 @@ def _assign(context: ArrayContext, selection: Selection, values: Any, field: Fie
     def planned(box: tuple[slice, ...], part: Selection) -> tuple[ChunkPlan, WriteStep]:
         plan = plan_selection(part, context.layout.grid)
         if field is None:
-            return plan, partial(write_values, reshaped(values[box] if box else values, plan.shape))
+            return plan, partial(_write_values, reshaped(values[box] if box else values, plan.shape))
         columns = {name: each[(*box, ...)].reshape(plan.shape + dtype[name].shape) for name, each in values.items()}
-        return plan, partial(write_fields, columns)
+        return plan, partial(_write_fields, columns)
 
     def each_part() -> Iterator[tuple[ChunkPlan, WriteStep]]:
         """Where nothing is stored, the fill value need not be written."""
@@ -159,49 +107,106 @@ def _is_only_fill(context: ArrayContext, values: Any) -> bool:
     return stack.tobytes() == fill.tobytes()
 
 
-def _needs_dry_run(context: ArrayContext) -> bool:
-    return may_refuse_values(context) and not context.label  # a staged array goes if a write fails
-
-
-def _dry_run(job: WriteJob, route: WriteStep) -> bool:
-    """Returns whether the write itself then need not check its chunks again."""
-    context, encoder = job.context, refusing_codecs(job.context)
-    with closing(
-        ObjectSink(job, DryRunWriter(context.store), ShapeWatch(context), ChunkEditor(context, encoder))
-    ) as sink:
-        try:
-            route(job, sink)
-        except ArrayGrewError:  # a merge has met an append; the write plans again, and checks for itself
-            return False
-    untried = context.layout.chain.stages[len(encoder.stages) :]
-    return bool(job.covered[0].all()) and not any(stage.is_checked for stage in untried)
-
-
-def _write(context: ArrayContext, plan: ChunkPlan, route: WriteStep, whole_items: bool) -> None:
+def _write(context: ArrayContext, plan: ChunkPlan, step: WriteStep, whole_items: bool) -> None:
     job = make_write_job(context, plan, context.metadata.shape, whole_items)
-    is_tried = len(job.keys) > 1 and _needs_dry_run(context) and _dry_run(job, route)
+    is_tried = len(job.keys) > 1 and _needs_dry_run(context) and _dry_run(job, step)
     with changing(context.name, plan.chunks), context.store.writing(context.options.durable) as writer:
-        _store(job, route, writer, whole_items, is_tried)
+        _store(job, step, writer, whole_items, is_tried)
 
 
 def _write_parts(
     context: ArrayContext, parts: Callable[[], Iterator[tuple[ChunkPlan, WriteStep]]], whole_items: bool
 ) -> None:
-    for plan, route in parts() if _needs_dry_run(context) else ():
-        _dry_run(make_write_job(context, plan, context.metadata.shape, whole_items), route)
+    """Write a selection that has too many chunks for one plan."""
+    for plan, step in parts() if _needs_dry_run(context) else ():
+        _dry_run(make_write_job(context, plan, context.metadata.shape, whole_items), step)
     with changing(context.name), context.store.writing(context.options.durable) as writer:
-        for plan, route in parts():
-            _store(
-                make_write_job(context, plan, context.metadata.shape, whole_items), route, writer, whole_items, False
-            )
+        for plan, step in parts():
+            job = make_write_job(context, plan, context.metadata.shape, whole_items)
+            _store(job, step, writer, whole_items, is_tried=False)
 
 
-def _store(job: WriteJob, route: WriteStep, writer: Writer, whole_items: bool, is_tried: bool) -> None:
+def _store(job: WriteJob, step: WriteStep, writer: Writer, whole_items: bool, is_tried: bool) -> None:
+    """Run the step, and again with wider bounds if another writer has appended meanwhile."""
     context, watch = job.context, ShapeWatch(job.context)
-    # Once an axis has grown, nothing is covered thanks to its edge, so there is at most a further turn per axis.
+    # Once an axis has grown, nothing is covered thanks to its edge, so there is at most one more try for each axis.
     while True:
         if job.overhangs.any() and (bounds := watch.bounds()) != job.bounds:
             job, is_tried = make_write_job(context, job.plan, bounds, whole_items), False
         editor = ChunkEditor(context, checks=not is_tried)
         with suppress(ArrayGrewError), closing(ObjectSink(job, writer, watch, editor)) as sink:
-            return route(job, sink)
+            return step(job, sink)
+
+
+def _write_fields(fields: dict[str, Values], job: WriteJob, sink: ObjectSink) -> None:
+    write_on_host(job, sink, FieldSource(job, fields), 0, len(job.shapes))
+
+
+def _write_values(values: Any, job: WriteJob, sink: ObjectSink) -> None:
+    """`values` is a NumPy or CuPy array of the plan's shape."""
+    with take_encoder(job, values) as chosen:
+        if chosen is not None:
+            gpu, encoder = chosen
+            # NumPy takes any byte but 0 for true, and Zarr allows only 1, which a cast from numbers gives.
+            numbers = values.view(np.uint8) if values.dtype == job.context.metadata.dtype == np.bool_ else values
+            if _fits(gpu, maker := WaveMaker(job, numbers, encoder)):
+                return WaveWriter(gpu, maker, sink).run()
+        on_device = is_device_array(values)
+        is_large = on_device and distinct(values).nbytes * _SMALL_VALUES_SHARE > tuning.wave_bytes
+        if is_large and _fits(gpu_of(values), maker := WaveMaker(job, values, None)):
+            return WaveWriter(gpu_of(values), maker, sink).run()
+        source = ArraySource(job, whole_on_host(values) if on_device else values)
+        return write_on_host(job, sink, source, 0, len(job.shapes))
+
+
+def _fits(gpu: Gpu, maker: WaveMaker) -> bool:
+    return waves.fits(gpu, int(maker.costs.device_bytes.max()), int(maker.costs.pinned_bytes.max()))
+
+
+def may_refuse_values(context: ArrayContext) -> bool:
+    """Whether encoding may raise. An array of objects takes anything, and only its codec finds out what it is."""
+    return context.metadata.dtype.kind == "O" or context.layout.chain.may_refuse_values
+
+
+def _refusing_codecs(context: ArrayContext) -> CodecChain:
+    """The chain up to its last codec that may refuse values. The compressors after that take most of the time."""
+    chain = context.layout.chain
+    if context.metadata.dtype.kind == "O":
+        return chain
+    last = max(position for position, stage in enumerate(chain.stages) if stage.may_refuse_values)
+    return CodecChain(chain.axes, chain.stored_dtype, chain.stages[: last + 1])
+
+
+class _DryRunWriter(Writer, Upload):
+    """Stores nothing. Old values are read, since a difference from them may be what is refused."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store.uncached
+
+    def begin(self, key: str, head_bytes: int = 0) -> Upload:
+        return self
+
+    def update(self, key: str, change: Callable[[Buffer | None], Parts | None], limit_bytes: int) -> None:
+        change(*self._store.read([key], limit_bytes))
+
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    replace = append = commit = abort = _ignore
+
+
+def _needs_dry_run(context: ArrayContext) -> bool:
+    return may_refuse_values(context) and not context.label  # a staged array goes if a write fails
+
+
+def _dry_run(job: WriteJob, step: WriteStep) -> bool:
+    """Encode everything and store nothing. Returns whether the write itself then need not check its chunks again."""
+    context, encoder = job.context, _refusing_codecs(job.context)
+    sink = ObjectSink(job, _DryRunWriter(context.store), ShapeWatch(context), ChunkEditor(context, encoder))
+    with closing(sink):
+        try:
+            step(job, sink)
+        except ArrayGrewError:  # a merge has met an append; the write plans again, and checks for itself
+            return False
+    untried = context.layout.chain.stages[len(encoder.stages) :]
+    return bool(job.covered[0].all()) and not any(stage.is_checked for stage in untried)

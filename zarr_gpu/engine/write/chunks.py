@@ -1,6 +1,8 @@
-"""Chunks on the host: filled or decoded, given their new values, and encoded.
+"""Makes chunks on the host: they are filled or decoded, given their new values, and encoded.
 
-A stack is chunks of one shape along a further first axis.
+A `ScatterSource` has the new values, and a `ChunkEditor` decodes and encodes. Both work on a *stack*: chunks of one
+shape along a further first axis. Encoded chunks travel as a `ChunkBatch` in which they lie back to back, and in which a
+chunk that is not to be stored has the size `ABSENT`.
 """
 
 import math
@@ -8,8 +10,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,71 +17,58 @@ from numpy.lib.stride_tricks import as_strided
 
 from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.chain import CodecChain
+from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.engine.job import castable, describe_chunk
 from zarr_gpu.engine.write.job import WriteJob
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import KiB
-from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values
-
-NOT_STORED = -1  # as a size
-_NOTHING = np.empty(0, np.uint8)
-
-
-@dataclass(frozen=True, eq=False)
-class Encoded:
-    """The stored bytes of some chunks, back to back."""
-
-    data: Bytes
-    sizes: Table  # NOT_STORED for a chunk that has no bytes here
-
-    @classmethod
-    def of(cls, chunks: Sequence[Bytes | None]) -> "Encoded":
-        parts = [chunk for chunk in chunks if chunk is not None]
-        sizes = np.array([NOT_STORED if chunk is None else len(chunk) for chunk in chunks], np.int64)
-        return cls(parts[0] if len(parts) == 1 else np.concatenate([_NOTHING, *parts]), sizes)
-
-    @cached_property
-    def offsets(self) -> Table:
-        """Where each chunk starts, and where the last one ends."""
-        offsets = np.zeros(len(self.sizes) + 1, np.int64)
-        np.maximum(self.sizes, 0).cumsum(out=offsets[1:])
-        return offsets
-
-    @property
-    def parts(self) -> list[Bytes]:
-        return [self.data] if len(self.data) else []
-
-    def parts_of(self, row: int) -> list[Bytes] | None:
-        low, high = self.offsets.item(row), self.offsets.item(row + 1)
-        return [self.data[low:high]] if low < high else None
-
-    def rows(self, begin: int, end: int) -> "Encoded":
-        if end - begin == len(self.sizes):
-            return self
-        low, high = self.offsets.item(begin), self.offsets.item(end)
-        return Encoded(self.data[low:high] if low < high else _NOTHING, self.sizes[begin:end])
-
-    def spread(self, present: Flags) -> "Encoded":
-        """With these chunks in the places that are `present`."""
-        sizes = np.full(len(present), NOT_STORED)
-        sizes[present] = self.sizes
-        return Encoded(self.data, sizes)
-
-
-def batch_of(chunks: Sequence[Bytes | bytes | None]) -> ChunkBatch:
-    """Stored chunks in one buffer. One that is absent has the size NOT_STORED."""
-    joined = Encoded.of([None if chunk is None else np.frombuffer(chunk, np.uint8) for chunk in chunks])
-    return ChunkBatch(joined.data, joined.offsets[:-1], joined.sizes)
-
+from zarr_gpu.tables import Bytes, Flags, Shape, Table, Values, offsets_of, rows_where
 
 # Ordinary chunks differ from the fill within their first items; the rest is compared in steps that stay in the cache.
 _GLANCE_ITEMS, _COMPARE_BYTES = 64, 256 * KiB
+# Copying a smaller stack takes less of the interpreter's time than finding out that it need not be copied.
+_IN_PLACE_BYTES = 256 * KiB
+_NOTHING = np.empty(0, np.uint8)
+
+
+def packed(buffer: Bytes, sizes: Table) -> ChunkBatch:
+    """The chunks of these sizes that lie back to back in `buffer`."""
+    return ChunkBatch(buffer, offsets_of(np.maximum(sizes, 0)), sizes)
+
+
+def batch_of(chunks: Sequence[Bytes | bytes | None]) -> ChunkBatch:
+    """Put stored chunks, of which some may be absent, in one buffer."""
+    parts = [np.frombuffer(chunk, np.uint8) for chunk in chunks if chunk is not None]
+    sizes = np.array([ABSENT if chunk is None else len(chunk) for chunk in chunks], np.int64)
+    return packed(parts[0] if len(parts) == 1 else np.concatenate([_NOTHING, *parts]), sizes)
+
+
+def spread(chunks: ChunkBatch | None, present: Flags) -> ChunkBatch:
+    """A batch with these chunks in the rows that are `present`, and absent ones in the others."""
+    sizes = np.full(len(present), ABSENT)
+    if chunks is None:
+        return packed(_NOTHING, sizes)
+    sizes[present] = chunks.sizes
+    return packed(chunks.buffer, sizes)
+
+
+def rows_of(chunks: ChunkBatch, begin: int, end: int) -> ChunkBatch:
+    if end - begin == len(chunks.sizes):
+        return chunks
+    return ChunkBatch(chunks.buffer, chunks.offsets[begin:end], chunks.sizes[begin:end])
+
+
+def parts_of(chunks: ChunkBatch, row: int | None = None) -> list[Bytes] | None:
+    """The bytes of one chunk or of all, as a store's writer takes them. None if there are none."""
+    first, last = (0, -1) if row is None else (row, row)
+    start, stop = chunks.offsets.item(first), chunks.offsets.item(last) + max(chunks.sizes.item(last), 0)
+    return [chunks.buffer[start:stop]] if start < stop else None
 
 
 def has_null_fill(context: ArrayContext) -> bool:
-    """Other readers then leave the content of a missing chunk undefined."""
+    """Whether the fill value is null. Other readers then leave the content of a missing chunk undefined."""
     return context.metadata.document.get("fill_value") is None
 
 
@@ -90,7 +77,7 @@ def keeps_empty_chunks(context: ArrayContext) -> bool:
 
 
 class ChunkEditor:
-    """Each thread has one stack at a time, whose memory is used again for its next."""
+    """Decodes and encodes stacks. Each thread has one stack at a time, whose memory is used again for its next."""
 
     def __init__(self, context: ArrayContext, encoder: CodecChain | None = None, checks: bool = True) -> None:
         """`encoder` stands in for the array's codecs in `encode`. Without `checks`, the chunks have been tried."""
@@ -109,11 +96,12 @@ class ChunkEditor:
         return stack[:count]
 
     def opened(self, old: ChunkBatch, shape: Shape, coordinates: Table) -> Values:
-        stack, present = self.blank(len(old.sizes), shape), np.flatnonzero(old.sizes != NOT_STORED)
+        """A stack with the old chunks' values, and the fill value for absent ones. `coordinates` are for messages."""
+        stack, present = self.blank(len(old.sizes), shape), rows_where(old.sizes != ABSENT)
         if len(present) < len(stack):
             stack[...] = self._fill
         if len(present) > 1:
-            with suppress(CorruptChunkError):  # it comes again below, where its chunk is known
+            with suppress(CorruptChunkError):  # it is raised again below, where its chunk is known
                 return self._decode_together(old, present, stack)
         for at in present.tolist():
             data, chunk = old.buffer[old.offsets[at] :][: old.sizes[at]], stack[at : at + 1]
@@ -130,25 +118,25 @@ class ChunkEditor:
         stack[... if is_whole else present] = chunks
         return stack
 
-    def encode(self, stack: Values, inside: Table | None) -> Encoded:
-        """Leaves out the chunks that need not be stored. `inside` has each one's extent within the array, if known."""
+    def encode(self, stack: Values, inside: Table | None) -> ChunkBatch:
+        """Chunks that need not be stored come out absent. `inside` has each one's extent in the array, if known."""
         if self._keeps_empty or not (empty := self.is_fill(stack)).any():
             return self._encode_all(stack, inside)
-        kept = np.flatnonzero(~empty)
+        kept = rows_where(~empty)
         extents = None if inside is None else inside[kept]
-        return (self._encode_all(stack[kept], extents) if len(kept) else Encoded.of([])).spread(~empty)
+        return spread(self._encode_all(stack[kept], extents) if len(kept) else None, ~empty)
 
-    def _encode_all(self, stack: Values, inside: Table | None) -> Encoded:
+    def _encode_all(self, stack: Values, inside: Table | None) -> ChunkBatch:
         if len(stack) == 1:
-            encoded = Encoded.of([self._encoder.encode(stack[0, ...], inside, self._checks)])
+            encoded = batch_of([self._encoder.encode(stack[0, ...], inside, self._checks)])
         else:
-            encoded = Encoded(*self._encoder.encode_many(stack, inside, self._checks))
-        if np.may_share_memory(encoded.data, stack):
+            encoded = packed(*self._encoder.encode_many(stack, inside, self._checks))
+        if np.may_share_memory(encoded.buffer, stack):
             self._local.stack = None  # uncompressed: the caller keeps the memory
         return encoded
 
     def is_fill(self, stack: Values) -> Flags:
-        """By bit pattern, which tells -0.0 from 0.0 and one NaN from another."""
+        """Which chunks are all fill. It goes by bit pattern, which tells -0.0 from 0.0 and one NaN from another."""
         if stack.dtype.hasobject:
             return np.array([_all_items_are(stack[at, ...], self._fill[()]) for at in range(len(stack))])
         memory, size = _memory_of(stack), stack.itemsize
@@ -163,7 +151,7 @@ class ChunkEditor:
 
 
 def _memory_of(stack: Values) -> Bytes:
-    """A row for each chunk."""
+    """View a stack's bytes, with a row for each chunk."""
     return stack.ravel("K").view(np.uint8).reshape(len(stack), -1)
 
 
@@ -171,36 +159,34 @@ def _all_items_are(chunk: Values, fill: Any) -> bool:
     return isinstance(fill, str | bytes) and all(type(item) is type(fill) and item == fill for item in chunk.flat)
 
 
-# Copying a smaller stack takes less of the interpreter's time than finding out that it need not be copied.
-_IN_PLACE_BYTES = 256 * KiB
-
-
 class ScatterSource(ABC):
+    """The new values of a job's rows."""
+
     def __init__(self, job: WriteJob) -> None:
         self._job = job
 
     @abstractmethod
     def scatter(self, rows: Table, stack: Values) -> None:
-        """Writes the rows' new values into their chunks, and leaves the other items."""
+        """Write the rows' new values into their chunks, and leave the other items."""
 
     def scatter_covered(self, rows: Table, stack: Values) -> Values:
-        """Pads them too."""
+        """Make whole chunks of rows that the write covers, padding them beyond the array's edge."""
         if (padded := self._job.needs_fill[rows]).any():
             stack[... if padded.all() else padded] = self._job.context.metadata.fill
         self.scatter(rows, stack)
         return stack
 
-    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> ChunkBatch:
         stack = self.scatter_covered(rows, editor.blank(len(rows), self._job.shape_of(rows[0])))
         return editor.encode(stack, self._job.inside[rows])
 
     def lasting(self, rows: Table) -> "ScatterSource":
-        """A painter of these rows that stays valid after their wave."""
+        """A source for these rows that stays valid after their wave."""
         return self
 
 
 class ArraySource(ScatterSource):
-    """From a NumPy array of the plan's shape."""
+    """Takes the values from a NumPy array of the plan's shape."""
 
     def __init__(self, job: WriteJob, values: Values) -> None:
         super().__init__(job)
@@ -212,21 +198,21 @@ class ArraySource(ScatterSource):
     def scatter(self, rows: Table, stack: Values) -> None:
         self._copier.scatter(rows, stack)
 
-    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> ChunkBatch:
         # The edges make up to 2 ** rank kinds of chunk, which are kept only if they are small.
         if self._is_constant and (self._job.stack_rows() > 1 or not self._job.needs_fill[rows].any()):
             return self._encode_constant(rows, editor)
         stack = self._in_place(rows)
         return super().encode_covered(rows, editor) if stack is None else editor.encode(stack, self._job.inside[rows])
 
-    def _encode_constant(self, rows: Table, editor: ChunkEditor) -> Encoded:
+    def _encode_constant(self, rows: Table, editor: ChunkEditor) -> ChunkBatch:
         """One value makes the same bytes of all chunks that are alike."""
         kinds = list(map(tuple, self._job.inside[rows].tolist()))
         for at, kind in enumerate(kinds):
             if kind not in self._constants:
                 encoded = super().encode_covered(rows[at : at + 1], editor)
-                self._constants[kind] = encoded.data if encoded.parts else None
-        return Encoded.of([self._constants[kind] for kind in kinds])
+                self._constants[kind] = encoded.buffer if len(encoded.buffer) else None
+        return batch_of([self._constants[kind] for kind in kinds])
 
     def _in_place(self, rows: Table) -> Values | None:
         """The part of the values that is, byte for byte, the stack, if any is."""
@@ -243,7 +229,7 @@ class ArraySource(ScatterSource):
 
 
 class FieldSource(ScatterSource):
-    """From an array for each of some record fields."""
+    """Takes the values from an array for each of some record fields."""
 
     def __init__(self, job: WriteJob, fields: dict[str, Values]) -> None:
         super().__init__(job)
@@ -255,32 +241,35 @@ class FieldSource(ScatterSource):
 
 
 class ChunkSource(ScatterSource):
-    """From images: chunks that the device scattered values into, each a stack of one. Other items are undefined."""
+    """Takes the values from chunks that the device has scattered them into, and whose other items are undefined.
 
-    def __init__(self, job: WriteJob, images: dict[int, Values]) -> None:
+    `scattered` has a stack of one chunk for each row.
+    """
+
+    def __init__(self, job: WriteJob, scattered: dict[int, Values]) -> None:
         super().__init__(job)
-        self._images = images
-        self._marker = ProjectionCopier(job.plan, np.broadcast_to(True, job.plan.shape))
+        self._scattered = scattered
+        self._mask_copier = ProjectionCopier(job.plan, np.broadcast_to(True, job.plan.shape))
 
     def scatter(self, rows: Table, stack: Values) -> None:
         written: Values | bool = True
         if self._job.needs_fill[rows].any():
             written = np.zeros_like(stack, bool)
-            self._marker.scatter(rows, written)
+            self._mask_copier.scatter(rows, written)
         with np.errstate(all="ignore"):
             np.copyto(stack, castable(self._stack_of(rows), stack.dtype), "unsafe", written)
 
-    def encode_covered(self, rows: Table, editor: ChunkEditor) -> Encoded:
-        if self._images[rows.item(0)].dtype != self._job.context.metadata.dtype or self._job.needs_fill[rows].any():
+    def encode_covered(self, rows: Table, editor: ChunkEditor) -> ChunkBatch:
+        if self._scattered[rows.item(0)].dtype != self._job.context.metadata.dtype or self._job.needs_fill[rows].any():
             return super().encode_covered(rows, editor)
         return editor.encode(self._stack_of(rows), self._job.inside[rows])
 
     def _stack_of(self, rows: Table) -> Values:
-        images = [self._images[row] for row in rows.tolist()]
-        if len(images) == 1:
-            return images[0]
-        flat = np.empty((len(images), images[0].size), images[0].dtype)
-        return np.concatenate(images, out=self._job.context.layout.chain.stacked(flat, images[0].shape[1:]))
+        chunks = [self._scattered[row] for row in rows.tolist()]
+        if len(chunks) == 1:
+            return chunks[0]
+        flat = np.empty((len(chunks), chunks[0].size), chunks[0].dtype)
+        return np.concatenate(chunks, out=self._job.context.layout.chain.stacked(flat, chunks[0].shape[1:]))
 
     def lasting(self, rows: Table) -> ScatterSource:
-        return ChunkSource(self._job, {row: self._images[row].copy("K") for row in rows.tolist()})
+        return ChunkSource(self._job, {row: self._scattered[row].copy("K") for row in rows.tolist()})

@@ -18,18 +18,17 @@ from zarr_gpu.engine.write.shards import ShardEdit, joined, update_object
 from zarr_gpu.stores.base import Guard, Writer
 from zarr_gpu.tables import Bytes, Shape, Table
 from zarr_gpu.threads import parallel_map
+from zarr_gpu.tuning import tuning
 
-# Keys handled at a time.
-_BATCH = 4096
 # Listing a key costs well under a tenth of trying to delete one, on disks and on object stores.
 _LISTED_PER_TRIED = 10
 _UNCUT = np.iinfo(np.int64).max
 
 
 def discard_outside(context: ArrayContext, new_shape: Shape, guard: Guard) -> None:
-    """`context` has the old shape. Deletes the objects outside the new one, and resets the rest of those it cuts.
+    """Delete the objects outside the new shape, and reset to the fill value what it cuts off the others.
 
-    `guard` is called before each change, in turn with the object's other writers, and stops it by raising.
+    `context` has the old shape. `guard` is called before each change, under the object's lock, and stops it by raising.
     """
     check_writable(context)
     old_shape = context.metadata.shape
@@ -52,7 +51,7 @@ def _affected(context: ArrayContext, cut: Table) -> Iterator[Table]:
     room = _LISTED_PER_TRIED * (math.prod(counts) - math.prod(intact))
     found: list[Table] = []
     while room > 0:
-        listed = list(islice(listing, min(room, _BATCH)))
+        listed = list(islice(listing, min(room, tuning.listed_keys)))
         if not listed:
             return iter(found)
         objects = objects_among(context, listed)
@@ -65,8 +64,9 @@ def _enumerated(counts: Shape, intact: list[int]) -> Iterator[Table]:
     """The grid less its intact corner, as one slab for each axis."""
     for axis, first in enumerate(intact):
         slab = (*intact[:axis], counts[axis] - first, *counts[axis + 1 :])
-        for begin in range(0, math.prod(slab), _BATCH):
-            objects = np.column_stack(np.unravel_index(np.arange(begin, min(begin + _BATCH, math.prod(slab))), slab))
+        count, step = math.prod(slab), tuning.listed_keys
+        for begin in range(0, count, step):
+            objects = np.column_stack(np.unravel_index(np.arange(begin, min(begin + step, count)), slab))
             objects[:, axis] += first
             yield objects
 
@@ -76,7 +76,7 @@ class _NothingToTrimError(Exception):
 
 
 class _Trimmer:
-    """What needs no change keeps its bytes: `_trimmed` then returns the very array that it was given."""
+    """Cuts objects at the new shape. Where nothing changes, `_trimmed` returns the very bytes that it was given."""
 
     def __init__(self, context: ArrayContext, writer: Writer, cut: Table, guard: Guard) -> None:
         self._context, self._writer, self._cut, self._guard = context, writer, cut, guard
@@ -127,4 +127,4 @@ class _Trimmer:
         for margin in margins:
             margin[...] = self._context.metadata.fill
         encoded = self._editor.encode(stack, None)
-        return encoded.data if encoded.parts else None
+        return encoded.buffer if len(encoded.buffer) else None

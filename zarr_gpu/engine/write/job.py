@@ -38,16 +38,14 @@ class WriteJob(Job):
 
     @cached_property
     def needs_fill(self) -> Flags:
-        """The write leaves some of the chunk's items out, if only those past the array's edge."""
+        """Whether the write leaves some of the chunk's items out, if only those past the array's edge."""
         return ~self.covered[-1] | (self.inside < self.shapes).any(axis=1)
 
     def stack_rows(self, most_bytes: int = HOST_BYTES) -> int:
         """How many chunks may share a stack."""
-        return (
-            max(1, min(most_bytes, tuning.stack_bytes) // self.decoded_bytes.item(0))
-            if self.context.can_stack_chunks
-            else 1
-        )
+        if not self.context.can_stack_chunks:
+            return 1
+        return max(1, min(most_bytes, tuning.stack_bytes) // self.decoded_bytes.item(0))
 
     def shape_of(self, row: int) -> Shape:
         return tuple(self.shapes[row].tolist())
@@ -72,13 +70,15 @@ class WriteJob(Job):
 
 def fitting_in_memory(context: ArrayContext, depth: int) -> int:
     """How many chunks or shards of that depth the host may work on at once."""
-    return max(
-        1, HOST_BYTES // (math.prod(context.layout.grids[depth].largest_shape) * context.metadata.dtype.itemsize)
-    )
+    unit_bytes = math.prod(context.layout.grids[depth].largest_shape) * context.metadata.dtype.itemsize
+    return max(1, HOST_BYTES // unit_bytes)
 
 
 def make_write_job(context: ArrayContext, plan: ChunkPlan, bounds: Shape, whole_items: bool) -> WriteJob:
-    """`plan` has one projection in each chunk. Without `whole_items` only some record fields are written."""
+    """Put a plan's chunks in stored order, and find what it covers.
+
+    `plan` has one projection in each chunk. Without `whole_items` only some record fields are written.
+    """
     layout, limit = context.layout, np.array(bounds, np.int64)
     job = _in_stored_order(Job(context, plan))
     plan, placement = job.plan, job.placement
@@ -86,9 +86,9 @@ def make_write_job(context: ArrayContext, plan: ChunkPlan, bounds: Shape, whole_
     inside = np.minimum(shapes, limit - origins)
     chunk_covered = _covers(plan, inside) & whole_items
     overhangs = (inside < shapes) & chunk_covered[:, None]
-    objects = list(placement.objects.T) or [np.zeros(1, np.int64)]  # a 0-d array has no coordinates
     firsts, covered = [], []
     for depth, grid in enumerate(layout.grids[:-1]):
+        objects = list(placement.objects.T) or [np.zeros(1, np.int64)]  # a 0-d array has no coordinates
         first = np.flatnonzero(run_starts(*objects, *placement.entries[:depth]))
         shards, counts = grid.chunks_at(origins[first]), np.diff(first, append=len(origins))
         room, lengths = limit - grid.starts_of(shards), grid.shapes_of(shards)
@@ -128,6 +128,7 @@ def _covers(plan: ChunkPlan, inside: Table) -> Flags:
 
 
 def _distinct_points(picks: Indexed, start: Table, count: Table) -> Table:
+    """How many different items each projection picks."""
     starts, leaders, segment_of_projection = np.unique(start, return_index=True, return_inverse=True)
     segment, within = expand(count[leaders])
     points = starts[segment] + within

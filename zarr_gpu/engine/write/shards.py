@@ -1,4 +1,8 @@
-"""Packs chunks into shards, and merges new chunks and values into the objects that a store holds."""
+"""Packs chunks into shards, and merges new chunks and values into the objects that a store holds.
+
+A shard that the write covers is a `ShardStream`, which goes to the store as its chunks come. Any other is a `Draft`,
+which is kept until all its new chunks are there, and then merged with the old shard under that one's lock.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,22 +14,25 @@ from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.codecs.layout import Layout
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.write.chunks import NOT_STORED, ChunkEditor, Encoded, ScatterSource
+from zarr_gpu.engine.write.chunks import ChunkEditor, ScatterSource, parts_of, rows_of
 from zarr_gpu.engine.write.job import WriteJob
 from zarr_gpu.errors import CorruptChunkError
-from zarr_gpu.limits import GiB, KiB
-from zarr_gpu.stores.base import Buffer, ObjectTooLargeError, Upload, Writer
-from zarr_gpu.tables import Bytes, Shape, Table, offsets_of
+from zarr_gpu.limits import GiB
+from zarr_gpu.stores.base import Buffer, Guard, ObjectTooLargeError, Upload, Writer
+from zarr_gpu.tables import Bytes, Shape, Table, offsets_of, rows_where
 from zarr_gpu.threads import core_count, parallel_map
+from zarr_gpu.tuning import tuning
 
-# Writers that append to a shard leave dead bytes in it, so a sound one can be much larger than its chunks.
+# Writers that append to a shard leave dead bytes in it, so a valid one can be much larger than its chunks.
 _DEAD_BYTES_FACTOR, _DEAD_BYTES = 4, GiB
 
 Column = Table | int
+#: From an object's old bytes to the parts of its new ones. None stands for an absent object.
+Change = Callable[[Bytes | None], list[Bytes] | None]
 
 
 class DamagedIndexError(CorruptChunkError):
-    """Does not yet name the array and the key."""
+    """A damaged shard index, in a message that does not yet name the array and the key."""
 
 
 def stored_limit(layout: Layout, depth: int, shape: Shape) -> int:
@@ -43,9 +50,9 @@ def head_bytes(level: ShardLevel, entries: int) -> int:
 
 
 def packed_index(level: ShardLevel, counts: Shape, sizes: Table) -> Bytes:
-    """For entries of these sizes that lie back to back."""
+    """Encode the index for entries of these sizes that lie back to back."""
     table = np.column_stack([head_bytes(level, len(sizes)) + offsets_of(np.maximum(sizes, 0)), sizes])
-    table[sizes == NOT_STORED] = ABSENT
+    table[sizes == ABSENT] = ABSENT
     return level.encode_index(table, counts)
 
 
@@ -60,7 +67,7 @@ class ShardEdit:
         self._level, self._counts = layout.levels[depth], counts
         self._buffers = [np.empty(0, np.uint8) if old is None else old]
         self._buffer, self._offset = np.zeros((2, math.prod(counts)), np.int64)
-        self._size = np.full_like(self._offset, NOT_STORED)
+        self._size = np.full_like(self._offset, ABSENT)
         if old is not None:
             table = self._index_of(old, stored_limit(layout, depth + 1, layout.grids[depth + 1].largest_shape))
             self._offset[:], self._size[:] = table.T
@@ -79,14 +86,14 @@ class ShardEdit:
         return table
 
     def present(self) -> Table:
-        return np.flatnonzero(self._size != NOT_STORED)
+        return rows_where(self._size != ABSENT)
 
     def get(self, entry: int) -> Bytes | None:
         offset, size = self._offset[entry], self._size[entry]
-        return None if size == NOT_STORED else self._buffers[self._buffer[entry]][offset : offset + size]
+        return None if size == ABSENT else self._buffers[self._buffer[entry]][offset : offset + size]
 
     def old_chunks(self, entries: Table) -> ChunkBatch:
-        """Entries that have not been changed."""
+        """The stored bytes of entries that have not been changed."""
         return ChunkBatch(self._buffers[0], self._offset[entries], self._size[entries])
 
     def put_ranges(self, entries: Column, buffers: list[Bytes], buffer: Column, offset: Column, size: Column) -> None:
@@ -100,7 +107,7 @@ class ShardEdit:
             self.put_ranges(entry, [data], 0, 0, len(data))
 
     def remove(self, entries: Column) -> None:
-        self._size[entries] = NOT_STORED
+        self._size[entries] = ABSENT
 
     def parts(self) -> list[Bytes] | None:
         """The new shard, with neighbouring ranges as one part; None if it is empty."""
@@ -117,12 +124,6 @@ class ShardEdit:
         return [index, *parts] if self._level.index_at_start else [*parts, index]
 
 
-# Decoding and encoding this much outweighs waking a thread.
-_BYTES_PER_THREAD = 128 * KiB
-
-Change = Callable[[Bytes | None], list[Bytes] | None]
-
-
 class Merged(NamedTuple):
     """What a chunk becomes, if its stored bytes are still `old`."""
 
@@ -131,7 +132,7 @@ class Merged(NamedTuple):
 
 
 def update_object(context: ArrayContext, writer: Writer, key: str, shape: Shape, change: Change) -> None:
-    """Replaces a chunk or shard of `shape` by `change(old)`, losing no other writer's change."""
+    """Replace a chunk or shard of `shape` by `change(old)`, losing no other writer's change."""
 
     def change_buffer(old: Buffer | None) -> list[Bytes] | None:
         return change(None if old is None else np.frombuffer(old, np.uint8))
@@ -145,7 +146,8 @@ def update_object(context: ArrayContext, writer: Writer, key: str, shape: Shape,
         raise CorruptChunkError(f"{context.name}, {kind} {key.removeprefix(context.prefix)}: {cause}") from error
 
 
-def merged(job: WriteJob, editor: ChunkEditor, source: ScatterSource, rows: Table, old: ChunkBatch) -> Encoded:
+def merged(job: WriteJob, editor: ChunkEditor, source: ScatterSource, rows: Table, old: ChunkBatch) -> ChunkBatch:
+    """Decode the rows' old chunks, give them their new values, and encode them."""
     stack = editor.opened(old, job.shape_of(rows[0]), job.plan.chunks[rows])
     source.scatter(rows, stack)
     return editor.encode(stack, job.inside[rows])
@@ -160,12 +162,13 @@ class Draft:
         self._ranges = np.empty((3, end - begin), np.int64)  # each row's buffer, offset and size
         self._uncovered: dict[ScatterSource, list[Table]] = {}  # rows
 
-    def add(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+    def add(self, begin: int, chunks: ChunkBatch, source: ScatterSource) -> None:
         end = begin + len(chunks.sizes)
         ranges = self._ranges[:, begin - self._begin : end - self._begin]
-        ranges[0], ranges[1], ranges[2] = len(self._buffers), chunks.offsets[:-1], chunks.sizes
-        self._buffers.append(chunks.data.copy())  # a wave's memory is used again
-        uncovered = begin + np.flatnonzero(~self._job.covered[-1][begin:end])
+        ranges[0], ranges[1], ranges[2] = len(self._buffers), chunks.offsets - chunks.offsets[0], chunks.sizes
+        (data,) = parts_of(chunks) or [np.empty(0, np.uint8)]
+        self._buffers.append(data.copy())  # a wave's memory is used again
+        uncovered = begin + rows_where(~self._job.covered[-1][begin:end])
         if len(uncovered):
             self._uncovered.setdefault(source.lasting(uncovered), []).append(uncovered)
 
@@ -183,22 +186,22 @@ class Draft:
 
     def _put_chunks(self, edit: ShardEdit, begin: int, end: int) -> None:
         job, entries = self._job, self._job.placement.entries[-1]
-        covered = begin + np.flatnonzero(job.covered[-1][begin:end])
+        covered = begin + rows_where(job.covered[-1][begin:end])
         if len(covered):
             edit.put_ranges(entries[covered], self._buffers, *self._ranges[:, covered - self._begin])
 
-        def merge(stack: tuple[ScatterSource, Table]) -> Encoded:
+        def merge(stack: tuple[ScatterSource, Table]) -> ChunkBatch:
             source, rows = stack
             return merged(job, self._editor, source, rows, edit.old_chunks(entries[rows]))
 
         work_bytes = (end - begin - len(covered)) * job.decoded_bytes.item(begin)
-        threads = min(core_count(), work_bytes // _BYTES_PER_THREAD + 1)
+        threads = min(core_count(), work_bytes // tuning.thread_bytes + 1)
         stacks = list(self._stacks(begin, end, job.stack_rows(-(-work_bytes // threads))))
         for (_, rows), chunks in zip(stacks, parallel_map(merge, stacks, threads), strict=True):
-            edit.put_ranges(entries[rows], [chunks.data], 0, chunks.offsets[:-1], chunks.sizes)
+            edit.put_ranges(entries[rows], [chunks.buffer], 0, chunks.offsets, chunks.sizes)
 
     def _stacks(self, begin: int, end: int, step: int) -> Iterator[tuple[ScatterSource, Table]]:
-        """Of the rows from `begin` to `end` that are not covered."""
+        """Cut the rows from `begin` to `end` that are not covered into stacks of `step` rows."""
         for source, tables in self._uncovered.items():
             if len(tables) > 1:
                 tables[:] = [np.concatenate(tables)]
@@ -207,41 +210,41 @@ class Draft:
 
 
 class ShardStream:
-    """Rows come in order. Of nested shards, one inner shard at a time is held in memory."""
+    """Stores a covered shard as its rows come, in order. Of nested shards, it holds one inner shard at a time."""
 
     def __init__(self, job: WriteJob, editor: ChunkEditor, writer: Writer, number: int) -> None:
         first = int(job.firsts[0][number])
         self._job, self._editor, self._writer, self._key = job, editor, writer, job.keys[number]
         self._level, self._counts = job.context.layout.levels[0], job.index_shape(0, first)
-        self._sizes = np.full(job.placement.entry_counts[0][first], NOT_STORED)
+        self._sizes = np.full(job.placement.entry_counts[0][first], ABSENT)
         self._upload: Upload | None = None
         self._inner: Draft | None = None
 
-    def add(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+    def add(self, begin: int, chunks: ChunkBatch, source: ScatterSource) -> None:
         if len(self._job.placement.entries) > 1:
             self._add_nested(begin, chunks, source)
         else:
             self._sizes[self._job.placement.entries[0][begin : begin + len(chunks.sizes)]] = chunks.sizes
-            self._append(chunks.parts)
+            self._append(parts_of(chunks))
 
-    def _add_nested(self, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+    def _add_nested(self, begin: int, chunks: ChunkBatch, source: ScatterSource) -> None:
         job = self._job
         for number, low, high in job.units(1, begin, begin + len(chunks.sizes)):
             first, end = job.firsts[1][number : number + 2].tolist()
             inner = self._inner = self._inner or Draft(job, self._editor, first, end)
-            inner.add(low, chunks.rows(low - begin, high - begin), source)
+            inner.add(low, rows_of(chunks, low - begin, high - begin), source)
             if high == end:
                 self._inner = None
                 if parts := inner.shard(1, first, end, None):
                     self._sizes[job.placement.entries[0][first]] = sum(map(len, parts))
                     self._append(parts)
 
-    def _append(self, parts: list[Bytes]) -> None:
+    def _append(self, parts: list[Bytes] | None) -> None:
         if parts:
             self._upload = self._upload or self._writer.begin(self._key, head_bytes(self._level, len(self._sizes)))
             self._upload.append(parts)
 
-    def commit(self, guard: Callable[[], None] | None) -> None:
+    def commit(self, guard: Guard | None) -> None:
         if self._upload is None:
             return self._writer.replace(self._key, None, guard)
         index = packed_index(self._level, self._counts, self._sizes)

@@ -6,17 +6,21 @@ from functools import partial
 
 import numpy as np
 
+from zarr_gpu.codecs.batch import ChunkBatch
 from zarr_gpu.engine.coherence import ShapeWatch
-from zarr_gpu.engine.write.chunks import ChunkEditor, Encoded, ScatterSource, batch_of
+from zarr_gpu.engine.write.chunks import ChunkEditor, ScatterSource, batch_of, parts_of
 from zarr_gpu.engine.write.job import WriteJob, fitting_in_memory
 from zarr_gpu.engine.write.shards import Change, Draft, Merged, ShardStream, merged, update_object
-from zarr_gpu.stores.base import Writer
+from zarr_gpu.stores.base import Guard, Writer
 from zarr_gpu.tables import Bytes, Flags
 from zarr_gpu.threads import Task, run_in_order
 
 
 class ObjectSink:
-    """A shard takes its rows in order. A thread that is early waits, which also bounds what is held in memory."""
+    """Stores the objects of one job.
+
+    A shard takes its rows in order. A thread that is early waits, which also bounds what is held in memory.
+    """
 
     def __init__(self, job: WriteJob, writer: Writer, watch: ShapeWatch, editor: ChunkEditor) -> None:
         self.editor = editor
@@ -31,7 +35,7 @@ class ObjectSink:
         self._abandoned = False
 
     def run(self, tasks: Iterator[Task], threads: int) -> None:
-        """Starts the tasks in order. They call `put` or `run`; an error in one ends every wait for a shard."""
+        """Start the tasks in order. They call `put` or `run`; an error in one ends every wait for a shard."""
         if not self._abandoned:
             run_in_order(tasks, threads, self._abandon)
 
@@ -41,46 +45,46 @@ class ObjectSink:
             self._progress.notify_all()
 
     def close(self) -> None:
-        """Discards the shards that an error left incomplete, so that they stay old."""
+        """Discard the shards that an error left incomplete, so that they stay old."""
         for shard in self._open.values():
             if isinstance(shard, ShardStream):
                 shard.abort()
 
-    def put(self, number: int, begin: int, chunks: Encoded, source: ScatterSource) -> None:
-        """Rows of object `number` from `begin` on. `source` has the values of those that are not covered."""
+    def put(self, number: int, begin: int, chunks: ChunkBatch, source: ScatterSource) -> None:
+        """Store rows of object `number` from `begin` on. `source` has the values of those that are not covered."""
         if self._job.context.layout.levels:
             self._put_in_shard(number, begin, chunks, source)
         else:
-            self.put_chunk(begin, chunks.parts or None, source)
+            self.put_chunk(begin, parts_of(chunks), source)
 
-    def put_new_chunks(self, begin: int, chunks: Encoded) -> Flags:
-        """Stores at once those of the rows from `begin` on that need no lock, if the store can. Returns which."""
+    def put_new_chunks(self, begin: int, chunks: ChunkBatch) -> Flags:
+        """Store at once those of the rows from `begin` on that need no lock, if the store can. Returns which."""
         job, rows = self._job, slice(begin, begin + len(chunks.sizes))
         done = np.zeros(len(chunks.sizes), bool)
         if not job.context.layout.levels:
             new = np.flatnonzero(job.covered[0][rows] & ~self._is_guarded[rows] & (chunks.sizes > 0))
             if len(new) > 1:
                 keys = [job.keys[row] for row in (begin + new).tolist()]
-                done[new] = self._writer.create_many(keys, chunks.data, chunks.offsets[new], chunks.sizes[new])
+                done[new] = self._writer.create_many(keys, chunks.buffer, chunks.offsets[new], chunks.sizes[new])
         return done
 
     def put_chunk(
         self, row: int, parts: list[Bytes] | None, source: ScatterSource, ahead: Merged | None = None
     ) -> None:
-        """One that is in no shard."""
+        """Store a chunk that is in no shard. `ahead` saves merging it under the lock, if it has not changed since."""
         job = self._job
 
         def merge(old: Bytes | None) -> list[Bytes] | None:
             if ahead is not None and ahead.old == (None if old is None else old.tobytes()):
                 return ahead.new
-            return merged(job, self.editor, source, np.array([row]), batch_of([old])).parts or None
+            return parts_of(merged(job, self.editor, source, np.array([row]), batch_of([old])))
 
         if job.covered[0][row]:
             self._writer.replace(job.keys[row], parts, self._guard(row))
         else:
             self._update(row, merge)
 
-    def _put_in_shard(self, number: int, begin: int, chunks: Encoded, source: ScatterSource) -> None:
+    def _put_in_shard(self, number: int, begin: int, chunks: ChunkBatch, source: ScatterSource) -> None:
         job, (first, end) = self._job, self._firsts[number : number + 2]
         with self._progress:
             self._progress.wait_for(lambda: self._abandoned or self._next_row.get(number, first) == begin)
@@ -114,7 +118,8 @@ class ObjectSink:
         with self._merges:
             update_object(job.context, self._writer, job.keys[number], job.object_shape(self._firsts[number]), guarded)
 
-    def _guard(self, number: int) -> Task | None:
+    def _guard(self, number: int) -> Guard | None:
+        """For an object that is covered only thanks to the array's edge: the check that nobody has appended."""
         if not self._is_guarded[number]:
             return None
         return partial(self._watch.check, self._job.bounds, self._overhangs[number])

@@ -1,4 +1,7 @@
-"""Brings what a user assigns to the shape of a plan, by NumPy's rules. Whatever NumPy refuses is refused here."""
+"""Brings what a user assigns to the shape of a plan, by NumPy's rules. Whatever NumPy refuses is refused here.
+
+NumPy and CuPy each leave a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
+"""
 
 import ctypes
 from contextlib import nullcontext
@@ -9,21 +12,19 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import address_of, as_array, gpu_of, is_device_array, on_device_of
 from zarr_gpu.cuda.numbers import number_code
-from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.cuda.program import Kernel, Program, ceil_div, words
 from zarr_gpu.engine.host_gather import copy_box
 from zarr_gpu.engine.job import castable, field_dtype
 from zarr_gpu.metadata.dtypes import is_small_type
 from zarr_gpu.plan.selection import Selection
 from zarr_gpu.tables import Shape, Values
 
-# NumPy and CuPy each leave a float outside an integer's range to the processor. Here it saturates, and NaN gives 0.
-
 _MAX_AXES, _THREADS = 64, 256
 
 
 class _Converting(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_uint64) for name in ("source", "target", "count", "rank")),
+        *words("source", "target", "count", "rank"),
         ("shape", ctypes.c_uint64 * _MAX_AXES),
         *((name, ctypes.c_int64 * _MAX_AXES) for name in ("source_strides", "target_strides")),
     )
@@ -36,7 +37,7 @@ def kernel_for(source_code: int, target_code: int) -> Kernel:
 
 
 def check_none_missing(values: Any, dtype: np.dtype[Any]) -> None:
-    """NumPy would store a missing string as a word, such as "None" or "nan"."""
+    """Raise for a missing string. NumPy would store it as a word, such as "None" or "nan"."""
     if dtype.kind not in "SUT" or isinstance(values, str | bytes):
         return
     given = getattr(values, "dtype", None)
@@ -79,7 +80,7 @@ def _assign_on_device(out: Any, values: Any) -> None:
         kernel = kernel_for(number_code(values.dtype), number_code(out.dtype))
         fields = {"source": address_of(values), "target": address_of(out), "count": out.size, "rank": out.ndim}
         fields |= {"shape": out.shape, "source_strides": values.strides, "target_strides": out.strides}
-        kernel.launch(gpu, gpu.current_stream(), -(-out.size // _THREADS), _THREADS, 0, kernel.pack(fields))
+        kernel.launch(gpu, gpu.current_stream(), ceil_div(out.size, _THREADS), _THREADS, 0, kernel.pack(fields))
 
 
 def assignable(values: Any, dtype: np.dtype[Any], selection: Selection) -> Any:
@@ -114,7 +115,9 @@ def field_values(values: Any, dtype: np.dtype[Any], field: str | list[str], sele
 
 
 def broadcast(values: Any, shape: Shape) -> Any:
-    """To `shape`, dropping further leading axes of length 1 as an assignment does."""
+    """Broadcast to `shape`, dropping further leading axes of length 1 as an assignment does."""
+    if isinstance(values, np.ndarray) and values.shape == shape:
+        return values
     given, surplus = values.shape, max(values.ndim - len(shape), 0)
     pairs = zip(given[::-1], (*[1] * surplus, *shape)[::-1], strict=False)
     if any(length not in (1, wanted) for length, wanted in pairs):
@@ -151,11 +154,9 @@ def _assigned(values: Any, shape: Shape, dtype: np.dtype[Any], key: Any = ...) -
 
 def _with_floats_saturated(result: Values, given: Any) -> Values:
     """`result` is NumPy's cast of a scalar or a list. It refuses Python's floats out of range, but not all its own."""
-    if (
-        result.dtype.kind not in "iu"
-        or type(given) is int
-        or "float" not in (given := np.asarray(given).real).dtype.name
-    ):
+    if result.dtype.kind not in "iu" or type(given) is int:
+        return result
+    if "float" not in (given := np.asarray(given).real).dtype.name:
         return result
     is_near = np.abs(result - given.astype(np.float64)) <= 1  # a list's large integers stay exact
     return np.where(is_near, result, castable(given, result.dtype).astype(result.dtype))
@@ -166,7 +167,7 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def _checked_numbers(values: Any, dtype: np.dtype[Any]) -> Any:
-    """Casts a sample, so that NumPy's warnings, which the caller may have made errors, come before any change."""
+    """Cast a sample, so that NumPy's warnings, which the caller may have made errors, come before any change."""
     sample = np.zeros(1, values.dtype)
     if values.dtype.kind == "f" and dtype.kind in "iu" and values.size and not is_device_array(values):
         sample = np.array([distinct(values).min(), distinct(values).max()])
