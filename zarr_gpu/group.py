@@ -143,11 +143,9 @@ class Group(Node):
     def _linked(self, nodes: Nodes, max_depth: int | None) -> dict[str, Target]:
         """Return the targets of the links among the members, given those members that are stored."""
         nodes = {"": self._with_current_links()} | nodes
-        groups = {
-            path: node
-            for path, node in nodes.items()
-            if links_in(node) and (not path or max_depth is None or path.count("/") < max_depth)
-        }
+        groups = {path: node for path, node in nodes.items() if node.node_type == "group" and links_in(node)}
+        if max_depth is not None:
+            groups = {path: node for path, node in groups.items() if not path or path.count("/") < max_depth}
         return self._resolver(nodes).targets_below(self._place, groups) if groups else {}
 
     def _listing(self, max_depth: int | None) -> tuple[Nodes, dict[str, Target]]:

@@ -91,6 +91,8 @@ BROKEN = {
     "to itself": ([link("x", "/series/b/x")], MetadataError, "cycle"),
     "to each other": ([link("x", "/series/b/y"), link("y", "/series/b/x")], MetadataError, "cycle"),
     "ever longer": ([link("x", "/series/b/x/x")], MetadataError, "cycle"),
+    "much longer": ([link("x", "/series/b" + "/x" * 500)], MetadataError, "cycle"),
+    "by no name": ([link("x", "n" * 300), link("n" * 300, "/series/a"), link("\ud800", "/")], MetadataError, "no path"),
     "to a group above": ([link("x", "/")], MetadataError, "cycle"),
     "to another file": ([link("x", "/series/a/data", "../other")], UnsupportedError, "leave the store"),
     "to a URL": ([link("x", "/series/a/data", "memory://other")], UnsupportedError, "leave the store"),

@@ -16,7 +16,7 @@ from zarr_gpu.metadata.parse import N5_FILE, file_of, parse_array
 from zarr_gpu.stores.base import is_hidden
 
 # What file systems allow. It holds for every store, so that a hierarchy can be copied to a disk.
-_MAX_NAME_BYTES = 255
+MAX_NAME_BYTES = 255
 # The specification reserves all that starts with "__", but xarray stores an array without a name under such a one.
 _RESERVED_IN_V3 = re.compile(r"\.+|__zarr.*", re.DOTALL)
 
@@ -54,8 +54,8 @@ def check_names(place: Place, zarr_format: Format) -> None:
             raise ValueError(f"{name!r} ends as the names of temporary files do, so it cannot name an array or a group")
         if zarr_format == 3 and _RESERVED_IN_V3.fullmatch(name):
             raise ValueError(f'{name!r} cannot name a node: Zarr v3 reserves "__zarr..." and names of periods alone')
-        if len(name.encode()) > _MAX_NAME_BYTES:
-            raise ValueError(f"the name {name[:40]!r}... is longer than the limit of {_MAX_NAME_BYTES} bytes")
+        if len(name.encode()) > MAX_NAME_BYTES:
+            raise ValueError(f"the name {name[:40]!r}... is longer than the limit of {MAX_NAME_BYTES} bytes")
 
 
 def missing_parents(place: Place, likeliest: Format) -> list[Place]:

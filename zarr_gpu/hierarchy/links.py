@@ -13,9 +13,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnsupportedError
+from zarr_gpu.hierarchy.creation import MAX_NAME_BYTES
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, Catalog, find_nodes, from_top
 from zarr_gpu.hierarchy.place import Place, join, normal_path
-from zarr_gpu.limits import MAX_HIERARCHY_DEPTH
 from zarr_gpu.metadata.consolidated import Nodes
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, NodeMetadata
@@ -26,6 +26,10 @@ from zarr_gpu.stores.local import LocalStore
 _ATTRIBUTES = ("_LINKS", "zarr_link")
 # As many as Linux follows in one path.
 MAX_LINKS = 40
+# As much as the key of an object may have in S3.
+_MAX_PATH_BYTES = 1024
+# Real paths are read in one round of requests, and a long one only as far as it has nodes.
+_LEVELS_PER_ROUND = 8
 _BROKEN_LINK = (MetadataError, NodeNotFoundError, UnsupportedError)
 
 
@@ -60,10 +64,17 @@ def _attribute_of(attributes: Document) -> str:
 
 
 def _has_name(entry: object) -> bool:
-    if isinstance(entry, dict) and isinstance(name := entry.get("name"), str) and name and "/" not in name:
-        with suppress(ValueError):
-            return normal_path(name) == name
-    return False
+    name = entry.get("name") if isinstance(entry, dict) else None
+    return bool(name) and _as_path(name) == name and "/" not in str(name)
+
+
+def _as_path(value: object) -> str | None:
+    """Return stored text as a normal path, or None if no store could hold a node there."""
+    with suppress(ValueError):
+        if isinstance(value, str) and len(value.encode()) <= _MAX_PATH_BYTES:
+            path = normal_path(value)
+            return path if all(len(name.encode()) <= MAX_NAME_BYTES for name in path.split("/")) else None
+    return None
 
 
 def with_links_changed(attributes: Document, changes: Mapping[str, Document | None]) -> Document:
@@ -112,13 +123,18 @@ class LinkResolver:
 
     def first_link(self, start: Place, place: Place) -> Link | None:
         """Return the first link on the way from the group `start` down to `place`, which itself is not read."""
-        groups = place.ancestors()[len(start.ancestors()) :]
-        nodes = self._find(groups)
-        for group, node, member in zip(groups, nodes, [*nodes[1:], None], strict=False):
+        groups, has_met_node = place.ancestors()[len(start.ancestors()) :], False
+        for depth, group in enumerate(groups):
+            if not depth % _LEVELS_PER_ROUND:
+                found = any(self._find(groups[depth : depth + _LEVELS_PER_ROUND + 1]))
+                if has_met_node and not found:
+                    break
+                has_met_node = found
+            node, *member = self._find(groups[depth : depth + 2])
             if group.name not in self._links:
                 self._links[group.name] = links_in(node)
             entry = self._links[group.name].get(place.relative_to(group).partition("/")[0])
-            if entry and member is None:
+            if entry and not any(member):
                 return Link(group, entry)
         return None
 
@@ -136,6 +152,8 @@ class LinkResolver:
                     f"{first.place.name} is a link, and there is no array or group at {place.name}, where it leads"
                 )
             place = self.target_of(link).child(place.relative_to(link.place))
+            if len(place.path) > len(first.place.path) + 2 * _MAX_PATH_BYTES:  # a cycle may lengthen the path
+                break
             if node := self._find([place])[0]:
                 return Target(_in_store(start.store, place), node)
             link = self.first_link(Place(place.store, ""), place)
@@ -154,13 +172,10 @@ class LinkResolver:
         if source not in (None, "", ".", "./", name, f"../{name}", root.name):  # early releases named the file itself
             cause = f"is a link to {reprlib.repr(source)}, and links that leave the store are not followed"
             raise UnsupportedError(f"{link.place.name} {cause}")
-        try:
-            if not isinstance(path, str) or path.count("/") > MAX_HIERARCHY_DEPTH:
-                raise ValueError
-            target = root.child(normal_path(path))
-        except ValueError:
+        if (normal := _as_path(path)) is None:
             cause = f"is a link to {reprlib.repr(path)}, which is no path within the store"
-            raise MetadataError(f"{link.place.name} {cause}") from None
+            raise MetadataError(f"{link.place.name} {cause}")
+        target = root.child(normal)
         if _path_from(target, link.group) is not None:
             raise MetadataError(f"{link.place.name} is a link to a group above it, which makes a cycle")
         return target

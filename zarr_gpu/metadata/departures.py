@@ -49,6 +49,7 @@ _COMPRESSORS = {
     "zstd": {"level", "checksum"},
 }
 _V3_COMPRESSORS = ("blosc", "gzip", "zstd")
+_ALWAYS_STANDARD = {"bytes", "crc32c"}  # in nearly every array, so they are passed over quickly
 _V3_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 # Blosc's number for each of v3's words and GDAL's.
 _SHUFFLE_NUMBERS = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2, "NONE": 0, "BYTE": 1, "BIT": 2}
@@ -136,6 +137,8 @@ def _is_v3_compressor(codec: Any) -> bool:
 def _v3_codec(codec: Any, rank: int) -> Any:
     if not (isinstance(codec, dict) and isinstance(name := codec.get("name"), str)):
         return codec
+    if name in _ALWAYS_STANDARD and codec.get("configuration") != []:
+        return codec
     name = CODEC_ALIASES.get(name, name)
     settings = {} if codec.get("configuration") == [] else codec.get("configuration")
     if not isinstance(settings, dict):
@@ -157,7 +160,11 @@ def _v3_codec(codec: Any, rank: int) -> Any:
 def _compressor_settings(name: str, given: _Object) -> _Object:
     """Drop the writer's own settings, and spell the others as numcodecs does. netCDF-C quotes its numbers."""
     standard = _COMPRESSORS[name]
-    settings = {key: _unquoted(value) for key, value in given.items() if key in standard or _may_matter(key, value)}
+    settings = {
+        key: _unquoted(value) if type(value) is str else value
+        for key, value in given.items()
+        if key in standard or (key != "id" and _may_matter(key, value))
+    }
     if isinstance(shuffle := settings.get("shuffle"), str):
         settings["shuffle"] = _SHUFFLE_NUMBERS.get(shuffle, shuffle)
     if (checksum := settings.get("checksum")) in (0, 1, "NO", "YES"):

@@ -27,6 +27,7 @@ _MAX_VALUE_DEPTH = MAX_METADATA_DEPTH - 10
 # People read small documents. Indenting takes five times as long, and can triple the size.
 _MAX_INDENTED_BYTES = 16 * KiB
 _TOO_DEEP = f"the JSON nests deeper than the limit of {MAX_METADATA_DEPTH}"
+_DECODER = json.JSONDecoder(strict=False)
 
 
 class naming:
@@ -158,7 +159,7 @@ def parse_json(data: bytes, file: str) -> Any:
     """Parse JSON within the limits. Strings may hold tabs and line breaks that their writer has not escaped."""
     _check_count(data, file)
     try:
-        value = json.loads(data, strict=False)
+        value = _DECODER.decode(data.decode(json.detect_encoding(data), "surrogatepass"))
     except MemoryError:
         raise MetadataError(f"{file}: there is too little memory for a document of {len(data):,} bytes") from None
     except RecursionError:
