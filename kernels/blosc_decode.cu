@@ -1,5 +1,5 @@
 // Reads Blosc frames, a warp per frame and a lane per block. survey_frames checks every size and offset and
-// counts the streams; once the host has made room for them, list_streams walks the sound frames again.
+// counts the streams; once the host has made room for them, list_streams walks the valid frames again.
 
 enum Method { RAW, LZ4, ZSTD, METHODS };
 
@@ -47,7 +47,7 @@ DEVICE Frame frame_at(const u8* data) {
 }
 
 // Some writers leave bytes after the frame, so `size` may exceed what the header says.
-DEVICE bool header_is_sound(const Frame& frame, u64 size, u64 capacity) {
+DEVICE bool header_is_valid(const Frame& frame, u64 size, u64 capacity) {
     if (frame.data[BLOSC_VERSION_AT] != BLOSC_VERSION || frame.flags & BLOSC_RESERVED) return false;
     if (!frame.item_bytes || frame.decoded_bytes > min(capacity, u64(BLOSC_MAX_BYTES))) return false;
     if (frame.stored_bytes > min(size, u64(BLOSC_MAX_BYTES))) return false;
@@ -96,17 +96,17 @@ DEVICE void add_tally(Tally& all, const Tally& mine) {
 KERNEL(ROW_THREADS) survey_frames(const Frames job) {
     const Step& step = job.step;
     const u32 row = grid_thread() / WARP;
-    if (row >= step.rows.count || !step.rows.sound(row)) return;
+    if (row >= step.rows.count || !step.rows.is_valid(row)) return;
     const u64 size = step.rows.sizes[row];
     const Frame frame = size >= BLOSC_HEADER_BYTES ? frame_at(step.rows.addresses[row]) : Frame{};
     Tally raw = {}, compressed = {};
-    bool sound = frame.data && header_is_sound(frame, size, step.target_sizes[row]);
-    sound = sound && walk_streams(frame, job.span(row), [&](const u8*, u32 stored, u32, u32 decoded) {
+    bool valid = frame.data && header_is_valid(frame, size, step.target_sizes[row]);
+    valid = valid && walk_streams(frame, job.span(row), [&](const u8*, u32 stored, u32, u32 decoded) {
         if (stored == decoded) count_stream(raw, decoded);
         else count_stream(compressed, decoded);
     });
     __syncwarp();  // every lane has read the status and the capacity
-    if (__any_sync(ALL_LANES, !sound)) return step.rows.refuse(row);
+    if (__any_sync(ALL_LANES, !valid)) return step.rows.reject(row);
     add_tally(job.survey->methods[RAW], raw);
     add_tally(job.survey->methods[frame.method()], compressed);
     if (lane_id()) return;
@@ -118,7 +118,7 @@ KERNEL(ROW_THREADS) survey_frames(const Frames job) {
 KERNEL(ROW_THREADS) list_streams(const Frames job) {
     const Step& step = job.step;
     const u32 row = grid_thread() / WARP;
-    if (row >= step.rows.count || !step.rows.sound(row)) return;
+    if (row >= step.rows.count || !step.rows.is_valid(row)) return;
     const Frame frame = frame_at(step.rows.addresses[row]);
     u8* target = step.target(row);
     walk_streams(frame, job.span(row), [&](const u8* source, u32 stored, u32 position, u32 decoded) {

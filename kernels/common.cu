@@ -49,6 +49,6 @@ struct DeviceBatch {
     i32* statuses;
     u64 count;
 
-    METHOD bool sound(u64 row) const { return statuses[row] == VALID; }
-    METHOD void refuse(u64 row, i32 status = REJECTED) const { atomicCAS(statuses + row, VALID, status); }
+    METHOD bool is_valid(u64 row) const { return statuses[row] == VALID; }
+    METHOD void reject(u64 row, i32 status = REJECTED) const { atomicCAS(statuses + row, VALID, status); }
 };

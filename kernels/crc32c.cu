@@ -14,17 +14,17 @@ KERNEL(ROW_THREADS) trim_checksums(const Checksums job) {
     u32 row = grid_thread();
     if (row >= step.rows.count) return;
     u64 size = step.rows.sizes[row];
-    if (size < CHECKSUM_BYTES) step.rows.refuse(row);
-    bool sound = step.rows.sound(row);
+    if (size < CHECKSUM_BYTES) step.rows.reject(row);
+    bool valid = step.rows.is_valid(row);
     const u32 skipped = job.at_start ? CHECKSUM_BYTES : 0;
-    step.targets[row] = sound ? step.rows.addresses[row] + skipped : (const u8*)step.target_sizes;
-    step.target_sizes[row] = sound ? size - CHECKSUM_BYTES : 0;
+    step.targets[row] = valid ? step.rows.addresses[row] + skipped : (const u8*)step.target_sizes;
+    step.target_sizes[row] = valid ? size - CHECKSUM_BYTES : 0;
 }
 
 KERNEL(ROW_THREADS) compare_checksums(const Checksums job) {
     const Step& step = job.step;
     u32 row = grid_thread();
-    if (row >= step.rows.count || !step.rows.sound(row)) return;
+    if (row >= step.rows.count || !step.rows.is_valid(row)) return;
     const u8* stored = step.rows.addresses[row] + (job.at_start ? 0 : step.target_sizes[row]);
-    if (little_endian_word(stored) != job.computed[row]) step.rows.refuse(row);
+    if (little_endian_word(stored) != job.computed[row]) step.rows.reject(row);
 }

@@ -32,7 +32,7 @@ DEVICE Range own_elements(const Filter& job) {
 
 // Integers wrap around, so their sums may be taken in any order: first each part's, then all within it.
 KERNEL(PART_THREADS) sum_parts(const Filter job) {
-    if (!job.step.rows.sound(job.step.row())) return;
+    if (!job.step.rows.is_valid(job.step.row())) return;
     const u8* source = job.step.rows.addresses[job.step.row()];
     const Range range = own_elements(job);
     u64 sum = 0, total;
@@ -44,7 +44,7 @@ KERNEL(PART_THREADS) sum_parts(const Filter job) {
 
 KERNEL(PART_THREADS) decode_integer_delta(const Filter job) {
     const Step& step = job.step;
-    if (!step.rows.sound(step.row())) return;
+    if (!step.rows.is_valid(step.row())) return;
     const u8* source = step.rows.addresses[step.row()];
     u8* target = step.target(step.row());
     const Range range = own_elements(job);
@@ -74,7 +74,7 @@ DEVICE void add_in_order(u64* values, u32 first, u32 count, u64& sum, bool& unsu
 KERNEL(PART_THREADS) decode_float_delta(const Filter job) {
     __shared__ u64 values[DELTA_TILE];
     const u32 row = blockIdx.x;
-    if (!job.step.rows.sound(row)) return;
+    if (!job.step.rows.is_valid(row)) return;
     const u8* source = job.step.rows.addresses[row];
     u8* target = job.step.target(row);
     bool unsure = false;
@@ -93,5 +93,5 @@ KERNEL(PART_THREADS) decode_float_delta(const Filter job) {
         for (u32 i = threadIdx.x; i < count; i += PART_THREADS)
             job.target.store(target, tile + i, cast(values[i], job.working, job.target, unsure));
     }
-    if (unsure) job.step.rows.refuse(row);
+    if (unsure) job.step.rows.reject(row);
 }

@@ -5,13 +5,13 @@ template <class Decode>
 DEVICE void map_elements(const Filter& job, Decode decode) {
     const Step& step = job.step;
     const u32 row = step.row();
-    if (!step.rows.sound(row)) return;
+    if (!step.rows.is_valid(row)) return;
     const u8* source = step.rows.addresses[row];
     u8* target = step.target(row);
     bool unsure = false;
     for (u64 at = step.first_item(), count = job.elements(row); at < count; at += step.stride())
         job.target.store(target, at, decode(job.source.load(source, at), unsure));
-    if (unsure) step.rows.refuse(row);
+    if (unsure) step.rows.reject(row);
 }
 
 DEVICE u64 unscale(const Filter& job, u64 value, bool& unsure) {

@@ -173,7 +173,7 @@ KERNEL(THREADS) gather_projections(const Gather gather) {
         i32 status = gather.rows.statuses[row];
         if (status >= REJECTED) return;
         fills = status == MISSING;
-        if (!fills && gather.rows.sizes[row] != projection[CHUNK_BYTES]) return gather.rows.refuse(row);
+        if (!fills && gather.rows.sizes[row] != projection[CHUNK_BYTES]) return gather.rows.reject(row);
         if (!fills) corner.source += u64(gather.rows.addresses[row]);
     }
     // Three dimensions stay in registers. Few projections have more.

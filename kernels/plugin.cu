@@ -14,8 +14,8 @@ KERNEL(PART_THREADS) pack_rows(const Matrix job) {
     const Step& step = job.step;
     const u64 line = step.row(), row = job.chosen[line];
     u64 size = step.rows.sizes[row];
-    if (size > job.width || (job.exact && size < job.width)) step.rows.refuse(row);
-    if (!step.rows.sound(row)) size = 0;
+    if (size > job.width || (job.exact && size < job.width)) step.rows.reject(row);
+    if (!step.rows.is_valid(row)) size = 0;
     const u8* source = step.rows.addresses[row];
     u8* target = job.bytes + line * job.width;
     for (u64 at = step.first_item(); at < job.width; at += step.stride()) target[at] = at < size ? source[at] : 0;
@@ -27,7 +27,7 @@ KERNEL(ROW_THREADS) adopt_rows(const Matrix job) {
     const u64 line = grid_thread();
     if (line >= job.lines) return;
     const u64 row = job.chosen[line], size = job.sizes ? job.sizes[line] : job.width;
-    if (size > job.width) return job.step.rows.refuse(row);
+    if (size > job.width) return job.step.rows.reject(row);
     job.step.targets[row] = job.bytes + line * job.width;
     job.step.target_sizes[row] = size;
 }

@@ -155,7 +155,7 @@ template <bool FORWARD>
 DEVICE void rearrange(const Shuffling& job) {
     const Step& step = job.step;
     const u32 row = step.row();
-    if (!step.rows.sound(row)) return;
+    if (!step.rows.is_valid(row)) return;
     const ShuffleLayout layout = job.layouts[row * job.layout_stride];
     const u64 size = step.rows.sizes[row];
     if (layout.kind == NO_SHUFFLE || !size) return;

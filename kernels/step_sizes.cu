@@ -9,8 +9,8 @@ struct Resizing {
 KERNEL(ROW_THREADS) size_targets(const Resizing job) {
     const Step& step = job.step;
     u32 row = grid_thread();
-    if (row >= step.rows.count || !step.rows.sound(row)) return;
+    if (row >= step.rows.count || !step.rows.is_valid(row)) return;
     u64 size = step.rows.sizes[row], units = size / job.source_unit;
-    if (size % job.source_unit || units > step.target_sizes[row] / job.target_unit) return step.rows.refuse(row);
+    if (size % job.source_unit || units > step.target_sizes[row] / job.target_unit) return step.rows.reject(row);
     step.target_sizes[row] = units * job.target_unit;
 }

@@ -9,7 +9,7 @@ struct Streams {
     u64 count;
     DeviceBatch rows;
 
-    METHOD void refuse(u64 at) const { rows.refuse(owners[at]); }
+    METHOD void reject(u64 at) const { rows.reject(owners[at]); }
 
     METHOD void set(u64 at, u32 owner, const u8* source, u64 size, u8* target, u64 capacity) const {
         sources[at] = source, sizes[at] = size, targets[at] = target, capacities[at] = capacity, owners[at] = owner;

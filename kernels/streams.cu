@@ -15,13 +15,13 @@ KERNEL(ROW_THREADS) list_rows(const Listing job) {
     if (row >= step.rows.count) return;
     const u8* source = step.rows.addresses[row];
     u64 size = step.rows.sizes[row], capacity = step.target_sizes[row];
-    bool wanted = step.rows.sound(row);
+    bool wanted = step.rows.is_valid(row);
     if (wanted && job.prefixed) {
         wanted = size > SIZE_PREFIX && little_endian_word(source) <= capacity;
         if (wanted) capacity = little_endian_word(source), source += SIZE_PREFIX, size -= SIZE_PREFIX;
     }
     wanted &= size && size <= MAX_STREAM_BYTES && capacity <= MAX_STREAM_BYTES;
-    if (!wanted) step.rows.refuse(row);
+    if (!wanted) step.rows.reject(row);
     job.streams.set(row, row, source, wanted ? size : 0, step.target(row), wanted ? capacity : 0);
 }
 
@@ -32,12 +32,12 @@ struct StandIns {
     u8* sinks;  // a byte for each stream
 };
 
-// nvCOMP cannot skip a stream, so those that are not to be read are replaced by a sound one.
+// nvCOMP cannot skip a stream, so those that are not to be read are replaced by a valid one.
 KERNEL(ROW_THREADS) stand_in(const StandIns job) {
     const Streams& streams = job.streams;
     u32 at = grid_thread();
     if (at >= streams.count || streams.sizes[at]) return;
-    streams.refuse(at);
+    streams.reject(at);
     streams.set(at, streams.owners[at], job.stream, job.size, job.sinks + at, 1);
 }
 
@@ -48,14 +48,14 @@ struct Verdicts {
     u64 exact;            // streams must fill their targets
 };
 
-// Refuses the owners of streams that failed; the capacities of the others become their decoded sizes.
+// Rejects the owners of streams that failed; the capacities of the others become their decoded sizes.
 KERNEL(ROW_THREADS) settle_streams(const Verdicts job) {
     const Streams& streams = job.streams;
     u32 at = grid_thread();
     if (at >= streams.count) return;
     u64 written = job.written[at], capacity = streams.capacities[at];
     if (job.failures[at] || written > capacity || (job.exact && written < capacity))
-        streams.refuse(at);
+        streams.reject(at);
     else
         streams.capacities[at] = written;
 }

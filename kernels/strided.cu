@@ -1,4 +1,4 @@
-// Copies a stretch of a strided array, counted in C order, to or from consecutive bytes.
+// Copies a segment of a strided array, counted in C order, to or from consecutive bytes.
 
 struct StridedCopy {
     u8* array;

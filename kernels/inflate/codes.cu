@@ -6,7 +6,7 @@ constexpr u32 FIXED_LITERAL_CODES = 288, FIXED_DISTANCE_CODES = 32;  // the last
 // The longest token: a length and a distance, with their extra bits.
 constexpr u32 MAX_TOKEN_BITS = 48;
 
-// A stretch of the input in shared memory, whose bits count from the byte that it starts with.
+// A segment of the input in shared memory, whose bits count from the byte that it starts with.
 struct Input {
     static constexpr u32 BYTES = 2048;
     u32 words[BYTES / 4 + 3];

@@ -13,7 +13,7 @@ DEVICE u32 multiply(u32 a, u32 b) {
     return product;
 }
 
-// Calls `add` with each byte of this lane's stretch, and returns how many bytes follow the stretch.
+// Calls `add` with each byte of this lane's segment, and returns how many bytes follow the segment.
 template <class Add>
 DEVICE u32 visit_stretch(const u8* data, u32 size, Add add) {
     const u32 share = (size + WARP - 1) / WARP, end = min(size, (lane_id() + 1) * share);
@@ -29,7 +29,7 @@ DEVICE u32 visit_stretch(const u8* data, u32 size, Add add) {
     return size - end;
 }
 
-// Each lane's remainder is moved past the bytes after its stretch, and then they add up.
+// Each lane's remainder is moved past the bytes after its segment, and then they add up.
 DEVICE u32 crc32(const u8* data, u32 size, u32* table) {
     for (u32 byte = lane_id(); byte < 256; byte += WARP) {
         u32 value = byte;
@@ -47,7 +47,7 @@ DEVICE u32 crc32(const u8* data, u32 size, u32* table) {
 }
 
 DEVICE u32 adler32(const u8* data, u32 size) {
-    u64 sum = 0, sum_of_sums = 0;  // a stretch has at most 2^26 bytes, so neither overflows
+    u64 sum = 0, sum_of_sums = 0;  // a segment has at most 2^26 bytes, so neither overflows
     const u32 after = visit_stretch(data, size, [&](u8 byte) { sum_of_sums += sum += byte; });
     sum %= ADLER_MODULUS;
     const u32 low = 1 + warp_sum(sum), high = size + warp_sum((sum_of_sums + sum * after) % ADLER_MODULUS);

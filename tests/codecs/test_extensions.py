@@ -27,7 +27,7 @@ from tests.codecs.support import (
     v3_chain,
     v3_document,
 )
-from zarr_gpu.codecs.casting import ROUNDINGS, cast
+from zarr_gpu.codecs.arithmetic import ROUNDINGS, cast
 from zarr_gpu.errors import CorruptChunkError, MetadataError, UnsupportedError
 
 

@@ -1,4 +1,4 @@
-"""Compressed streams as other writers leave them, sound and damaged."""
+"""Compressed streams as other writers leave them, valid and damaged."""
 
 import gzip
 import struct
@@ -59,7 +59,7 @@ ODDITIES = {
 
 
 @pytest.mark.parametrize("case", ODDITIES)
-def test_sound_streams_of_unusual_form(case):
+def test_valid_streams_of_unusual_form(case):
     name, data = ODDITIES[case]
     assert_array_equal(decode(chain_for(name), data, (COUNT,)), VALUES)
 
@@ -87,21 +87,21 @@ def test_netcdf_shuffles_by_the_item_size(elementsize):
 
 @pytest.mark.parametrize("name", [*COMPRESSORS, *CHECKSUMS, "base64", "shuffle", "pcodec"])
 def test_a_chunk_of_the_wrong_length_is_corrupt(name):
-    chain, sound = chain_for(name), compress(name)
-    cuts = [sound[:length] for length in {*range(24), len(sound) // 2, *range(len(sound) - 9, len(sound))}]
+    chain, valid = chain_for(name), compress(name)
+    cuts = [valid[:length] for length in {*range(24), len(valid) // 2, *range(len(valid) - 9, len(valid))}]
     for data in [*cuts, compress(name, RAW[:-4]), compress(name, RAW + b"more")]:
         for scratch in (None, np.zeros(len(RAW), np.uint8)):
             with pytest.raises(CorruptChunkError):
                 chain.decode(np.frombuffer(data, np.uint8), (COUNT,), scratch)
-    assert_array_equal(decode(chain, sound, (COUNT,)), VALUES)
+    assert_array_equal(decode(chain, valid, (COUNT,)), VALUES)
 
 
 @pytest.mark.parametrize("name", ["zstd", "lz4", "gzip", "zlib", "bz2", "lzma"])
 def test_bytes_after_a_stream_are_corrupt(name):
-    sound = compress(name)
-    for tail in (b"x", b"some more bytes", sound, sound[:20], SKIPPABLE + zstandard.compress(b"") + sound):
+    valid = compress(name)
+    for tail in (b"x", b"some more bytes", valid, valid[:20], SKIPPABLE + zstandard.compress(b"") + valid):
         with pytest.raises(CorruptChunkError):
-            decode(chain_for(name), sound + tail, (COUNT,))
+            decode(chain_for(name), valid + tail, (COUNT,))
 
 
 @pytest.mark.parametrize("raw", [RAW[:-2], RAW + b"xx"], ids=["short", "long"])
@@ -112,10 +112,10 @@ def test_zstd_of_undeclared_and_wrong_size_is_corrupt(raw):
 
 @pytest.mark.parametrize("name", [*CHECKSUMS, "gzip", "zlib", "zstd"])
 def test_checksums_are_verified(name):
-    sound = compress(name, **({"checksum": True} if name == "zstd" else {}))
-    for position in (len(sound) // 2, len(sound) - 1, len(sound) - 4):
+    valid = compress(name, **({"checksum": True} if name == "zstd" else {}))
+    for position in (len(valid) // 2, len(valid) - 1, len(valid) - 4):
         with pytest.raises(CorruptChunkError, match=name):
-            decode(chain_for(name), patched(sound, position, "B", sound[position] ^ 4), (COUNT,))
+            decode(chain_for(name), patched(valid, position, "B", valid[position] ^ 4), (COUNT,))
 
 
 @pytest.mark.parametrize("name", [*COMPRESSORS, "zstd without a size", "pcodec"])

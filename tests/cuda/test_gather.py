@@ -84,11 +84,15 @@ class RandomCase:
             for axis, column in zip(axes, columns, strict=True):
                 spread = column.reshape([-1 if other == dim else 1 for other in range(len(dims))])
                 self.key[axis] = np.broadcast_to(spread, result_shape)
-        pieces = list(itertools.product(*stretches))
-        cells = [{axis: cell for stretch in piece for axis, cell in stretch[0].items()} for piece in pieces]
+        projections = list(itertools.product(*stretches))
+        cells = [
+            {axis: cell for stretch in projection for axis, cell in stretch[0].items()} for projection in projections
+        ]
         chunks = np.array([[cell[axis] for axis in range(rank)] for cell in cells], np.int64).reshape(len(cells), rank)
-        tables = np.array([[stretch[1:] for stretch in piece] for piece in pieces], np.int64).transpose(2, 0, 1)
-        self.plan = ChunkPlan(result_shape, dims, chunks, np.arange(len(pieces)), *tables)
+        tables = np.array([[stretch[1:] for stretch in projection] for projection in projections], np.int64).transpose(
+            2, 0, 1
+        )
+        self.plan = ChunkPlan(result_shape, dims, chunks, np.arange(len(projections)), *tables)
         self.boxes = [
             (*(slice(edges[at], edges[at + 1]) for edges, at in zip(self.edges, chunk, strict=True)), ...)
             for chunk in chunks
@@ -227,7 +231,7 @@ def test_scaling_keeps_subnormals_and_nans(work):
     assert_same(found, values * np.float32(0.5) + np.float32(1e-44), "cuda")
 
 
-def test_refused_rows_and_rows_of_the_wrong_size_are_not_read(work):
+def test_rejected_rows_and_rows_of_the_wrong_size_are_not_read(work):
     chunks = list(np.arange(40, dtype="u2").reshape(4, 10))
     out = work.gpu.upload(np.full((4, 10), 99, "u2"))
     plan, chain = whole_chunks_plan(4, (10,)), chain_of([0], "u2")
@@ -236,7 +240,7 @@ def test_refused_rows_and_rows_of_the_wrong_size_are_not_read(work):
     assert out.tolist() == [list(range(10))] + [[99] * 10] * 3
 
 
-def test_a_piece_of_34_dimensions(work):
+def test_a_projection_of_34_dimensions(work):
     chunk = np.arange(1 << 12, dtype="u2").reshape((2, 1, 1) * 9 + (2, 2, 2, 1, 1, 1))
     out = work.gpu.empty((1, *chunk.shape), "u2")
     run_gather(work, whole_chunks_plan(1, chunk.shape), [chunk], chain_of(range(33)[::-1], "u2"), Target(out))
@@ -244,7 +248,7 @@ def test_a_piece_of_34_dimensions(work):
 
 
 def test_offsets_past_4_gib(work):
-    """The result starts 5 GiB before the memory, where no piece goes."""
+    """The result starts 5 GiB before the memory, where no projection goes."""
     far, memory = 5 << 29, work.gpu.upload(np.zeros(64, "u2"))
     out = SimpleNamespace(data=SimpleNamespace(ptr=memory.data.ptr - 2 * far), strides=(2,), dtype=memory.dtype)
     zero = np.zeros((1, 1), np.int64)
@@ -253,7 +257,7 @@ def test_offsets_past_4_gib(work):
     assert memory.tolist() == list(range(64))
 
 
-def test_padding_is_written_unscaled_and_only_to_its_pieces(work):
+def test_padding_is_written_unscaled_and_only_to_its_projections(work):
     expected = np.zeros((3, 50), "f4")
     out = work.gpu.upload(expected)
     target, count = np.array([[0, 3], [1, 45]]), np.array([[1, 30], [2, 5]])

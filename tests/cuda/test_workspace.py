@@ -50,7 +50,7 @@ def test_overlapped_work_follows_what_came_before_and_precedes_what_comes_after(
     assert fetch(work, address, 2) == [11, 12]
 
 
-def test_work_waits_for_a_mark_on_the_callers_stream(gpu, work):
+def test_work_waits_for_an_event_on_the_callers_stream(gpu, work):
     with busy_stream(gpu):
         array = gpu.empty(4, "u4")
         array.fill(5)

@@ -8,7 +8,7 @@ from zarr_gpu.codecs.chain import bind_chain
 from zarr_gpu.cuda.workspace import DeviceBatch
 from zarr_gpu.metadata.model import CodecSpec
 
-MISSING, REJECTED = "absent", "refused"
+MISSING, REJECTED = "absent", "rejected"
 
 
 def chain_of(*codecs, dtype="u1"):
@@ -67,7 +67,7 @@ def decode(work, chain, blobs, sizes, trusted=False, bounded=True):
 
 
 def wrong_cases(work, chain, cases, trusted=False):
-    """The names of the (name, stored, decoded) cases that the device gets wrong or refuses, all in one wave."""
+    """The names of the (name, stored, decoded) cases that the device gets wrong or rejects, all in one wave."""
     names, blobs, expected = zip(*cases, strict=True)
     found = decode(work, chain, blobs, [len(data) for data in expected], trusted)
     return [(name, got == REJECTED) for name, got, data in zip(names, found, expected, strict=True) if got != data]

@@ -94,7 +94,7 @@ def test_chunks_that_tensorstore_writes_decode(work, cname):
 
 
 @pytest.mark.parametrize("cname", ["lz4", "zstd"])
-def test_damaged_frames_are_refused_beside_sound_ones(work, cname):
+def test_damaged_frames_are_rejected_beside_valid_ones(work, cname):
     data = DATA["labels"][:3000]
     good = assemble(data, cname, BYTE, 2, 1024, True)
     (first,) = struct.unpack_from("<i", good, 16)

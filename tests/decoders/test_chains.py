@@ -29,7 +29,7 @@ def encode(codecs, data):
 
 
 @pytest.mark.parametrize("first", STAGES, ids=lambda stage: "-".join(map(str, stage.values())))
-def test_stages_decode_in_any_order_and_skip_what_is_not_sound(work, first):
+def test_stages_decode_in_any_order_and_skip_what_is_not_valid(work, first):
     originals = [DATA["counts"], DATA["random"][:1001], b"x"]
     for codecs in ([first], *([first, second] for second in STAGES)):
         blobs = [encode(codecs, data) for data in originals]

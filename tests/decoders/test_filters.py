@@ -149,7 +149,7 @@ def test_shuffle_equals_numcodecs(work, size):
     ],
     ids=str,
 )
-def test_input_of_the_wrong_length_is_refused(work, configuration):
+def test_input_of_the_wrong_length_is_rejected(work, configuration):
     blobs = [bytes(8), b"", bytes(6), bytes(9), bytes(10), MISSING]
     assert decode(work, chain_of(configuration), blobs, [16] * 6) == [bytes(16), *[REJECTED] * 4, MISSING]
 

@@ -36,7 +36,7 @@ def flipped(stream, at):
     return bytes(changed)
 
 
-def test_damage_and_too_many_blocks_are_refused(work):
+def test_damage_and_too_many_blocks_are_rejected(work):
     data = bytes(range(200)) * 3
     member, plain = gzip.compress(data), zlib.compress(data)
     borrower = zlib.compressobj(wbits=-15, zdict=data[:300])

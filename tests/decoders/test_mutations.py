@@ -10,4 +10,4 @@ from tests.fuzz.targets import TARGETS
 def test_what_the_device_accepts_of_damaged_input_the_host_decodes_alike(work, target):
     rng = np.random.default_rng(1)
     verdicts = {verdict for _ in range(6) for verdict in TARGETS[target](work, rng)}
-    assert {"decoded alike", "refused by both"} <= verdicts
+    assert {"decoded alike", "rejected by both"} <= verdicts

@@ -27,7 +27,7 @@ def test_chunks_take_the_status_of_their_shard(work, level):
     assert look_up(work, level, shards, [4] * 5, [], 99) == []
 
 
-def test_entries_outside_the_shards_data_or_past_their_bound_are_refused(work, level):
+def test_entries_outside_the_shards_data_or_past_their_bound_are_rejected(work, level):
     start = level.index_bytes(4) * level.index_at_start
     entries = [(start + 19, 2), (start + 21, 0), (start, 15), (NO_CHUNK, 1), (start, NO_CHUNK), (2**63, 2**63)]
     entries += [(start - 1, 2)] * level.index_at_start
@@ -37,7 +37,7 @@ def test_entries_outside_the_shards_data_or_past_their_bound_are_refused(work, l
 
 
 @pytest.mark.parametrize("at_start", [False, True])
-def test_a_wrong_checksum_refuses_every_chunk_of_the_shard(work, at_start):
+def test_a_wrong_checksum_rejects_every_chunk_of_the_shard(work, at_start):
     level = level_of(at_start, False, True)
     good = shard_of(level, CHUNKS)
     bad = bytearray(good)

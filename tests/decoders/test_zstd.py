@@ -52,7 +52,7 @@ def test_one_large_chunk_is_spread_over_the_gpu(work, monkeypatch):
 
 
 @pytest.mark.usefixtures("plan")
-def test_damaged_and_unsupported_frames_are_refused_beside_sound_ones(work):
+def test_damaged_and_unsupported_frames_are_rejected_beside_valid_ones(work):
     good, streamed = compress(TEXT), flushed(TEXT, 2000)
     distant = flushed(TEXT, 500)
     bad = {
@@ -75,7 +75,7 @@ def test_damaged_and_unsupported_frames_are_refused_beside_sound_ones(work):
     assert found[0] == found[-1] == TEXT
 
 
-def test_a_chunk_past_the_decoders_reach_is_refused(work, monkeypatch):
+def test_a_chunk_past_the_decoders_reach_is_rejected(work, monkeypatch):
     monkeypatch.setattr(zstd, "MAX_CHUNK", 8000)
     originals = [np.random.default_rng(3).bytes(9000), b"ab" * 4500, TEXT]
     blobs = [flushed(data, 9000) for data in originals]

@@ -49,9 +49,9 @@ def mutate(blob, rng):
 
 def verdict(found, expected, blob):
     if found == REJECTED:
-        return "refused by both" if expected == REJECTED else "left to the host"
+        return "rejected by both" if expected == REJECTED else "left to the host"
     assert found == expected, (
-        f"the device accepts {blob.hex()}, and the host {'refuses' if expected == REJECTED else 'differs'}"
+        f"the device accepts {blob.hex()}, and the host {'rejects' if expected == REJECTED else 'differs'}"
     )
     return "decoded alike"
 

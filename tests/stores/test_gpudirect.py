@@ -97,7 +97,7 @@ class TestOnTheHost(Contract):
 
 
 def test_rows_of_every_kind_arrive_in_device_memory(store, gpu, monkeypatch):
-    monkeypatch.setattr(storage, "PIECE_BYTES", 60_000)
+    monkeypatch.setattr(storage, "SEGMENT_BYTES", 60_000)
     put(store, OBJECTS)
     rows = [("a/c/0", 4990, 100), ("a/c/0", -16, 16), *[("a/c/1", 59_990 + i, 20) for i in range(30)], whole("a/empty")]
     assert fetch_to_device(gpu, store, rows)[0] == expected(OBJECTS, rows)

@@ -1,22 +1,35 @@
-"""The v3 extensions `scale_offset` and `cast_value`."""
+"""The v3 extensions `scale_offset` and `cast_value`.
 
+Both use `cast`, which converts between real types, rounds as asked, and never overflows silently.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from zarr_gpu.codecs import items
 from zarr_gpu.codecs.base import ElementCodec, Form, Source
-from zarr_gpu.codecs.casting import ROUNDINGS, cast, widen
 from zarr_gpu.codecs.device_decoding import FLOAT_SCALE_OFFSET, INTEGER_SCALE_OFFSET, ElementDecoder, StageDecoder
 from zarr_gpu.codecs.settings import Settings
 from zarr_gpu.errors import MetadataError
-from zarr_gpu.metadata.dtypes import parse_v3_dtype
+from zarr_gpu.metadata.dtypes import is_small_type, parse_v3_dtype
 from zarr_gpu.metadata.fields import naming
 from zarr_gpu.metadata.fill import parse_fill
-from zarr_gpu.tables import Bytes, Values
+from zarr_gpu.tables import Bytes, Flags, Values
+
+ROUNDINGS: dict[str, Callable[[Values], Values]] = {
+    "nearest-even": np.rint,
+    "towards-zero": np.trunc,
+    "towards-positive": np.ceil,
+    "towards-negative": np.floor,
+    "nearest-away": lambda values: _round_away(values),
+}
 
 
 class Arithmetic(ElementCodec):
+    """A codec that computes each item, and the fill value too."""
+
     is_itemwise = True
 
     @property
@@ -86,6 +99,8 @@ class ScaleOffset(Arithmetic):
 
 
 class CastValue(Arithmetic):
+    """Converts each value to another type, except those that `scalar_map` lists."""
+
     def configure(self, settings: Settings, source: Source) -> None:
         self.encoded_dtype = parse_v3_dtype(settings.get("data_type"))
         _check_real(self.dtype)
@@ -145,3 +160,69 @@ def _scalar(value: Any, dtype: np.dtype[Any], key: str) -> Values:
 def _check_real(dtype: np.dtype[Any]) -> None:
     if not (items.is_integer(dtype) or items.is_float(dtype)):
         raise MetadataError(f"takes integers and floats, not {dtype}")
+
+
+def widen(values: Values) -> Values:
+    """The same values in one of NumPy's 64-bit types."""
+    if values.dtype == np.uint64:
+        return values
+    return values.astype(np.int64 if items.is_integer(values.dtype) else np.float64, copy=False)
+
+
+def cast(values: Values, dtype: np.dtype[Any], rounding: str, out_of_range: str | None) -> Values:
+    """Convert values, and raise `ValueError` for a value that no rule covers."""
+    with np.errstate(all="ignore"):
+        if items.is_integer(dtype):
+            return _to_integer(widen(values), dtype, rounding, out_of_range)
+        if items.is_integer(values.dtype) and values.itemsize == 8:
+            return _to_float(values.astype(np.longdouble), dtype, rounding, out_of_range)
+        if values.dtype.kind in "iuf" and not is_small_type(dtype) and np.can_cast(values.dtype, dtype):
+            return values.astype(dtype)
+        return _to_float(values.astype(np.float64), dtype, rounding, out_of_range)
+
+
+def _to_integer(values: Values, dtype: np.dtype[Any], rounding: str, out_of_range: str | None) -> Values:
+    limits = items.integer_info(dtype)
+    low, high = int(limits.min), int(limits.max)
+    if values.dtype.kind == "f":
+        _check_none(values, ~np.isfinite(values), dtype)
+        values = ROUNDINGS[rounding](values)
+        below, above = values < float(low), values >= float(high + 1)
+        magnitude = abs(np.fmod(values, 2.0**64) if (below | above).any() else values).astype(np.uint64)
+        wrapped = np.where(values < 0, -magnitude, magnitude)
+    else:
+        below, above, wrapped = values < low, values > high, values
+    result = (wrapped.astype(np.int8) if is_small_type(dtype) else wrapped).astype(dtype)
+    if out_of_range == "clamp":
+        result[below], result[above] = low, high
+    elif out_of_range != "wrap":
+        _check_none(values, below | above, dtype)
+    return result
+
+
+def _to_float(values: Values, dtype: np.dtype[Any], rounding: str, out_of_range: str | None) -> Values:
+    limits = items.float_info(dtype)
+    low, high = float(limits.min), float(limits.max)
+    nan, infinity = np.array([np.nan, np.inf]).astype(dtype).astype(np.float64)
+    if not np.isnan(nan):
+        _check_none(values, np.isnan(values), dtype)
+    if not np.isinf(infinity):
+        _check_none(values, np.isinf(values), dtype)
+    # Count in units of the target's last place, and round to a whole number of them.
+    place = np.maximum(np.frexp(values)[1] - 1, limits.minexp) - limits.nmant
+    rounded = np.ldexp(ROUNDINGS[rounding](np.ldexp(values, -place)), place)
+    below, above = np.isfinite(values) & (rounded < low), np.isfinite(values) & (rounded > high)
+    if out_of_range != "clamp":
+        _check_none(values, below | above, dtype)
+    rounded[below], rounded[above] = (-np.inf, np.inf) if np.isinf(infinity) else (low, high)
+    return rounded.astype(np.float64, copy=False).astype(dtype)
+
+
+def _check_none(values: Values, uncastable: Flags, dtype: np.dtype[Any]) -> None:
+    if uncastable.any():
+        raise ValueError(f"{values[uncastable][0]} cannot be cast to {dtype}")
+
+
+def _round_away(values: Values) -> Values:
+    whole = np.trunc(values)
+    return np.where(abs(values - whole) >= 0.5, whole + np.sign(values), whole)

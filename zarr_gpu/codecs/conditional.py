@@ -14,7 +14,7 @@ MAX_HEADER_BITS = 1 << 16
 
 
 class Conditional(Codec):
-    """Writes with every codec applied, unless that makes the chunk larger; then with none."""
+    """Writes with every codec applied, or with none if they make the chunk larger."""
 
     def configure(self, settings: Settings, source: Source) -> None:
         specs = settings.codecs("codecs")

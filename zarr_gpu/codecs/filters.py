@@ -43,7 +43,7 @@ _FLOAT_DELTA = _SUMS.kernel("decode_float_delta", FilterArgument)
 
 
 class Filter(ElementCodec):
-    """Reads its input's bytes as `dtype`, whatever the array's type is."""
+    """A filter that numcodecs computes. It reads its input's bytes as `dtype`, whatever the array's type is."""
 
     is_itemwise = True
     _codec: Any
@@ -69,7 +69,7 @@ class Filter(ElementCodec):
         return Form.array(self.encoded_dtype, (form.size // self.dtype.itemsize,))
 
     def encoded_fill(self, fill: Values) -> Values:
-        """Only cast, as zarr-python does."""
+        """The fill value is only cast, as in zarr-python."""
         if fill.dtype.kind not in "biuf" or self.encoded_dtype.kind not in NUMBERS:
             return np.zeros((), self.encoded_dtype)
         with np.errstate(all="ignore"):

@@ -18,6 +18,8 @@ from zarr_gpu.tables import Shape
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """How an array's chunks are stored: in which shards, if any, and with which codecs."""
+
     name: str
     grids: tuple[ChunkGrid, ...]  # each over the whole array, outermost first; one more than `levels`
     levels: tuple[ShardLevel, ...]
@@ -25,16 +27,17 @@ class Layout:
 
     @property
     def grid(self) -> ChunkGrid:
-        """Of the innermost chunks that can be fetched alone."""
+        """The grid of the innermost chunks that can be fetched alone."""
         return self.grids[-1]
 
     def check_writable(self) -> None:
-        """For a new array: raises if its chunks could not be written, or other tools would misread them."""
+        """Raise if a new array's chunks could not be written, or other tools would misread them."""
         with naming(self.name):
             self.chain.check_writable(self.grid.largest_shape)
 
 
 def bind_layout(metadata: ArrayMetadata, name: str) -> Layout:
+    """Bind the metadata's codecs. `name` is the array's, for messages."""
     grids, levels = [metadata.grid], []
     specs: Sequence[CodecSpec] = metadata.codecs
     axes = tuple(range(len(metadata.shape)))

@@ -13,7 +13,7 @@ from zarr_gpu.tables import Bytes, Values
 
 
 class Raw(ElementCodec):
-    """Where `is_cast`, it is no more than a cast to `encoded_dtype`, which a chain folds into its stored type."""
+    """Sets the byte order. Where `is_cast`, that is a plain cast, which a chain folds into its stored type."""
 
     kind = "serializer"
     is_itemwise = True

@@ -45,7 +45,10 @@ _LOOK_UP_CHUNKS = LOOKUP_PROGRAM.kernel("look_up_chunks", Lookup)
 
 @dataclass(frozen=True)
 class ShardLevel:
-    """A table has a row of (offset, size) per chunk, in the index's order. A shape is the chunks per shard."""
+    """The index of the shards at one level of nesting.
+
+    A table has a row of (offset, size) for each chunk, in the index's order. A shape counts the chunks of a shard.
+    """
 
     axes: Shape  # the array's axes, from slowest to fastest in the index
     index_at_start: bool

@@ -17,12 +17,15 @@ from zarr_gpu.threads import blocking
 
 Sizes: TypeAlias = tuple[int, int]  # device and pinned bytes
 
-# As the user has set them.
-_limit: tuple[int | None, int | None] = (None, None)
 # Three waves of 128 MiB with zstd's scratch. A large GPU spares a share of its memory for larger waves.
 _DEFAULT_BYTES, _SHARES_OF_DEVICE, _DEVICE_BYTES_PER_PINNED = 2 * GiB, 16, 4
 # Below this, not even the tables of a wave would fit.
 _SMALLEST_BUDGET = 1 * MiB
+
+# What the user has set.
+_limit: tuple[int | None, int | None] = (None, None)
+# By device. They are kept in a forked child, where freeing the parent's memory would fail.
+_lenders: dict[int, "_Lender"] = {}
 
 
 def _budget(gpu: Device | None) -> Sizes:
@@ -71,7 +74,7 @@ class _Lender:
             return taken
 
     def recover(self) -> None:
-        """Takes back the workspaces of leases lost to Ctrl-C. A CuPy pool that is just dropped keeps its memory."""
+        """Take back the workspaces of leases lost to Ctrl-C. A CuPy pool that is just dropped keeps its memory."""
         with self._changed:
             for work in [work for work in self._lent if work not in self._leases]:
                 Lease(work).release()
@@ -88,7 +91,7 @@ class _Lender:
             self._changed.notify_all()
 
     def trim(self, everything: bool = False) -> None:
-        """Empties idle workspaces, the longest idle first, until the rest are within the budget."""
+        """Empty idle workspaces, the longest idle first, until the rest are within the budget."""
         with self._changed:
             for work in self._idle:
                 if not everything and _fits(self.held(), _budget(self._gpu)):
@@ -118,21 +121,19 @@ def _shrunk(need: int, held: int, limit: int) -> int:
     return roomy(need) if held > max(2 * roomy(need), limit // 3) else held
 
 
-# Kept in a forked child, where freeing the parent's memory would fail.
-_lenders: dict[int, _Lender] = {}
-
-
 def _lender(gpu: Device) -> _Lender:
     return _lenders.get(gpu.number) or _lenders.setdefault(gpu.number, _Lender(gpu))
 
 
 class Lease:
+    """The use of a workspace, until it is released or its context ends."""
+
     def __init__(self, work: Workspace) -> None:
         self.work = work
         self._released = False
 
     def release(self) -> None:
-        """Waits for the workspace's stream and gives it back. A second call does nothing."""
+        """Wait for the workspace's stream and give it back. A second call does nothing."""
         if self._released or forked_after_start():
             return
         self._released, reusable = True, False
@@ -158,7 +159,7 @@ def lease(gpu: Device, device_bytes: int, pinned_bytes: int) -> Lease: ...
 @overload
 def lease(gpu: Device, device_bytes: int, pinned_bytes: int, *, block: bool) -> Lease | None: ...
 def lease(gpu: Device, device_bytes: int, pinned_bytes: int, *, block: bool = True) -> Lease | None:
-    """A workspace with this much memory, once the budget has room; one larger than the budget runs alone.
+    """Lease a workspace with this much memory, once the budget has room; one larger than the budget runs alone.
 
     Raises MemoryError if the device is short. With `block=False`, gives None in both cases: a caller that holds
     a lease must not wait for another.
@@ -203,7 +204,7 @@ def limits(gpu: Device | None, wanted_bytes: int | None = None) -> Sizes:
 
 
 def pinned_limit() -> int:
-    """On any GPU."""
+    """The pinned bytes that leases should plan for, on any GPU."""
     return limits(None)[1]
 
 
@@ -222,14 +223,38 @@ def empty(gpu: Device, shape: Shape | int, dtype: DTypeLike) -> Any:
 
 
 def free_idle(gpu: Device) -> None:
+    """Free the memory of the workspaces that are not leased."""
     _lender(gpu).trim(everything=True)
 
 
 def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | None = None) -> None:
-    """Sets the most scratch memory that this process uses for each GPU. Results and caches do not count.
+    """Set the most scratch memory that this process uses for each GPU.
 
-    The default on the device is a sixteenth of its memory, from 2 to 6 GiB, and that of pinned host memory is a quarter
-    of that. What is left out stays as it is.
+    Reads and writes work in waves that fit this budget, and the host takes a chunk that does not fit. So a smaller
+    budget only costs speed. Results and caches do not count. Idle memory beyond the new budget is freed at once.
+
+    Parameters
+    ----------
+    device_bytes : int, optional
+        The scratch memory on each GPU, at least 1 MiB. At first it is a sixteenth of the GPU's memory, within 2 to
+        6 GiB. If it is left out, it stays as it is.
+    pinned_bytes : int, optional
+        The pinned host memory for each GPU, at least 1 MiB. At first it is a quarter of the default of `device_bytes`.
+        If it is left out, it stays as it is.
+
+    Raises
+    ------
+    TypeError
+        If a size is not a whole number.
+    ValueError
+        If a size is less than 1 MiB.
+
+    Examples
+    --------
+    Leave more of a large GPU to a model:
+
+    >>> import zarr_gpu
+    >>> zarr_gpu.set_memory_budget(device_bytes=2 * 1024**3)
     """
     global _limit
     _limit = (
@@ -241,7 +266,7 @@ def set_memory_budget(*, device_bytes: int | None = None, pinned_bytes: int | No
 
 
 def release_memory() -> None:
-    """Gives back the device and pinned scratch memory that no read or write is using now."""
+    """Give back the device and pinned scratch memory that no read or write is using now."""
     for lender in _usable_lenders():
         lender.recover()
         lender.trim(everything=True)

@@ -1,4 +1,4 @@
-"""From a device's name to the GPU that it means in this process and thread."""
+"""Finds the GPU that a device's name means in this process and thread."""
 
 import os
 import re
@@ -16,12 +16,15 @@ from zarr_gpu.errors import DeviceError
 from zarr_gpu.tables import Shape, Values
 from zarr_gpu.threads import PerProcess
 
+# By number. They are kept in a forked child, where freeing the parent's streams and memory would fail.
+_gpus: dict[int, "Gpu"] = {}
+
 
 class Gpu(Device):
     """A device, with the arrays on it. Their memory and staging come under the budget."""
 
     def __reduce__(self) -> tuple[Callable[[int], "Gpu"], tuple[int]]:
-        """By its number, since its events belong to this process."""
+        """Pickle it by its number, since its events belong to this process."""
         return numbered, (self.number,)
 
     def empty(self, shape: Shape | int, dtype: DTypeLike) -> Any:
@@ -44,10 +47,6 @@ class Gpu(Device):
         with self.activate():
             transfers.download(self, array, values)
         return values
-
-
-# Kept in a forked child, where freeing the parent's streams and memory would fail.
-_gpus: dict[int, Gpu] = {}
 
 
 def resolve(device: str) -> Gpu | None:

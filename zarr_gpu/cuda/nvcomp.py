@@ -1,6 +1,6 @@
 """nvCOMP 6's batched C API. Tables of addresses and sizes are u64 arrays on the device, passed by address.
 
-Its decoders are not safe on damaged input: give them only streams that a kernel of ours has found sound.
+Its decoders are not safe on damaged input: give them only streams that a kernel of ours has found valid.
 """
 
 import ctypes
@@ -79,7 +79,7 @@ def decompress(
     largest: int,
     total: int,
 ) -> tuple[int, int]:
-    """The addresses of each chunk's bytes written (u64) and status (i32, 0 if well).
+    """Queue the decoding. Returns the tables of bytes written (u64) and of statuses (i32, 0 for success).
 
     Always compare the bytes written: of several zstd frames only the first is decoded, with status 0.
     """
@@ -93,7 +93,7 @@ def decompress(
 
 
 def crc32c(work: Workspace, count: int, sources: int, source_sizes: int, largest: int) -> int:
-    """The address of a u32 for each chunk. Chunks may be empty, and sit at any address."""
+    """Queue the checksums, and return the address of their u32s. Chunks may be empty, and sit at any address."""
     found = work.allocate(4 * count)
     if count:
         options = CrcOptions(0x1EDC6F41, 0xFFFFFFFF, True, True, 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""Starts CUDA in this process, or says why it cannot."""
+"""Starts CUDA in this process, or says why it cannot. `ask_driver` describes the machine without CuPy."""
 
 import ctypes
 import errno
@@ -15,55 +15,6 @@ from zarr_gpu.errors import DeviceError
 
 # CUdevice_attribute
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-
-
-class Card(NamedTuple):
-    name: str
-    capability: tuple[int, int]
-
-
-class Driver(NamedTuple):
-    cuda_version: tuple[int, int]  # the newest that it runs
-    cards: list[Card]
-    error: str | None  # why it did not start
-
-
-def _load() -> Any:
-    return ctypes.CDLL(DRIVER)
-
-
-def ask_driver() -> Driver | None:
-    """None if there is none. Starts CUDA in this process."""
-    try:
-        library = _load()
-    except OSError:
-        return None
-    version = _integer(library.cuDriverGetVersion)
-    cuda_version = version // 1000, version % 1000 // 10
-    if status := library.cuInit(0):
-        text = ctypes.c_char_p()
-        library.cuGetErrorString(status, ctypes.pointer(text))
-        return Driver(cuda_version, [], (text.value or b"error %d" % status).decode())
-    devices = [_integer(library.cuDeviceGet, number) for number in range(_integer(library.cuDeviceGetCount))]
-    return Driver(cuda_version, [_card(library, device) for device in devices], None)
-
-
-def _integer(function: Any, *arguments: int) -> int:
-    """0 if the call fails."""
-    result = ctypes.c_int()
-    function(ctypes.pointer(result), *arguments)
-    return result.value
-
-
-def _card(library: Any, device: int) -> Card:
-    name = ctypes.create_string_buffer(256)
-    library.cuDeviceGetName(name, len(name), device)
-    major, minor = (
-        _integer(library.cuDeviceGetAttribute, part, device) for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
-    )
-    return Card(name.value.decode(), (major, minor))
-
-
 # cudaError_t
 OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
 
@@ -83,6 +34,17 @@ class NoGpuError(DeviceError):
     """Nothing is amiss: this process just has no GPU to use."""
 
 
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+
+
+class Driver(NamedTuple):
+    cuda_version: tuple[int, int]  # the newest that it runs
+    cards: list[Card]
+    error: str | None  # why it did not start
+
+
 def has_started() -> bool:
     return _started_in is not None
 
@@ -92,7 +54,7 @@ def forked_after_start() -> bool:
 
 
 def driver_present() -> bool:
-    """Loading the driver does not start it, so a later fork still may."""
+    """Whether the driver loads and may show a GPU. This does not start CUDA, so a forked child still can."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     try:
@@ -103,7 +65,7 @@ def driver_present() -> bool:
 
 
 def start() -> Any:
-    """CuPy, once the driver has answered."""
+    """Start CUDA, and return CuPy. Raises `DeviceError`, or `NoGpuError` where nothing is amiss."""
     global _started_in
     if _started_in is None:
         cupy = _import_packages()
@@ -188,7 +150,7 @@ def _import_packages() -> Any:
 
 
 def _import_while_the_driver_starts() -> Any:
-    """Each takes about a second."""
+    """Import CuPy and start the driver side by side, since each takes about a second."""
     starting = threading.Thread(target=ctypes.CDLL(DRIVER).cuInit, args=(0,))
     try:
         starting.start()
@@ -198,3 +160,39 @@ def _import_while_the_driver_starts() -> Any:
         return import_module("cupy")
     finally:
         starting.join()
+
+
+def _load() -> Any:
+    return ctypes.CDLL(DRIVER)
+
+
+def ask_driver() -> Driver | None:
+    """Ask the driver for its version and its GPUs, which starts CUDA in this process. None if there is no driver."""
+    try:
+        library = _load()
+    except OSError:
+        return None
+    version = _integer(library.cuDriverGetVersion)
+    cuda_version = version // 1000, version % 1000 // 10
+    if status := library.cuInit(0):
+        text = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.pointer(text))
+        return Driver(cuda_version, [], (text.value or b"error %d" % status).decode())
+    devices = [_integer(library.cuDeviceGet, number) for number in range(_integer(library.cuDeviceGetCount))]
+    return Driver(cuda_version, [_card(library, device) for device in devices], None)
+
+
+def _integer(function: Any, *arguments: int) -> int:
+    """Call a function of the driver that gives an integer. It is 0 if the call fails."""
+    result = ctypes.c_int()
+    function(ctypes.pointer(result), *arguments)
+    return result.value
+
+
+def _card(library: Any, device: int) -> Card:
+    name = ctypes.create_string_buffer(256)
+    library.cuDeviceGetName(name, len(name), device)
+    major, minor = (
+        _integer(library.cuDeviceGetAttribute, part, device) for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+    )
+    return Card(name.value.decode(), (major, minor))

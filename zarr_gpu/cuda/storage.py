@@ -18,15 +18,15 @@ from zarr_gpu.threads import parallel_map
 if TYPE_CHECKING:
     from zarr_gpu.cuda.context import Device
 
-# The size of kvikio's own tasks. Reads are cut at its multiples in the file, which keeps the pieces aligned.
-PIECE_BYTES = 4 * MiB
+# The size of kvikio's own tasks. Reads are cut at its multiples in the file, which keeps the segments aligned.
+SEGMENT_BYTES = 4 * MiB
 # In compatibility mode each call in progress pins 16 MiB.
 _MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
 class DeviceBytes:
-    """A stretch of device memory that someone else owns. It is measured and sliced like a buffer on the host."""
+    """A range of device memory that someone else owns. It is measured and sliced like a buffer on the host."""
 
     gpu: "Device"
     address: int
@@ -45,29 +45,29 @@ class DeviceBytes:
 
 
 def read_ranges(descriptor: int, copies: Sequence[tuple[int, DeviceBytes]], threads: int) -> None:
-    """Fills each target from its place in the file. Failures raise `OSError`."""
-    pieces = [
-        (max(at, start), target[max(at - start, 0) : at + PIECE_BYTES - start])
+    """Fill each target from its place in the file. Failures raise `OSError`."""
+    segments = [
+        (max(at, start), target[max(at - start, 0) : at + SEGMENT_BYTES - start])
         for start, target in copies
         if len(target)
-        for at in range(start - start % PIECE_BYTES, start + len(target), PIECE_BYTES)
+        for at in range(start - start % SEGMENT_BYTES, start + len(target), SEGMENT_BYTES)
     ]
-    if not pieces:
+    if not segments:
         return
-    with _reopened(pieces[0][1].gpu, descriptor, "r") as file:
+    with _reopened(segments[0][1].gpu, descriptor, "r") as file:
         # Not kvikio's pool: it has one thread by default, and after an error its tasks still write to the memory.
-        parallel_map(lambda piece: _move(file.raw_read, *piece), pieces, min(threads, _MAX_THREADS))
+        parallel_map(lambda segment: _move(file.raw_read, *segment), segments, min(threads, _MAX_THREADS))
 
 
 def write_range(descriptor: int, start: int, source: DeviceBytes) -> None:
-    """Failures raise `OSError`."""
+    """Write device memory to its place in the file. Failures raise `OSError`."""
     with _reopened(source.gpu, descriptor, "r+") as file:  # "w" would truncate it
         _move(file.raw_write, start, source)
 
 
 @contextmanager
 def _reopened(gpu: "Device", descriptor: int, flags: str) -> Iterator[Any]:
-    """kvikio takes only a path. This one leads to the very file that is open, even if it has no name (any more)."""
+    """Open the file with kvikio, which takes only a path. This path leads to it even if it has no name."""
     try:
         kvikio = import_module("kvikio")
     except ImportError as error:

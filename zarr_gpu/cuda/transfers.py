@@ -1,4 +1,4 @@
-"""Whole arrays to and from the device, in order with the current stream. The GPU must be active."""
+"""Copies whole arrays to and from the device, in order with the current stream. The GPU must be active."""
 
 import ctypes
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from zarr_gpu.cuda import budget
 from zarr_gpu.cuda.context import Device
-from zarr_gpu.cuda.program import Program
+from zarr_gpu.cuda.program import Program, ceil_div, words
 from zarr_gpu.tables import Bytes, Values
 from zarr_gpu.threads import parallel_map
 from zarr_gpu.tuning import tuning
@@ -21,20 +21,19 @@ _THREADS = 256
 
 class _StridedCopy(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_uint64) for name in ("array", "packed", "first", "count")),
+        *words("array", "packed", "first", "count"),
         *((name, ctypes.c_uint32) for name in ("rank", "word_bytes", "unpacks")),
         ("shape", ctypes.c_uint64 * _MAX_AXES),
         ("strides", ctypes.c_int64 * _MAX_AXES),
     ]
 
 
-_COPY_STRIDED = Program(["strided.cu"], {"MAX_AXES": _MAX_AXES, "THREADS": _THREADS}).kernel(
-    "copy_strided", _StridedCopy
-)
+_PROGRAM = Program(["strided.cu"], {"MAX_AXES": _MAX_AXES, "THREADS": _THREADS})
+_COPY_STRIDED = _PROGRAM.kernel("copy_strided", _StridedCopy)
 
 
 def upload(gpu: Device, values: Values, out: Any) -> None:
-    """`values` is C-ordered, with the shape and type of `out`."""
+    """Copy `values`, which is C-ordered and has the shape and type of `out`, to the device."""
     data = values.reshape(-1).view(np.uint8)
     if out.flags.c_contiguous:
         return _send(gpu, data, out.data.ptr)
@@ -45,7 +44,7 @@ def upload(gpu: Device, values: Values, out: Any) -> None:
 
 
 def download(gpu: Device, array: Any, values: Values) -> None:
-    """`values` is C-ordered, with the shape and type of `array`."""
+    """Fill `values`, which is C-ordered and has the shape and type of `array`, from the device."""
     data = values.reshape(-1).view(np.uint8)
     if array.flags.c_contiguous:
         return _receive(gpu, array.data.ptr, data)
@@ -111,12 +110,9 @@ def _receive(gpu: Device, address: int, data: Bytes) -> None:
 
 def _copy_strided(gpu: Device, array: Any, packed: int, start: int, nbytes: int, unpacks: bool) -> None:
     word_bytes = math.gcd(8, array.itemsize, array.data.ptr, *array.strides)
-    shape, strides, count = (
-        (*array.shape, array.itemsize // word_bytes),
-        (*array.strides, word_bytes),
-        nbytes // word_bytes,
-    )
+    shape, strides = (*array.shape, array.itemsize // word_bytes), (*array.strides, word_bytes)
+    count = nbytes // word_bytes
     fields = {"array": array.data.ptr, "packed": packed, "first": start // word_bytes, "count": count}
     fields |= {"rank": len(shape), "word_bytes": word_bytes, "unpacks": unpacks, "shape": shape, "strides": strides}
     stream, argument = gpu.xp.cuda.get_current_stream(), _COPY_STRIDED.pack(fields)
-    _COPY_STRIDED.launch(gpu, stream, -(-count // _THREADS), _THREADS, 0, argument)
+    _COPY_STRIDED.launch(gpu, stream, ceil_div(count, _THREADS), _THREADS, 0, argument)

@@ -45,9 +45,13 @@ _PARTS = {
 # Otherwise the release is the package's version, but that of conda's CuPy is the version of another package.
 _RELEASE_FROM = {"cupy": "cuda-version"}
 _OLDEST_VERSIONS = {"CuPy": 14, "nvCOMP": 6}
+# The codecs that are tried. Between them they use our kernels, and nvCOMP's checksum and decoder.
+_CODECS = {"zstd": "auto", "blosc-lz4": {"name": "blosc", "configuration": {"cname": "lz4"}}}
 
 
 class Check(NamedTuple):
+    """One line of the report. `fix` is a command, or else what to do."""
+
     name: str
     status: Literal["ok", "note", "problem", "skipped"]
     detail: str
@@ -81,7 +85,7 @@ def _newest_release(driver: Driver | None) -> int:
 
 
 def installed_versions() -> dict[str, str]:
-    """Of two with one name, that which Python imports. conda's libraries are known only by its own records."""
+    """Each package's version; of two with one name, the one that Python imports. conda's come from its records."""
     records = (path.stem.rsplit("-", 2) for path in Path(sys.prefix, "conda-meta").glob("cuda-*.json"))
     distributions = reversed(list(metadata.distributions()))
     return {name: version for name, version, _ in records} | {
@@ -94,7 +98,7 @@ def _major(version: str) -> int:
 
 
 def _providers(part: str, installed: dict[str, str]) -> dict[str, int | None]:
-    """The CUDA release of each; None for a CuPy that was built from source."""
+    """The packages that provide a part, each with its CUDA release; None for a CuPy that was built from source."""
     matches = filter(None, (re.fullmatch(_PARTS[part], name) for name in sorted(installed)))
     versions = {match[0]: match[1] or installed.get(_RELEASE_FROM.get(match[0], match[0])) for match in matches}
     return {name: _major(version) if version else None for name, version in versions.items()}
@@ -129,7 +133,7 @@ def _requirements(release: int) -> list[str]:
 
 
 def _conda_command(part: str, release: int) -> str:
-    """As in environment.yml. pip's CuPy would overwrite conda's."""
+    """The command that installs a part as environment.yml does. pip's CuPy would overwrite conda's."""
     if part == "nvCOMP":
         return _pip("install", *(name for name in _requirements(release) if "nvcomp" in name))
     packages = f"cupy>={_OLDEST_VERSIONS['CuPy']}", f"cuda-version={release}"
@@ -147,10 +151,6 @@ def setting_checks() -> Iterator[Check]:
         yield Check("settings", "note", 'ZARR_GPU_DEVICE=cpu keeps device="auto" on the CPU', "unset ZARR_GPU_DEVICE")
     elif device and not re.fullmatch(r"auto|cuda(:[0-9]+)?", device):
         yield Check("settings", "problem", f"ZARR_GPU_DEVICE={device!r} names no device", "unset ZARR_GPU_DEVICE")
-
-
-# Between them they use our kernels, and nvCOMP's checksum and decoder.
-_CODECS = {"zstd": "auto", "blosc-lz4": {"name": "blosc", "configuration": {"cname": "lz4"}}}
 
 
 def cpu_trial() -> Check:
@@ -187,7 +187,7 @@ def _written(codecs: Any, **options: Any) -> Array:
 
 
 def _decode(device: str, codecs: Any) -> None:
-    """By the device route alone: an ordinary read would let the host cover for a decoder that fails."""
+    """Read by the device route alone: an ordinary read would let the host cover for a decoder that fails."""
     gpu, context = resolve(device), _written(codecs, device="cpu")._context
     assert gpu is not None
     context = replace(context, options=replace(context.options, device=device))
