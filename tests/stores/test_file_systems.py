@@ -18,7 +18,7 @@ from tests.stores.helpers import LIMIT, finish, forked, increment, put
 from zarr_gpu.errors import ReadOnlyError, StoreError
 from zarr_gpu.stores import LocalStore, ZipStore
 from zarr_gpu.stores.lease import leased
-from zarr_gpu.stores.local import linux, mounts
+from zarr_gpu.stores.local import linux, mounts, writer
 from zarr_gpu.stores.local.locks import locked
 from zarr_gpu.threads import parallel_map
 
@@ -62,6 +62,7 @@ def lustre(tmp_path, monkeypatch):
 @pytest.fixture
 def no_rename(tmp_path, monkeypatch):
     monkeypatch.setattr(linux, "open_unnamed", lambda folder: None)
+    monkeypatch.setattr(writer, "_renameat2", lambda: None)
     for name, number in ("rename", errno.ENOSYS), ("link", errno.EPERM), ("fchmod", errno.EPERM):
         monkeypatch.setattr(os, name, failing(number))
     return tmp_path
@@ -190,6 +191,14 @@ def test_without_locks_one_process_creates_a_file_and_the_others_are_told(lustre
     assert (sorted(child.exitcode for child in children), (lustre / "n").read_bytes()) == ([0, 3, 3, 3], b"1")
 
 
+@pytest.mark.skipif(not hasattr(fcntl, "F_OFD_SETLK"), reason="needs Linux")
+def test_without_flock_and_hard_links_a_file_is_still_created_once(dvs, monkeypatch):
+    monkeypatch.setattr(linux, "open_unnamed", lambda folder: None)
+    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    finish(*(forked(lambda: [increment(LocalStore(dvs), str(key), 1) for key in range(30)]) for _ in range(3)))
+    assert [path.read_bytes() for path in dvs.iterdir()] == [b"3"] * 30
+
+
 def test_a_lease_is_waited_for_and_renewed_without_locks(lustre):
     store, order = LocalStore(lustre), []
 
@@ -233,6 +242,12 @@ def test_files_are_written_on_an_unknown_file_system_without_rename(no_rename):
     put(store, {"c/0": b"1"})
     increment(store, "c/0", 1)
     assert (store.read(["c/0"], LIMIT), os.listdir(no_rename / "c")) == ([b"2"], ["0"])
+
+
+def test_a_node_is_built_on_an_unknown_file_system_without_rename(no_rename):
+    for values in VALUES, -VALUES:
+        zg.create_array(no_rename / "a", data=values, overwrite=True, **SHARDED)
+        assert stored(no_rename / "a") == values.tolist()
 
 
 def test_a_mount_within_another_has_its_own_kind(tmp_path, monkeypatch):

@@ -36,11 +36,13 @@ def failing(number):
     return call
 
 
-@pytest.fixture(params=["unnamed files", "named files", "no hard links"])
+@pytest.fixture(params=["unnamed files", "named files", "no hard links", "only plain renames"])
 def file_system(request, monkeypatch):
     if request.param != "unnamed files":
         monkeypatch.setattr(linux, "open_unnamed", lambda folder: None)
-    if request.param == "no hard links":
+    if request.param == "only plain renames":
+        monkeypatch.setattr(staging, "_renameat2", lambda: None)
+    if request.param in ("no hard links", "only plain renames"):
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
 
 

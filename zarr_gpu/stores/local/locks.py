@@ -114,7 +114,7 @@ def _lock_byte(descriptor: int, command: str, kind: str, position: int) -> int |
 
 
 def _acquire(owner: object, path: str, wait: bool) -> Held | None:
-    uses_flock = mounts.kind_at(path) != "smb"  # there it would keep readers out of the whole file
+    uses_flock = mounts.kind_at(path) != "smb" or os.path.isdir(path)  # there it would keep readers out of a file
     flags = os.O_RDONLY if uses_flock else os.O_RDWR  # replacing a file takes no right to write to it
     while True:
         try:

@@ -26,7 +26,7 @@ from zarr_gpu.threads import check_cancelled, core_count, parallel_map, serializ
 _MAX_PARTS = 1024  # IOV_MAX
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 # From linux/fcntl.h and linux/fs.h.
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 # Syncs wait for the disk and not for a core, and a journal commits those that wait together at once.
 _SYNC_THREADS = 16
 _COPY_BYTES = 8 * MiB
@@ -158,6 +158,9 @@ class StagedFile:
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
+            if _rename_with(_RENAME_NOREPLACE, temporary, self.path):
+                self._temporary = None
+                return
             with locked(self.folder):
                 if os.path.lexists(self.path):
                     raise FileExistsError from None
@@ -258,15 +261,20 @@ def _renameat2() -> Callable[..., int] | None:
     return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
 
-def exchange(first: str, second: str) -> bool:
-    """Swap two names in one step. Return False where the system cannot, as on NFS."""
+def _rename_with(flag: int, first: str, second: str) -> bool:
+    """Return False where the system does not know the flag, as on NFS."""
     if (rename := _renameat2()) is None:
         return False
-    if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+    if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), flag) == 0:
         return True
     if (number := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
         return False
     raise OSError(number, os.strerror(number))
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. Return False where the system cannot."""
+    return _rename_with(_RENAME_EXCHANGE, first, second)
 
 
 def remove_if_empty(folder: str) -> bool:
