@@ -123,6 +123,7 @@ class TestWithFcntlLocksOnly(Contract):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore:Object at deep")  # the real Mountpoint drops an empty folder
 def test_new_nodes_and_whole_chunks_need_no_lock(without_locks, zarr_format):
     folder, layout = without_locks, {"zarr_format": zarr_format} | (SHARDED if zarr_format == 3 else {"chunks": (4, 6)})
     dataset = xr.Dataset({"v": (("y", "x"), VALUES)}, {"y": np.arange(10)}, {"title": "t"})
