@@ -3,6 +3,8 @@
 Kernels, copies and the bytes of chunk files are skipped. What remains is Python, NumPy and opening files, nearly all
 under the GIL. So it is timed on one core, with the threads of a machine that has 16, and no GPU lifts the ceiling that
 this sets. The arrays have their full size, and their files are links to one. No values are read, so none are checked.
+
+The loader's rows are too high by the simulator's own `cudaMalloc`, which each epoch calls for its batches.
 """
 
 import argparse

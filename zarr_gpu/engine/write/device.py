@@ -89,7 +89,7 @@ class WaveMaker:
     def _staging_bytes(self) -> int:
         """The pinned memory for each encoded chunk. Values from the host go up through the same."""
         assert self.encoder is not None
-        bound = self.encoder.stored_bound + ROW_ALIGNMENT
+        bound = max(self.encoder.stored_bound, self.job.largest_bytes()) + ROW_ALIGNMENT
         return bound if self._from_host or bound * _SMALL_CHUNK_SHARE > budget.pinned_limit() else bound // 2
 
     @cached_property
