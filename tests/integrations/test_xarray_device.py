@@ -1,15 +1,19 @@
 """`to_device`, and the manual's tables of xarray's everyday operations. xarray on NumPy is the oracle."""
 
+import contextlib
 import pickle
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 import zarr_gpu as zg
 from tests.integrations.datasets import QUIET, ours, theirs, weather
+from tests.project.processes import CHECKOUT
 from tests.values import assert_same, is_cupy, to_host
-from zarr_gpu.integrations.xarray.device import to_device
+from zarr_gpu import to_device
 
 pytestmark = QUIET
 
@@ -105,3 +109,59 @@ def test_wrong_arguments():
         to_device(np.ones(3), "cpu")
     with pytest.raises(ValueError, match="device must be"):
         to_device(weather(), "gpu")
+
+
+def table_after(heading):
+    """The code in each row of one of the manual's tables."""
+    table = (CHECKOUT / "docs/xarray.md").read_text("utf-8").partition(heading)[2].partition("\n\n")[0]
+    return [cells for row in table.splitlines() if (cells := re.findall("`(.*?)`", row))]
+
+
+WORKING, FAILING = table_after("| Operation | Example |"), table_after("| Fails on a GPU | Write instead |")
+
+
+@pytest.fixture(scope="module")
+def temperatures(tmp_path_factory):
+    values = np.random.default_rng(0).uniform(250, 310, (6, 4, 5))
+    coords = {"time": pd.date_range("2024-01-29", periods=6), "lat": [0.0, 40, 82, 88], "lon": np.arange(5.0)}
+    zg.to_zarr(xr.Dataset({"t2m": (("time", "lat", "lon"), values)}, coords), folder := tmp_path_factory.mktemp("t"))
+    return folder
+
+
+def result_of(code, dataset, folder):
+    with contextlib.chdir(folder), xr.set_options(use_flox=False):
+        result = eval(code, {"ds": dataset, "np": np, "xr": xr, "zg": zg})
+        if "copy.zarr" in code:
+            return theirs("copy.zarr").load()
+    return result.to_xarray() if isinstance(result, pd.DataFrame) else result.compute()
+
+
+@pytest.mark.parametrize("code", [code for (code,) in WORKING])
+def test_what_the_manual_says_works(temperatures, code, gpu, tmp_path):
+    expected = result_of(code, theirs(temperatures), tmp_path)
+    for dataset in (ours(temperatures, device="cuda"), to_device(theirs(temperatures).load(), "cuda")):
+        found = result_of(code, dataset, tmp_path)
+        assert "dataframe" in code or is_cupy(found.data)
+        xr.testing.assert_allclose(found.as_numpy(), expected)
+
+
+@pytest.mark.parametrize(("failing", "instead"), FAILING, ids=[row[0] for row in FAILING])
+def test_what_the_manual_says_fails_and_its_way_round(
+    temperatures, failing, instead, gpu, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setenv("ZARR_GPU_DEVICE", "cuda")
+    with pytest.raises((TypeError, ValueError)):
+        result_of(failing, ours(temperatures), tmp_path_factory.mktemp("failing"))
+    found = result_of(instead, ours(temperatures), tmp_path_factory.mktemp("found"))
+    xr.testing.assert_allclose(
+        found.as_numpy(), result_of(failing, theirs(temperatures), tmp_path_factory.mktemp("host"))
+    )
+
+
+def test_the_manual_has_both_tables():
+    assert min(len(WORKING), len(FAILING)) > 5
+
+
+def test_a_moved_dataset_gives_the_same_data_frame(device):
+    dataset = weather()[["rain", "land"]]
+    pd.testing.assert_frame_equal(to_device(dataset, device).to_dataframe(), dataset.to_dataframe())

@@ -265,7 +265,7 @@ def store_blocks(values: Any, array: Array, region: Box, after: Any = None) -> A
 
 def delayed_call(action: Callable[[], object], after: Sequence[Any] = ()) -> Any:
     """Return a dask object that calls `action` once the dask objects in `after` have been computed."""
-    dask, waits = _dask(), []
+    dask, waits = _dask(), list[Any]()
     for each in after:
         is_array = isinstance(each, dask.array.Array)
         # Optimised one by one, they would each get a copy of the tasks that they share.

@@ -241,7 +241,7 @@ class Binding:
         try:  # this changes nothing, and another release of zarr-python may shape its batches in any way
             entries = list(map(Entry._make, batch))
             options = _options_for(entries[0].spec, buffer, metadata)
-            return options and self._locate_entries(entries, drop_axes, metadata, options)
+            return self._locate_entries(entries, drop_axes, metadata, options) if options else None
         except Exception:
             return None
 

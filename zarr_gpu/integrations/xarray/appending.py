@@ -58,7 +58,7 @@ def append(dataset: xr.Dataset, group: Group, dim: str) -> Group:
         stored = StoredDataset(group, dataset)
         check_unmarked([group, *stored.arrays.values()])
         _check_matches(dataset, stored, dim)
-        growing, finer_units = [], {}
+        growing, finer_units = [], dict[str, str]()
         for name in stored.given:
             values, units = _in_units_that_fit(name, stored, dim)
             finer_units |= {name: units} if units else {}

@@ -32,12 +32,12 @@ __all__ = [
     "OperatorHooks",
     "StoreBackendEntrypoint",
     "as_compatible_data",
-    "data_array",
     "encode_dataset_coordinates",
     "encode_zarr_variable",
     "held_by",
     "indexing",
     "was_chunked_by_opening",
+    "with_variables",
 ]
 
 
@@ -46,9 +46,12 @@ def held_by(variable: xr.Variable) -> Any:
     return variable._data
 
 
-def data_array(variable: xr.Variable, coords: xr.Coordinates, name: Any) -> xr.DataArray:
-    """Make a DataArray that keeps the variable's class, which the public constructor does not."""
-    return xr.DataArray(variable, dict(coords.variables), name=name, indexes=dict(coords.xindexes), fastpath=True)
+def with_variables(model: Any, variables: dict[Any, xr.Variable], own: xr.Variable | None = None) -> Any:
+    """Return a Dataset with other variables, or a DataArray with other coordinates and `own` as its variable.
+
+    It keeps the indexes and the variables' classes, which the public constructors do not.
+    """
+    return model._replace(variables) if own is None else model._replace(own, variables, indexes=dict(model.xindexes))
 
 
 def was_chunked_by_opening(layer_names: set[str]) -> bool:

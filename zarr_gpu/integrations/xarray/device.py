@@ -14,9 +14,9 @@ from zarr_gpu.integrations.xarray.compat import (
     BackendArray,
     OperatorHooks,
     as_compatible_data,
-    data_array,
     held_by,
     indexing,
+    with_variables,
 )
 from zarr_gpu.metadata.dtypes import native
 from zarr_gpu.options import Options
@@ -65,18 +65,14 @@ def to_device(dataset: Movable, device: str = "auto") -> Movable:
         return xr.DataTree.from_dict({path: to_device(node, device) for path, node in nodes.items()}, name=dataset.name)
     if isinstance(dataset, xr.Variable):
         return _moved(dataset, device)
-    if not isinstance(dataset, xr.Dataset | xr.DataArray):
-        raise TypeError(f"to_device takes a Dataset, DataArray, DataTree or Variable, not {type(dataset).__name__}")
-    # xarray drops a coordinate from a result if the operands have it on different devices.
-    is_coordinate = isinstance(dataset, xr.DataArray) and dataset.name in dataset.coords
-    variables = {name: v if is_coordinate else _moved(v, device) for name, v in dataset.coords.variables.items()}
-    coords = xr.Coordinates(variables, dict(dataset.xindexes))
     if isinstance(dataset, xr.Dataset):
-        data = {name: _moved(dataset.variables[name], device) for name in dataset.data_vars}
-        result = xr.Dataset(data, coords, dataset.attrs)
-        result.encoding = dict(dataset.encoding)
-        return result
-    return data_array(_moved(dataset.variable.to_base_variable(), device), coords, dataset.name)
+        return with_variables(dataset, {name: _moved(variable, device) for name, variable in dataset.variables.items()})
+    if not isinstance(dataset, xr.DataArray):
+        raise TypeError(f"to_device takes a Dataset, DataArray, DataTree or Variable, not {type(dataset).__name__}")
+    coords = dict(dataset.coords.variables)
+    if dataset.name not in coords:  # xarray drops a coordinate that an operation's operands have on different devices
+        coords = {name: _moved(variable, device) for name, variable in coords.items()}
+    return with_variables(dataset, coords, _moved(dataset.variable.to_base_variable(), device))
 
 
 def _moved(variable: xr.Variable, device: str) -> Any:
