@@ -4,6 +4,7 @@ zarr-python is optional, so each function imports what it needs. The base class 
 it is found in `zarr_gpu_plugins`, which must load without this package.
 """
 
+from collections.abc import Iterable
 from contextlib import closing
 from functools import cache
 from importlib.util import find_spec
@@ -33,6 +34,11 @@ def is_zarr_pythons_loop(loop: Any) -> bool:
     from zarr.core.sync import loop as loops
 
     return loop is loops[0]
+
+
+def open_settings(codec: Any) -> Iterable[str]:
+    """Return the settings that the user left open. zarr-python's blosc holds stand-ins until it has seen the type."""
+    return getattr(codec, "_tunable_attrs", ())
 
 
 def registered_codec(name: str) -> Any:

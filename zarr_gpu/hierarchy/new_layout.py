@@ -23,6 +23,7 @@ from zarr_gpu.metadata.fill import boxed, parse_fill, write_fill
 from zarr_gpu.metadata.grid import ChunkGrid, parse_grid
 from zarr_gpu.metadata.model import CodecSpec
 from zarr_gpu.tables import Shape, Values
+from zarr_gpu.zarr_compat import open_settings
 
 # A GPU wants thousands of chunks to decode at once, and a crop wastes less of a small one.
 CHUNK_BYTES = 256 * KiB
@@ -240,8 +241,7 @@ def _document_of(codec: Any) -> Any:
     if not hasattr(codec, "to_dict"):
         raise TypeError(f"a codec is a name, a dict, or an object of numcodecs or zarr-python, not {codec!r}")
     document = codec.to_dict()
-    # zarr-python's blosc holds stand-ins for what the user left open, until it has seen the data type.
-    for setting in getattr(codec, "_tunable_attrs", ()):
+    for setting in open_settings(codec):
         document["configuration"].pop(setting, None)
     if document.get("name") == "sharding_indexed":
         document["configuration"]["codecs"] = [_document_of(inner) for inner in codec.codecs]

@@ -106,3 +106,15 @@ def test_a_target_in_memory_is_refused_rather_than_left_empty(client, source):
         zarr_gpu.copy(source, None, client=client)
     with pytest.raises(ValueError, match="workers cannot write"):
         zarr_gpu.from_dask(zarr_gpu.to_dask(source), None, client=client)
+
+
+@pytest.mark.parametrize("keywords", [{"mode": "w"}, {"mode": "a"}, {"region": "auto"}, {"append_dim": "y"}], ids=str)
+def test_a_delayed_dataset_is_written_by_the_workers(client, tmp_path, keywords):
+    xr = pytest.importorskip("xarray")
+    old = xr.Dataset(dict.fromkeys("uv", (("y", "x"), VALUES)))
+    zarr_gpu.to_zarr(old.chunk(y=16), tmp_path, compute=False).compute(scheduler=client)
+    new = -xr.open_dataset(tmp_path, engine="zarr_gpu", chunks={"y": 10})
+    zarr_gpu.to_zarr(new, tmp_path, compute=False, **keywords).compute(scheduler=client)
+    xr.testing.assert_identical(
+        xr.open_zarr(tmp_path), xr.concat([old, -old], "y") if "append_dim" in keywords else -old
+    )
