@@ -203,3 +203,13 @@ def test_from_dask_refuses_decoded_values_for_a_packed_array(tmp_path):
         zg.from_dask(dask.array.full((1, 5, 7), 250.0), packed, region=slice(1))
     zg.from_dask(dask.array.full((1, 5, 7), 3, "int16"), packed, region=slice(1))
     assert (zarr.open_array(tmp_path / "temperature")[0] == 3).all()
+
+
+def test_a_delayed_write_that_fails_after_regions_leaves_the_template_unfinished(tmp_path):
+    whole = weather()[["rain"]]
+    writing = write(failing_later(whole * 0), tmp_path, compute=False)
+    write(whole, tmp_path, region="auto")
+    xr.testing.assert_identical(ours(tmp_path), whole)
+    with pytest.raises(ValueError, match="no more"):
+        writing.compute()
+    assert_unfinished(tmp_path)

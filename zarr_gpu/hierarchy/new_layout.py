@@ -227,6 +227,8 @@ def as_specs(value: Any, field: str) -> list[CodecSpec]:
 def _as_spec(codec: Any, field: str) -> CodecSpec:
     document = to_json(_document_of(codec), field)
     if isinstance(document, dict) and isinstance(document.get("id"), str):
+        if document["id"] == "zstd" and document.get("checksum") in ("NO", "YES"):  # as GDAL writes it
+            document["checksum"] = document["checksum"] == "YES"
         return CodecSpec(_PREFIX + document.pop("id"), document)
     return CodecSpec(*as_extension(document, f"each of {field}"))
 

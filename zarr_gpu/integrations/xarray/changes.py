@@ -23,7 +23,7 @@ from zarr_gpu.errors import NodeExistsError
 from zarr_gpu.hierarchy.assignment import Update
 from zarr_gpu.hierarchy.building import Build, delete_node
 from zarr_gpu.hierarchy.consolidation import consolidate, refreshing_once
-from zarr_gpu.hierarchy.node import edit_attributes
+from zarr_gpu.hierarchy.node import change_attributes, edit_attributes
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, remove_marks, set_mark, stored_marks, with_attributes
 from zarr_gpu.integrations.dask import delayed_call, store_blocks
@@ -89,8 +89,9 @@ class Change:
         replaces = sum(build.check() for build in publication.builds)
         if not self.updates and (is_constant or not replaces):
             replace(self, new_nodes=list(map(_as_template, self.new_nodes))).run()
-            places = [write.place for write in lazy]
-            return delayed_call(partial(_mark_written, places, self.zarr_format, self.durable), _delayed_writes(lazy))
+            mark = partial(_mark_arrays, [write.context for write in lazy], self.durable)
+            first = delayed_call(partial(mark, is_written=False))  # regions may have been written since
+            return delayed_call(partial(mark, is_written=True), [first, *_delayed_writes(lazy, first)])
         publication.choose_stages()
         staged = publication.on_stages(writes)
         first = delayed_call(partial(publication.begin, [write for write in staged if not write.is_dask]))
@@ -254,15 +255,21 @@ def _as_template(node: NewNode) -> NewNode:
     nodes = dict(node.nodes)
     for write in node.writes:
         if write.is_dask and write.values.size:
-            path, whole = write.place.relative_to(node.place), [[0, length] for length in write.values.shape]
-            nodes[path] = with_attributes(nodes[path], nodes[path].attributes | {UNWRITTEN_MARK: [whole]})
+            path = write.place.relative_to(node.place)
+            nodes[path] = with_attributes(nodes[path], nodes[path].attributes | _lacking_all(write.context))
     return NewNode(node.place, nodes, [write for write in node.writes if not write.is_dask])
 
 
-def _mark_written(arrays: list[Place], zarr_format: Format, durable: bool) -> None:
+def _lacking_all(array: ArrayContext) -> Document:
+    return {UNWRITTEN_MARK: [[[0, length] for length in array.metadata.shape]]}
+
+
+def _mark_arrays(arrays: list[ArrayContext], durable: bool, is_written: bool) -> None:
     with refreshing_once(durable):
         for array in arrays:
-            remove_marks(array, zarr_format, [UNWRITTEN_MARK], durable)
+            check_in_place(array)  # or another's dataset would get the mark
+            marks = {} if is_written else _lacking_all(array)
+            change_attributes(Place(array.store, array.path), array.metadata.format, marks, [UNWRITTEN_MARK], durable)
 
 
 def _lacks_boxes(context: ArrayContext) -> bool:

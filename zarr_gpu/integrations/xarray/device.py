@@ -98,6 +98,8 @@ def _moved(variable: xr.Variable, device: str) -> Any:
 
 def _values_on(values: Any, device: str) -> Any:
     """Return a NumPy or CuPy array on the device, which is `values` itself if that is there."""
+    if not (isinstance(values, np.ndarray | np.generic) or is_device_array(values)):
+        return values  # a sparse array or one with units, which a plain copy would spoil
     gpu, values = resolve(device), as_array(values)
     if is_device_array(values) and gpu_of(values) is gpu:
         return values

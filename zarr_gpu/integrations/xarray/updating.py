@@ -202,7 +202,7 @@ def plan_region(groups: Mapping[str, Group], sources: Mapping[str, Source], regi
         stored.check_has_all('; mode="a" without a region adds variables')
         slices[path] = _slices_in(stored, dataset, region, slices.get(path.rpartition("/")[0], {}))
         stored.check_sizes({dim: size for dim, size in dataset.sizes.items() if dim not in slices[path]})
-        is_part = any(size != stored.sizes[str(dim)] for dim, size in dataset.sizes.items())
+        is_part = any(size != stored.sizes.get(str(dim)) for dim, size in dataset.sizes.items())
         for name in stored.given:
             array, values = stored.arrays[name], stored.in_stored_form(name)
             box = _box_in(array, values.dims, slices[path])
