@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import dask.array
 import numpy as np
@@ -205,11 +206,13 @@ def test_from_dask_refuses_decoded_values_for_a_packed_array(tmp_path):
     assert (zarr.open_array(tmp_path / "temperature")[0] == 3).all()
 
 
-def test_a_delayed_write_that_fails_after_regions_leaves_the_template_unfinished(tmp_path):
+def test_a_delayed_write_that_fails_after_regions_leaves_the_template_unfinished(tmp_path, monkeypatch):
     whole = weather()[["rain"]]
-    writing = write(failing_later(whole * 0), tmp_path, compute=False)
+    writing = write(xr.zeros_like(whole.chunk()), tmp_path, compute=False)
     write(whole, tmp_path, region="auto")
     xr.testing.assert_identical(ours(tmp_path), whole)
-    with pytest.raises(ValueError, match="no more"):
-        writing.compute()
+    with monkeypatch.context() as patch:
+        patch.setattr("zarr_gpu.views.write_selection", Mock(side_effect=OSError("no room")))
+        with pytest.raises(OSError, match="no room"):
+            writing.compute()
     assert_unfinished(tmp_path)
