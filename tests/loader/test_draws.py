@@ -56,11 +56,16 @@ def test_light_rows_take_turns_over_the_epochs():
     assert {row for _ in range(40) for row in joined(loader)["x"]} == set(range(20))
 
 
+@pytest.mark.parametrize("indices", [None, slice(2, 17), [19, 15, 9, 3]])
 @pytest.mark.parametrize("edge", ["drop", "pad"])
-def test_windows_are_drawn_by_the_weight_of_their_time_among_those_that_fit(device, edge):
+def test_windows_are_drawn_by_the_weight_of_their_time_among_those_that_fit(device, edge, indices):
     weights = np.bincount([3, 9, 15, 15, 15], minlength=20)
     arrays = {"x": stored(numbered(20), (4,), device)}
-    found = joined(zg.Loader(zg.Windows(arrays, [0, 1], boundaries=[10], edge=edge, weights=weights, count=20), 20))
+    found = joined(
+        zg.Loader(
+            zg.Windows(arrays, [0, 1], boundaries=[10], edge=edge, weights=weights, indices=indices, count=20), 20
+        )
+    )
     expected = [[3, 4]] * 5 + [[15, 16]] * 15 if edge == "drop" else [[3, 4]] * 4 + [[9, 9]] * 4 + [[15, 16]] * 12
     assert sorted(found["x"].tolist()) == expected
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from zarr_gpu.loader.arguments import Indices, listed, look_up, on_host
+from zarr_gpu.loader.arguments import Indices, look_up, on_host
 from zarr_gpu.loader.order import key_of, random_fractions, random_integers
 from zarr_gpu.loader.sources import Source
 from zarr_gpu.tables import Flags, Table, Values, offsets_of
@@ -29,20 +29,26 @@ _UNLISTED_BLOCKS = 8
 
 
 class Weights:
-    """Draws among the `chosen` of `count` things, with replacement. `weights` has an item for each of the things."""
+    """Draws among the `chosen` of `count` things, with replacement. It keeps 8 bytes for each, and any list of them.
 
-    def __init__(self, weights: Any, count: int, chosen: Indices) -> None:
-        table = _checked_weights(weights, count, chosen)
-        is_drawn = table > 0
-        if not is_drawn.all():
-            chosen, table = look_up(chosen, np.flatnonzero(is_drawn)), table[is_drawn]
-        table /= table.max()
+    `weights` has an item for each of the things. So has `allowed`, outside of which nothing is drawn.
+    """
+
+    def __init__(self, weights: Any, count: int, chosen: Indices, allowed: Flags | None = None) -> None:
+        table = _as_weights(weights, count)
+        if allowed is not None:
+            table *= allowed
+        if isinstance(chosen, range):
+            table = table[chosen.start : chosen.stop]
+        else:
+            chosen = chosen[table[chosen] > 0]
+            table = table[chosen]
+        if not (largest := table.max(initial=0)):
+            raise ValueError("weights must be above zero for some of the samples that can be drawn")
+        table /= largest
         self._chosen, self._through = chosen, table.cumsum(out=table)
-
-    @property
-    def tables(self) -> tuple[Table, Values]:
-        """All that the draws depend on besides the seed."""
-        return listed(self._chosen), self._through
+        #: All that the draws depend on besides the seed.
+        self.tables = chosen, self._through
 
     def draw(self, samples: Table, seed: int) -> Table:
         """Draw for each sample independently."""
@@ -67,21 +73,23 @@ class Weights:
         return np.minimum((share * count).round().astype(np.int64), count)
 
     def _at(self, fractions: Values) -> Table:
-        return look_up(self._chosen, self._through[:-1].searchsorted(fractions * self._through[-1], "right"))
+        total = self._through[-1]
+        # Rounding must not reach the total, since the last things may weigh nothing.
+        below = np.minimum(fractions * total, np.nextafter(total, 0))
+        return look_up(self._chosen, self._through.searchsorted(below, "right"))
 
 
-def _checked_weights(weights: Any, count: int, chosen: Indices) -> Values:
-    """Return a copy of the chosen weights."""
+def _as_weights(weights: Any, count: int) -> Values:
+    """Return a checked copy."""
     table = on_host(weights)
     if table.shape != (count,):
         raise ValueError(f"weights must have the shape ({count},), not {table.shape}")
     if table.dtype.kind != "O" and not np.can_cast(table.dtype, np.float64, "same_kind"):
         raise TypeError(f"weights must be real numbers, not {table.dtype}")
     table = table.astype(np.float64)
-    own = table[chosen.start : chosen.stop] if isinstance(chosen, range) else table[chosen]
-    if not (own.any() and table.min() >= 0 and np.isfinite(table.max())):
-        raise ValueError("weights must be finite and not negative, and some must be above zero")
-    return own
+    if not (table.min(initial=0) >= 0 and np.isfinite(table.max(initial=0))):
+        raise ValueError("weights must be finite and not negative")
+    return table
 
 
 class Foreground:

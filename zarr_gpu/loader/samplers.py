@@ -84,7 +84,8 @@ class Rows:
         self._buffer_bytes = at_least(buffer_bytes, 1, "buffer_bytes")
         self._columns = Columns(arrays, positions)
         self._indices = as_indices(indices, self._columns.count)
-        self._weights, self._count = _weighted(weights, count, self._columns.count, self._indices)
+        self._count = _epoch_size(count, weights, len(self._indices))
+        self._weights = None if weights is None else Weights(weights, self._columns.count, _sorted(self._indices))
 
     def __len__(self) -> int:
         return self._count
@@ -192,8 +193,13 @@ class Windows:
         self._count = int(counts.sum()) if self._times is None else len(self._times)
         if len(chosen) and not self._count:
             raise ValueError(f"no window from {reach.min()} to {reach.max()} rows fits within an episode")
-        times = range(self._count) if weights is None else self._times_of(np.arange(self._count))
-        self._weights, self._count = _weighted(weights, count, rows, times)
+        self._count, self._weights = _epoch_size(count, weights, self._count), None
+        if weights is not None and self._times is not None:
+            self._weights = Weights(weights, rows, _sorted(self._times))
+        elif weights is not None:
+            spans = np.column_stack([first, end])[counts > 0].reshape(-1)
+            lengths = np.diff(spans, prepend=0, append=rows)  # of the times without a window and with one, in turn
+            self._weights = Weights(weights, rows, range(rows), (np.arange(len(lengths)) % 2 > 0).repeat(lengths))
 
     def __len__(self) -> int:
         return self._count
@@ -222,14 +228,14 @@ class Windows:
         return self._first_times[episode] + within
 
 
-def _weighted(weights: Any, count: int | None, rows: int, chosen: Indices) -> tuple[Weights | None, int]:
-    """Return what draws among the chosen rows, if anything does, and the number of samples in an epoch."""
-    if weights is None:
-        if count is not None:
-            raise ValueError("count is the number of draws by weights; without weights, indices chooses the samples")
-        return None, len(chosen)
-    in_order = chosen if isinstance(chosen, range) else np.sort(chosen)
-    return Weights(weights, rows, in_order), len(chosen) if count is None else as_count(count)
+def _epoch_size(count: int | None, weights: Any, chosen: int) -> int:
+    if count is not None and weights is None:
+        raise ValueError("count is the number of draws by weights; without weights, indices chooses the samples")
+    return chosen if count is None else as_count(count)
+
+
+def _sorted(indices: Indices) -> Indices:
+    return indices if isinstance(indices, range) else np.sort(indices)
 
 
 def _as_offsets(offsets: Any, name: str) -> Table:
