@@ -1,3 +1,4 @@
+import copy
 import pickle
 import random
 
@@ -74,6 +75,12 @@ def test_collate_copies_nothing_that_is_unchanged_and_stacks_any_other_list():
     assert np.shares_memory(dataset.collate(samples)["x"], samples[0]["x"])
     x, label = dataset.collate([(dataset[number]["x"], number) for number in (4, 1)])
     assert (x.tolist(), label.tolist()) == (VALUES[[4, 1]].tolist(), [4, 1])
+
+
+def test_collate_keeps_a_change_to_a_deep_copy():
+    samples = copy.deepcopy(zg.Dataset(zg.Rows({"x": stored(VALUES, (3, 2))})).__getitems__([4, 1]))
+    samples[0]["x"][:] = 0
+    assert zg.Dataset.collate(samples)["x"].tolist() == [[0, 0], VALUES[1].tolist()]
 
 
 class Negated(zg.Dataset):

@@ -64,17 +64,17 @@ def test_a_sampler_may_give_views_lists_of_views_and_values(device):
 def test_a_read_error_comes_at_its_batch_and_the_state_stays_before_it(device, shuffle, tmp_path):
     loader = zg.Loader(zg.Rows({"x": stored(numbered(24), (3,), device, tmp_path)}), 2, shuffle=shuffle, prefetch=3)
     expected, chunk, found = as_lists(loader), tmp_path / "c" / "5", []
-    sound = next(number for number, batch in enumerate(expected) if {15, 16, 17} & set(batch["x"]))
+    valid = next(number for number, batch in enumerate(expected) if {15, 16, 17} & set(batch["x"]))
     data = chunk.read_bytes()
     chunk.write_bytes(b"damaged")
     loader.set_epoch(0)
     with pytest.raises(zg.CorruptChunkError, match="c/5"):
         found.extend(as_lists([batch])[0] for batch in loader)
-    assert found == expected[:sound]
+    assert found == expected[:valid]
     assert not loader_threads()
     chunk.write_bytes(data)
     loader.load_state_dict(loader.state_dict())
-    assert as_lists(loader) == expected[sound:]
+    assert as_lists(loader) == expected[valid:]
 
 
 def test_a_transforms_error_comes_at_its_batch():
@@ -192,6 +192,22 @@ print(next(batches)["x"])
 """
     result = run_python("-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (0, "[0]\n", "")
+
+
+def test_a_thread_may_go_on_training_after_the_main_one_has_ended():
+    script = """
+import threading, zarr_gpu as zg
+
+def train():
+    threading.main_thread().join()
+    print([batch["x"].item() for batch in batches])
+
+batches = iter(zg.Loader(zg.Rows({"x": range(6)}), shuffle=False))
+next(batches)
+threading.Thread(target=train).start()
+"""
+    result = run_python("-c", script)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "[1, 2, 3, 4, 5]\n", "")
 
 
 def test_an_epoch_may_be_collected_in_its_own_thread():

@@ -23,10 +23,12 @@ def variable_contents(array: Any) -> tuple[Any, Any]:
     variable = getattr(array, "variable", array)
     wrapper, indexing = variable._data, sys.modules["xarray.core.indexing"]
     # These only cache or protect the values. Any other wrapper may change them.
-    while isinstance(wrapper, indexing.MemoryCachedArray | indexing.CopyOnWriteArray) or _is_ours(wrapper, "array"):
+    while isinstance(wrapper, indexing.MemoryCachedArray | indexing.CopyOnWriteArray) or _is_ours(
+        wrapper, "Convertible"
+    ):
         wrapper = wrapper.array
     is_indexed = isinstance(wrapper, indexing.LazilyIndexedArray | indexing.LazilyVectorizedIndexedArray)
-    if is_indexed and _is_ours(values := wrapper.array, "_unpacking"):
+    if is_indexed and _is_ours(values := wrapper.array, "LazyValues"):
         view, unpacking = values._view(wrapper.key), values._unpacking
         return view, None if unpacking is None or unpacking == type(unpacking)(view.dtype, view.dtype) else unpacking
     is_lazy = not isinstance(wrapper, indexing.IndexingAdapter) and isinstance(wrapper, indexing.ExplicitlyIndexed)
@@ -39,8 +41,9 @@ def variable_contents(array: Any) -> tuple[Any, Any]:
     return variable.to_numpy(), None
 
 
-def _is_ours(wrapper: Any, attribute: str) -> bool:
-    return type(wrapper).__module__.startswith("zarr_gpu.") and hasattr(wrapper, attribute)
+def _is_ours(wrapper: Any, name: str) -> bool:
+    """Whether it is of this class of our xarray integration, which lies in a layer above the loader."""
+    return type(wrapper).__module__.startswith("zarr_gpu.") and type(wrapper).__name__.lstrip("_") == name
 
 
 def is_before_lightning_launch() -> bool:

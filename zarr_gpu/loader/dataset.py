@@ -24,6 +24,10 @@ class Samples(list[Any]):
         self._batch = batch
         self._views = [[(name, view, _layout(view)) for name, view in sample.items()] for sample in self]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Make copies plain lists, since a deep copy's samples are no views of its batch."""
+        return list, (list(self),)
+
     def unchanged_batch(self) -> dict[str, Any] | None:
         """Return the arrays that were read, if stacking the samples would give the same."""
         is_unchanged = len(self) == len(self._views) and all(map(_has_only, self, self._views))
