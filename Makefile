@@ -74,7 +74,7 @@ test-frameworks: $(call for_tests,test-frameworks) ## Test the hand-over to and 
 	$(PYTEST) tests/frameworks $(DOCS_TESTS)
 
 test-integrations: $(call for_tests,test-integrations) ## Test on a local dask cluster, and against the OME-Zarr tools
-	$(PYTEST) tests/integrations
+	$(PYTEST) tests/integrations tests/codecs/test_zarr_python_codecs.py
 
 test-toolchain: $(call for_tests,test-toolchain) ## Compile every kernel for real GPUs, and check our calls against nvCOMP's headers
 	$(PYTEST) tests/toolchain

@@ -12,6 +12,7 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Transpos
 import zarr_gpu as zg
 from tests.keys import basic_key, numpy_key, outer_key, outer_oracle
 from tests.reading.random_arrays import SlowStore, pick
+from tests.stores.http_server import serve
 from tests.values import assert_same
 from zarr_gpu.stores.local import files
 from zarr_gpu.stores.local.reader import LocalReader
@@ -231,3 +232,15 @@ def test_all_cores_share_one_large_frame(tmp_path, monkeypatch):
     monkeypatch.setattr(blosc, "parallel_map", lambda *given: (runs.append(given[1:]), parallel_map(*given)))
     assert_same(zg.open_array(tmp_path)[...], values, "cpu")
     assert [(len(parts), threads) for parts, threads in runs] == [(4, 4)]
+
+
+@pytest.mark.parametrize("name", ["none", "blosc-zstd"])
+def test_parts_come_from_memory_and_from_a_server(name, tmp_path, small, monkeypatch):
+    monkeypatch.setattr("zarr_gpu.stores.remote.store.RemoteStore.gap_bytes", 16)
+    chunk = one_chunk(tmp_path, name)
+    in_memory = zg.MemoryStore({"zarr.json": (tmp_path / "zarr.json").read_bytes(), "c/0/0/0": chunk.read_bytes()})
+    with serve(tmp_path) as server:
+        for array in zg.open_array(in_memory), zg.open_array(server.url):
+            assert_same(array[3:9:5, 2], VALUES[3:9:5, 2], "cpu")
+            is_whole = name != "none" and array.store is not in_memory
+            assert (array.explain(3).stored_bytes == chunk.stat().st_size) == is_whole

@@ -286,5 +286,7 @@ def test_url_pipelines_open_folders_zip_files_and_zarr_pythons_own_roots(tmp_pat
     zg.open_array(in_memory, mode="r+")[0] = 5
     assert theirs[:].tolist() == [5, 1]
     assert format_named_by(pipeline("file:/a|zarr2:"), None) == 2
+    zg.create_array(pipeline(f"file:{tmp_path}/old|zarr2:"), data=[1])
+    assert (tmp_path / "old/.zarray").exists()
     with pytest.raises(ValueError, match="contradicts"):
         format_named_by(pipeline("file:/a|zarr2:"), 3)

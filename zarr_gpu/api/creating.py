@@ -17,7 +17,7 @@ from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.place import Place, normal_path
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.options import LayoutKeywords, OptionKeywords, Options
-from zarr_gpu.stores.resolve import open_store
+from zarr_gpu.stores.resolve import format_named_by, open_store
 
 WRITABLE = Options(read_only=False)
 # For these keywords of `from_array`, None keeps the source's setting, as in zarr-python.
@@ -211,7 +211,7 @@ def create_array(
         serializer=serializer,
         fill_value=fill_value,
         order=order,
-        zarr_format=zarr_format,
+        zarr_format=format_named_by(store, zarr_format),
         attributes=attributes,
         chunk_key_encoding=chunk_key_encoding,
         dimension_names=dimension_names,
@@ -274,7 +274,7 @@ def create_group(
     chosen = take_options(others := dict(options), WRITABLE)
     refuse_unknown(others, "create_group")
     place = place_in(store, path, True, storage_options)
-    node = group_node(format_for(place, zarr_format), attributes)
+    node = group_node(format_for(place, format_named_by(store, zarr_format)), attributes)
     create_node(place, node, overwrite, chosen.durable)
     return Group(place, node, chosen)
 

@@ -33,6 +33,7 @@ from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import V2_CONSOLIDATED_FILE
 from zarr_gpu.options import ContentKeywords, LayoutKeywords, OptionKeywords, Options
+from zarr_gpu.stores.resolve import format_named_by
 from zarr_gpu.threads import cleaning_up
 
 _MODES = ("r", "r+", "a", "w", "w-")
@@ -471,7 +472,7 @@ def save_group(
     for name, values in arrays.items():
         if not hasattr(values, "shape"):
             raise TypeError(f"{name} must be an array, not {type(values).__name__}")
-    place = place_in(store, path, True, storage_options)
+    place, zarr_format = place_in(store, path, True, storage_options), format_named_by(store, zarr_format)
     if all(name and "/" not in name and normal_path(name) == name for name in arrays):
         with suppress(NodeExistsError):
             return create_group_of(place, WRITABLE, zarr_format, arrays)
@@ -618,7 +619,7 @@ def _open(
     refuse_unknown(dict.fromkeys(keywords.keys() - allowed), f"open_{kind}" if kind else "open")
     if keywords.pop("overwrite", False) and mode != "w":
         raise ValueError(f'mode {mode!r} never deletes; use mode "w" to overwrite')
-    place = place_in(store, path, mode != "r", storage_options)
+    place, zarr_format = place_in(store, path, mode != "r", storage_options), format_named_by(store, zarr_format)
     if mode in ("r", "r+", "a"):
         try:
             return _existing(kind, place, zarr_format, options, use_consolidated)

@@ -35,7 +35,7 @@ from zarr_gpu.plan.selection import Selection
 from zarr_gpu.stores.base import DeniedError, Store
 from zarr_gpu.stores.lease import parse_lease
 from zarr_gpu.stores.local import LocalStore
-from zarr_gpu.stores.local.locks import FolderMarks
+from zarr_gpu.stores.local.locks import FolderFlags
 from zarr_gpu.tables import Flags, Shape
 from zarr_gpu.threads import PerProcess, check_cancelled, parallel_map, submit
 
@@ -54,13 +54,13 @@ class _NodeLock:
         store = store.uncached
         name = f"{store.name}/{path}" if path else store.name
         self.prefix, self.purpose = f"{name}/", purpose
-        self._folders: list[FolderMarks] = []
+        self._folders: list[FolderFlags] = []
         # For the node and each group around it: the folders that bear its flags, and where in them.
-        self._places: list[list[tuple[FolderMarks, int]]] = []
+        self._places: list[list[tuple[FolderFlags, int]]] = []
         if isinstance(store, LocalStore):
             line = [name.rsplit("/", up)[0] for up in range(path.count("/") + bool(path))]
             line += with_groups_around(store.name)
-            self._folders = list(map(FolderMarks, [*line, os.path.dirname(line[-1])]))
+            self._folders = list(map(FolderFlags, [*line, os.path.dirname(line[-1])]))
             pairs = zip(line, itertools.pairwise(self._folders), strict=True)
             self._places = [[(own, 0), (parent, _place_in_parent(folder))] for folder, (own, parent) in pairs]
             if purpose == _DELETING and name.startswith(f"{os.path.realpath(name)}/"):

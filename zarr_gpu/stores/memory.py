@@ -109,6 +109,8 @@ def _as_bytes(value: Any) -> bytes:
 
 
 class _Snapshot(Reader):
+    serves_parts = True
+
     def __init__(self, store: MemoryStore) -> None:
         self._store = store
         self._held: dict[str, tuple[bytes, int]] = {}

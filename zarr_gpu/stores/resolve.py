@@ -61,7 +61,7 @@ def open_store(store: Any, *, writable: bool = False, storage_options: Mapping[s
     raise TypeError(f"a store is a path, a URL, a mapping or a store object, not {type(store).__name__}")
 
 
-def format_named_by(store: Any, zarr_format: int | None) -> int | None:
+def format_named_by(store: Any, zarr_format: Any) -> Any:
     """Return the format that a `URLPipeline` ends in, as `zarr2:`, or else `zarr_format`."""
     named = None
     if _is_instance(store, "zarr.storage", "URLPipeline"):

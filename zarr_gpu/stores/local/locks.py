@@ -183,7 +183,7 @@ def locked(path: str, wait: bool = True) -> Iterator[Held | None]:
             lock_descriptors.close(owner)  # Ctrl-C may have cut the first short
 
 
-class FolderMarks:
+class FolderFlags:
     """Shared locks on single bytes of a folder, by which a process shows others what it is doing there.
 
     Setting one never waits, needs no right to write, and has nothing to do with `flock`, which a script may hold on

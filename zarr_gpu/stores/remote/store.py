@@ -75,6 +75,8 @@ class _OtherMirrorError(Exception):
 class _Snapshot(Reader):
     """What one try at a read has learned about its objects."""
 
+    serves_parts = True
+
     def __init__(self, client: Client) -> None:
         self.client = client
         self.redirects: Redirects = {}
