@@ -322,3 +322,11 @@ def test_a_writer_that_fails_changes_nothing_and_keeps_no_lock(path, objects):
     assert contents(path) == objects, kept
     put(store, {"b": b"2"})
     assert contents(path) == objects | {"b": b"2"}
+
+
+def test_a_writer_that_could_not_start_does_not_wait_for_its_own_lock(path):
+    path.write_bytes(b"no zip file")
+    with ZipStore(path).writing() as writer:
+        for key in "ab":  # as two of its threads would
+            with pytest.raises(StoreError, match="zip file"):
+                writer.replace(key, [b"1"])

@@ -764,6 +764,18 @@ class _ZipWriter(Writer):
         self._store, self._archive, self._name_of, self._cleanup = store, archive, name_of, cleanup
         self._lock = threading.Lock()
         self.change: _Change | None = None
+        self.failure: BaseException | None = None
+
+    def _begun(self) -> _Change:
+        """A failed start may still hold the file's lock, for which this writer's other threads would wait forever."""
+        if self.failure:
+            raise self.failure
+        try:
+            self.change = self.change or _Change(self._archive, self._cleanup)
+        except BaseException as error:
+            self.failure = error
+            raise
+        return self.change
 
     def begin(self, key: str, head_bytes: int = 0) -> Upload:
         check_keys([key])
@@ -772,7 +784,7 @@ class _ZipWriter(Writer):
     def replace(self, key: str, parts: Parts | None, guard: Guard | None = None) -> None:
         check_keys([key])
         with self._lock, reporting(self._archive.path):
-            change = self.change = self.change or _Change(self._archive, self._cleanup)
+            change = self._begun()
             if guard:
                 guard()
             change.put(self._name_of(key), parts)
@@ -789,7 +801,7 @@ class _ZipWriter(Writer):
                     )
                 parts = change(old)
                 with self._lock:
-                    now = self.change = self.change or _Change(self._archive, self._cleanup)
+                    now = self._begun()
                     if now.read(name, limit_bytes) == old:
                         return now.put(name, parts)
                     if not now.has_changed:
@@ -814,7 +826,7 @@ def _zip_writer(store: Store, archive: _Archive, name_of: Callable[[str], str], 
             yield writer
             writer.commit(durable)
         finally:
-            writer.change = None  # with its standby, which a traceback would keep
+            writer.change = writer.failure = None  # with its standby, which a traceback would keep
 
 
 class ZipStore(Store):
