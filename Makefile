@@ -90,7 +90,7 @@ test-oldest: compiler ## Run the tests with the oldest versions that pyproject.t
 
 test-faults: $(call for_tests,test) ## Inject errors, full disks, Ctrl-C and kills into every change, on every kind of store
 	ZARR_GPU_FAULT_POINTS=$(FAULT_POINTS) ZARR_GPU_FAULT_SEED=$(FAULT_SEED) \
-		$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/safety/test_fault_search.py
+		$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/safety/test_fault_search.py tests/safety/test_ome_faults.py
 
 fuzz: $(call for_tests,test) ## Fuzz the kernels under AddressSanitizer, then the host's parsers
 	$(BIN)/python -m tests.fuzz --cases $(FUZZ_CASES) --seed $(FUZZ_SEED)

@@ -5,7 +5,7 @@ it is found in `zarr_gpu_plugins`, which must load without this package.
 """
 
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -34,6 +34,25 @@ def is_zarr_pythons_loop(loop: Any) -> bool:
     from zarr.core.sync import loop as loops
 
     return loop is loops[0]
+
+
+def run_on_zarr_pythons_loop(coroutine: Any) -> Any:
+    """Run a coroutine on that loop, and wait for its result."""
+    from zarr.core.sync import sync
+
+    return sync(coroutine)
+
+
+async def ensure_open(store: Any) -> None:
+    """Open a store of zarr-python, unless it is open."""
+    if not store._is_open:
+        with suppress(ValueError):  # another call has just opened it
+            await store._open()
+
+
+def zip_mode(store: Any) -> str:
+    """Return the mode in which a `ZipStore` opens its file."""
+    return store._zmode
 
 
 def open_settings(codec: Any) -> Iterable[str]:
@@ -99,4 +118,4 @@ def _wait_for(coroutine: Any) -> Any:
     except RuntimeError:
         with closing(asyncio.new_event_loop()) as loop:
             return loop.run_until_complete(coroutine)
-    return imported("zarr.core.sync").sync(coroutine)
+    return run_on_zarr_pythons_loop(coroutine)

@@ -148,8 +148,8 @@ class ProjectionCopier:
         stop = start + (count - 1) * np.array(steps)[:, None] + 1
         chunk_keys = map(map, repeat(slice), start.tolist(), stop.tolist(), map(repeat, steps))
         values_keys = map(map, repeat(slice), target.tolist(), (target + count).tolist())
-        keys = zip(zip(*values_keys, strict=True), zip(slots.tolist(), *chunk_keys, strict=True), strict=True)
-        for values_key, chunk_key in keys:
+        pairs = zip(zip(*values_keys, strict=True), zip(slots.tolist(), *chunk_keys, strict=True), strict=True)
+        for values_key, chunk_key in pairs:
             values[values_key] = sources[chunk_key]
 
     def _is_plain_copy(self, source: np.dtype[Any]) -> bool:

@@ -52,6 +52,8 @@ _COMPILE_SECONDS = 2.0
 _PATIENCE_SHARE = 0.25
 # A result this much smaller than a wave is gathered on the host and crosses the bus in one copy.
 _SMALL_RESULT_SHARE = 32
+# So does one of up to a wave that is this much smaller than the chunks of which it takes parts.
+_THIN_RESULT_SHARE = 8
 # Shards go to the device whole only if a wave holds this many, since waves cannot divide them.
 # A store that fills device memory takes any that fit, as it gains most from long reads.
 _SHARDS_PER_WAVE = 4
@@ -204,7 +206,10 @@ def _while_compiling(gpu: Gpu, jobs: Sequence[ReadJob], route: Route, forecast: 
 
 def _gatherer(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Gpu | None:
     """The GPU, if it should gather the chunks that the host decodes."""
-    is_small = sum(job.target.values.nbytes for job in jobs) * _SMALL_RESULT_SHARE <= tuning.wave_bytes
+    result_bytes = sum(job.target.values.nbytes for job in jobs)
+    partial_bytes = sum(int(job.decoded_bytes.sum()) for job in jobs if job.spans is not None)
+    is_thin = result_bytes <= min(tuning.wave_bytes, partial_bytes // _THIN_RESULT_SHARE)
+    is_small = is_thin or result_bytes * _SMALL_RESULT_SHARE <= tuning.wave_bytes
     return gpu if not is_small and _chunks_fit(gpu, jobs, None) else None
 
 

@@ -95,13 +95,13 @@ def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
 
 
 def _fetches_hulls(part: Part) -> bool:
-    return fetches_parts(part) and part.located.job.context.layout.chain.access is Access.BYTES
+    return part.located.job.context.layout.chain.access is Access.BYTES and fetches_parts(part)
 
 
 def _at_address(part: Part, fetched: Fetched, address: int) -> Fetched:
     """Of an uncompressed chunk only the hull may be there. The gather looks at no more, so it passes for the whole."""
     status, offset, size = fetched
-    if (spans := part.located.job.spans) is not None and _fetches_hulls(part):
+    if _fetches_hulls(part) and (spans := part.located.job.spans) is not None:
         offset, size = offset - spans.hulls(part.rows)[0], (size > 0) * part.located.job.largest_bytes()
     return Fetched(status, address + offset, size)
 
@@ -109,7 +109,7 @@ def _at_address(part: Part, fetched: Fetched, address: int) -> Fetched:
 def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
     """Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
-    in_flight = max(part.located.concurrency for part in parts)
+    in_flight = 1 if len(parts) == 1 else max(part.located.concurrency for part in parts)
 
     def fetch(number: int) -> Fetched:
         return (fetch_hulls if _fetches_hulls(parts[number]) else fetch_part)(parts[number], buffers[number], threads)

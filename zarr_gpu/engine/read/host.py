@@ -252,7 +252,8 @@ def _read_in_parts(part: Part, sink: ChunkSink, core_permits: AbstractContextMan
             located.check_may_be_absent(chunks.absent[0])
             sink.absent(np.array(chunks.absent))
     for row in chunks.left:
-        _read_whole(Part(located, row, row + 1), sink, core_permits, 1)
+        if not located.changed[located.object[row]]:
+            _read_whole(Part(located, row, row + 1), sink, core_permits, 1)
 
 
 def _decode_parts(parts: list[tuple[StoredPart, Bytes]], out: Bytes, threads: int) -> None:

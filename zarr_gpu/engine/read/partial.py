@@ -23,7 +23,7 @@ from zarr_gpu.tuning import tuning
 def may_fetch_parts(located: Located) -> bool:
     """Whether the codecs and the store allow it. Over a network, asking for a frame's header first would cost more."""
     context = located.job.context
-    if located.job.spans is None or not (located.reader.serves_parts and context.layout.chain.has_stored_parts):
+    if not (context.layout.chain.has_stored_parts and located.reader.serves_parts) or located.job.spans is None:
         return False
     if not (located.within is None or isinstance(located.within, ChunkRanges)):
         return False
@@ -46,7 +46,7 @@ class PartialChunks(NamedTuple):
 
     found: dict[int, list[tuple[StoredPart, Bytes]]]  # each part with its stored bytes
     absent: list[int]
-    left: list[int]  # to be fetched whole
+    left: list[int]  # to be fetched whole, unless their shard has changed
 
 
 @contextmanager
@@ -150,6 +150,8 @@ def _fetch(
     is_short = (answers.status == VALID) & (answers.size < np.minimum(size, chunk_bytes - start))
     is_lost = is_short | (answers.status == MISSING) & (within is not None)
     status = np.where(is_lost, REJECTED, answers.status)
+    if within is not None:  # the index promised these bytes, so the shard is another one now
+        located.changed[object_of[status != VALID]] = True
     return _Answers(status, answers.offset, chunk_bytes, answers.version[requests.object])
 
 

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 from zarr.abc.store import RangeByteRequest
 from zarr.abc.store import Store as ZarrStore
-from zarr.core.buffer import cpu
-from zarr.core.sync import sync
+from zarr.buffer import cpu
 from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
 from zarr_gpu.errors import StoreError, UnsupportedError
@@ -27,6 +26,7 @@ from zarr_gpu.stores.remote.foreign import ForeignStore, ForeignWriter, Pause, S
 from zarr_gpu.stores.remote.secrets import public
 from zarr_gpu.stores.remote.tasks import TaskGroup
 from zarr_gpu.threads import PerProcess
+from zarr_gpu.zarr_compat import ensure_open, run_on_zarr_pythons_loop, zip_mode
 
 T = TypeVar("T")
 
@@ -44,12 +44,12 @@ def resolve_pipeline(pipeline: Any, writable: bool, storage_options: Mapping[str
     from zarr.storage._common import make_store_path
 
     options = dict(storage_options) if storage_options else None
-    return sync(make_store_path(pipeline, mode="a" if writable else "r", storage_options=options))
+    return run_on_zarr_pythons_loop(make_store_path(pipeline, mode="a" if writable else "r", storage_options=options))
 
 
 def zip_file_of(store: Any) -> os.PathLike[str] | None:
     """Return the path of a `ZipStore` that only reads a file on disk."""
-    return store.path if type(store) is ZipStore and store.read_only and store._zmode == "r" else None
+    return store.path if type(store) is ZipStore and store.read_only and zip_mode(store) == "r" else None
 
 
 class ZarrAdapter(ForeignStore):
@@ -90,15 +90,13 @@ class ZarrAdapter(ForeignStore):
 
     def _run(self, call: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:
-            if not self._store._is_open:
-                with suppress(ValueError):  # another call has just opened it
-                    await self._store._open()
+            await ensure_open(self._store)
             return await call()
 
         runtime = _RUNTIMES.get(type(self._store).__name__)
         if runtime and _started_in.setdefault(runtime, os.getpid()) != os.getpid():
             raise StoreError(f'{self.name}: {runtime} cannot be used after a fork; start workers with "spawn"')
-        return sync(run())
+        return run_on_zarr_pythons_loop(run())
 
     def _run_each(
         self, function: Callable[..., Awaitable[T]], rows: Sequence[tuple[Any, ...]], pause: Pause
