@@ -41,6 +41,12 @@ def test_a_plain_array_becomes_the_image_that_write_makes(device, tmp_path, monk
     assert not [name for name in files(tmp_path) if "__lock" in name]
 
 
+def test_the_nodes_of_zarr_python_are_taken(tmp_path):
+    group = zarr.create_group(tmp_path)
+    for node in group.create_array("0", data=PLANE), group:
+        assert_pyramid(ome.build_pyramid(node, levels=4, overwrite=True, device="cpu").group, PLANE, HALVES)
+
+
 def test_an_array_needs_no_group_around_it(tmp_path):
     alone = stored(tmp_path / "0", PLANE, device="cpu")
     with pytest.raises(ValueError, match="pass the store above it"):

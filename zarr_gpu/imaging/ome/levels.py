@@ -8,7 +8,6 @@ Publishing takes several steps, and after each the image is valid: it stops list
 arrays take their paths, and it lists those.
 """
 
-import math
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,9 +18,8 @@ from typing import Any, Unpack
 
 from zarr_gpu.array import Array
 from zarr_gpu.cuda.devices import resolve
-from zarr_gpu.engine.blocks.pipeline import Block, blocks_of
+from zarr_gpu.engine.blocks.pipeline import blocks_of
 from zarr_gpu.engine.blocks.sources import StoredSource, block_source
-from zarr_gpu.engine.blocks.tiling import shape_of
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import MetadataError, NodeExistsError, NodeNotFoundError, StoreError, UnsupportedError
 from zarr_gpu.group import Group
@@ -33,7 +31,7 @@ from zarr_gpu.hierarchy.node import edit_attributes
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, from_top
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, check_finished, remove_marks, stored_marks, with_attributes
-from zarr_gpu.imaging.journal import Journal, digest, is_done, source_state
+from zarr_gpu.imaging.journal import Journal, digest, source_state
 from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, label_geometry, level_like, stored_geometry
 from zarr_gpu.imaging.ome.metadata import Axis, Channel
@@ -52,9 +50,9 @@ from zarr_gpu.imaging.ome.writing import (
     plan_level,
     split_layout,
 )
-from zarr_gpu.imaging.progress import Report, reporting
-from zarr_gpu.imaging.running import Run
-from zarr_gpu.imaging.targets import place_for, reopened
+from zarr_gpu.imaging.progress import Report
+from zarr_gpu.imaging.running import Run, _Tally
+from zarr_gpu.imaging.targets import as_target, place_for, reopened
 from zarr_gpu.metadata.fields import Document, as_list, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import V3_FILE
@@ -114,7 +112,7 @@ def build_pyramid(
     resume : bool or str
         Record what is done, so that the same call continues after an interruption. A string names the job.
     progress : bool or callable
-        True shows a bar. A function is called with the bytes of the first level that are done, and all of them.
+        True shows a bar. A function is called with the bytes that are done and all bytes.
     client : distributed.Client, optional
         Compute on this dask cluster.
     rank, world_size : int
@@ -196,7 +194,7 @@ def build_pyramid(
 
 def _locate(image: Any, path: str | None, storage_options: Mapping[str, Any] | None) -> tuple[Place, str | None, Any]:
     """The place of the image, the path of its first level if the user has named that, and the node that was passed."""
-    node = image.group if isinstance(image, Image | Plate | Series) else image
+    node = as_target(image.group if isinstance(image, Image | Plate | Series) else image)
     if isinstance(node, Array):
         node._check_writable()
         if path is not None or storage_options:
@@ -207,7 +205,7 @@ def _locate(image: Any, path: str | None, storage_options: Mapping[str, Any] | N
     if isinstance(node, Group) and not path and not storage_options:
         node._check_writable()
         return node._place, None, node
-    return place_for(node, path, storage_options), None, node
+    return place_for(getattr(node, "store_path", node), path, storage_options), None, node  # zarr-python's group
 
 
 def _image_at(place: Place, options: Options) -> Image | None:
@@ -386,7 +384,7 @@ class _PyramidRun:
         self, run: Run, pyramids: list[_Pyramid], overwrite: bool, options: Options, layout: dict[str, Any]
     ) -> None:
         self._run, self._pyramids, self._overwrite, self._durable = run, pyramids, overwrite, options.durable
-        self._place, self._is_shared = pyramids[-1].place, bool(run.resume) or run.world_size > 1
+        self._place = pyramids[-1].place
         self._check(options)
         self._room = run.room_bytes(options.device)
         plans = [self._plan(each, options, layout if each is pyramids[-1] else {}) for each in pyramids]
@@ -395,7 +393,7 @@ class _PyramidRun:
         sources = [(block_source(each.first), each.geometry.factors, each.is_label) for each in pyramids]
         tilings = [(job.tiling.steps, job.parts.steps) for job in map(self._first_job, pyramids, arrays) if job]
         name = digest((run.label, run.resume if isinstance(run.resume, str) else None, sources, arrays, tilings))
-        name = digest((name, self._state)) if self._is_shared else uuid.uuid4().hex
+        name = digest((name, self._state)) if self._run.is_recorded else uuid.uuid4().hex
         self._claim = MARK_PREFIX + name
         self._levels = [self._stages(each, plan, name) for each, plan in zip(pyramids, plans, strict=True)]
         self._builds = [level.build for levels in self._levels for level in levels]
@@ -411,7 +409,7 @@ class _PyramidRun:
             raise UnsupportedError(f"{place.name}: this store cannot hold the stage that several processes would share")
 
     def _source_state(self) -> list[int]:
-        return [source_state(each.first) for each in self._pyramids] if self._is_shared else []
+        return [source_state(each.first) for each in self._pyramids] if self._run.is_recorded else []
 
     def _plan(
         self, pyramid: _Pyramid, options: Options, layout: dict[str, Any]
@@ -429,7 +427,7 @@ class _PyramidRun:
         old_paths, levels = pyramid.old_paths(self._overwrite), []
         for path, (node, context) in zip(pyramid.paths, plan, strict=True):
             marked = {"": with_attributes(node, node.attributes | {self._claim: True})}
-            replaces, job = self._overwrite or path in old_paths, name if self._is_shared else None
+            replaces, job = self._overwrite or path in old_paths, name if self._run.is_recorded else None
             build = Build(pyramid.place.child(path), marked, replaces, self._durable, job=job)
             build.check()
             build.choose_stage()
@@ -441,7 +439,7 @@ class _PyramidRun:
         source, job = block_source(pyramid.first), None
         for count in range(len(arrays), 0, -1):
             job = PyramidJob(source, arrays[:count], pyramid.geometry.factors[:count], pyramid.is_label, self._room)
-            if not (self._is_shared or self._run.client) or job.parts.count >= _LEAST_PARTS:
+            if not self._run.is_shared or job.parts.count >= _LEAST_PARTS:
                 break
         return job
 
@@ -485,7 +483,7 @@ class _PyramidRun:
 
     def _begin(self) -> Journal | None:
         """Makes the stages, or joins those of an earlier run or another rank."""
-        if not (self._is_shared and self._builds):
+        if not (self._run.is_recorded and self._builds):
             for build in self._builds:
                 build.begin()
             return None
@@ -503,30 +501,8 @@ class _PyramidRun:
     def _compute(self, whole_jobs: list[PyramidJob], journal: Journal | None) -> int:
         """Does this rank's blocks, but for those that the journal has. Returns the number of all ranks' blocks."""
         run = self._run
-        jobs = [PyramidParts(job, run.memory_bytes) if journal or run.client else job for job in whole_jobs]
-        was_done, done_bytes = is_done(journal.done if journal else {}), 0
-
-        def share() -> Iterator[Block]:
-            return (block for block in blocks_of(jobs) if block.number % run.world_size == run.rank)
-
-        def left() -> Iterator[Block]:
-            return (block for block in share() if not was_done(block.number))
-
-        def size(block: Block) -> int:
-            return math.prod(shape_of(jobs[block.job].source_box(block.box))) * jobs[block.job].item_bytes
-
-        def on_written(block: Block) -> None:
-            nonlocal done_bytes
-            if journal and run.resume:
-                journal.reach(block.number)
-            if report:
-                report(done_bytes := done_bytes + size(block), total_bytes)
-
-        with reporting(run.progress, run.label) as report:
-            if report:
-                total_bytes = sum(map(size, share()))
-                report(done_bytes := total_bytes - sum(map(size, left())), total_bytes)
-            run.stream(jobs, left, on_written)
+        jobs = [PyramidParts(job, run.memory_bytes) if run.is_shared else job for job in whole_jobs]
+        run.write(jobs, _Tally(jobs), [journal] if journal else [])
         return sum(job.tiling.count for job in jobs)
 
     def _check_published(self) -> bool:

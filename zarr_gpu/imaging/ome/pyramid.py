@@ -219,10 +219,6 @@ class PyramidJob(BlockJob):
         axes = zip(box, self._factors[level - 1], self._shapes[level], self._shapes[level - 1], strict=True)
         return tuple(slice(a.start * f, a.stop * f if a.stop < end else size) for a, f, end, size in axes)
 
-    def source_box(self, box: Box, level: int = 0) -> Box:
-        """The box of the source under a box of this level."""
-        return box if level == 0 else self.source_box(self._covered(level, box), level - 1)
-
     def held_bytes(self, depth: int) -> int:
         first, *others = (math.prod(shape) * self.item_bytes for shape in self._block_shapes)
         return (2 * depth + 1) * first + (depth + 1) * max(others, default=0) + sum(others)
@@ -263,10 +259,9 @@ class PyramidParts(BlockJob):
 
     def __init__(self, job: PyramidJob, memory_bytes: int | None) -> None:
         self._job, self._memory_bytes = job, memory_bytes
-        self.tiling, self.targets, self.device, self.item_bytes = job.parts, job.targets, job.device, job.item_bytes
-
-    def source_box(self, box: Box) -> Box:
-        return self._job.source_box(box, len(self._job._factors))
+        self.tiling, self.targets, self.device = job.parts, job.targets, job.device
+        # Progress counts about the bytes of the source under a part.
+        self.item_bytes = job.item_bytes * math.prod(job.tiling.shape) // math.prod(job.parts.shape)
 
     def held_bytes(self, depth: int) -> int:
         return 0
