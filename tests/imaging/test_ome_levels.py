@@ -187,6 +187,15 @@ def test_labels_get_the_levels_of_their_image_and_arrays_are_listed_where_they_l
         assert_pyramid(each.group, ids, HALVES, labels=True)
 
 
+@pytest.mark.parametrize("path", ["A/1/0/labels/cells", "A/1/1", "A/2/0/0", "A/1/0/other"])
+def test_a_group_that_is_something_else_does_not_become_an_image(path):
+    ome.write(ome.create_plate(objects := {}, ["A/1"]), PLANE, path="A/1/0")
+    array, before = first_level(objects, path=path), dict(objects)
+    with pytest.raises(ValueError, match=r"holds label images|is no image|no field of view|first level is not"):
+        ome.build_pyramid(array, levels=2)
+    assert objects == before
+
+
 def test_shards_shrink_with_the_levels():
     layout = {"shape": (2, 1 << 15, 1 << 15), "dtype": "uint8", "chunks": (1, 512, 512), "shards": (1, 8192, 8192)}
     first, plans = zarr_gpu.create_array(None, "0", **layout), []

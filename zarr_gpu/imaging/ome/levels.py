@@ -235,11 +235,15 @@ def _first_level(place: Place, path: str | None, stored: Image | None, options: 
 def _label_entry(place: Place, options: Options) -> LabelEntry | None:
     """If the place lies in the `labels` group of an image."""
     place = from_top(place)
-    for folder in reversed(place.ancestors()):
+    for folder in place, *reversed(place.ancestors()):
+        image = None
         if folder.path.rpartition("/")[2] == "labels":
             with suppress(ValueError):
-                if image := _image_at(folder.ancestors()[-1], options):
-                    return LabelEntry(image, place.relative_to(folder))
+                image = _image_at(folder.ancestors()[-1], options)
+        if image and folder == place:
+            raise ValueError(f'{place.name} holds label images; the first level of one has a path such as "cells/0"')
+        if image:
+            return LabelEntry(image, place.relative_to(folder))
     return None
 
 
@@ -506,9 +510,10 @@ class _PyramidRun:
         return sum(job.tiling.count for job in jobs)
 
     def _check_published(self) -> bool:
-        """The stage is gone. Ranks that are run again may all find their parts done, and only one publishes."""
+        """A stage is gone. Ranks that are run again may all find their parts done, and only one publishes."""
         pyramid = self._pyramids[-1]
-        image = _image_at(pyramid.place, pyramid.first.config) if self._run.world_size > 1 else None
+        may_be = self._run.world_size > 1 and not any(stored_marks(build.site) for build in self._builds)
+        image = _image_at(pyramid.place, pyramid.first.config) if may_be else None
         if image is None or image._multiscale.paths[1:] != pyramid.paths:
             raise StoreError(f"{pyramid.place.name} was changed by another writer while its levels were being built")
         return True
