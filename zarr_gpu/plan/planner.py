@@ -100,7 +100,7 @@ class Strand(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """A row per part of a dimension that lies in one chunk, in the terms of `Plan`."""
+    """A row per part of a dimension that lies in one chunk, in the terms of `ChunkPlan`."""
 
     dim: Strided | Indexed
     owner: Table  # the box that it belongs to; sorted
@@ -266,10 +266,10 @@ def _segments(selection: Selection, strand: Strand, length: int, grid: ChunkGrid
 
 
 #: A box of the selection's result, and what it selects.
-Part = tuple[tuple[slice, ...], Selection]
+SelectionPart = tuple[tuple[slice, ...], Selection]
 
 
-def split_selection(selection: Selection, grids: Sequence[ChunkGrid]) -> Iterator[Part] | None:
+def split_selection(selection: Selection, grids: Sequence[ChunkGrid]) -> Iterator[SelectionPart] | None:
     """None for a selection that needs no parts. `grids` are the array's, from stored objects down to chunks.
 
     Slices are cut between stored objects, so that each is still read from one version, and written once.
