@@ -190,8 +190,9 @@ class Indexable:
             An array to read into, as for `read`.
         dtype : data-type, optional
             The type to cast to, as for `read`.
-        pad : scalar, optional
-            The value for the parts of boxes that lie outside the array. Without it, there must be none.
+        pad : scalar, "reflect" or "edge", optional
+            The value for the parts of boxes that lie outside the array, or a mode as for `numpy.pad`. Without it, there
+            must be no such parts.
 
         Returns
         -------
