@@ -151,3 +151,19 @@ def test_extreme_shapes(cli, shape):
     zg.create_group("g").create_array("a", shape=shape, dtype="uint8", chunks=(1,) * len(shape))
     result = cli("info", "g", "--crop", ",".join("1" * max(len(shape), 1)))
     assert (result.status, result.err) == (0, "")
+
+
+def test_statistics_of_each_array_of_numbers(cli):
+    values, root = sample((8, 9)), zg.create_group("g")
+    for name, data in {"a": values, "nan": np.full(3, np.nan), "text": np.array(["x"]), "worn": values}.items():
+        root.create_array(name, data=data, chunks=4)
+    flip("g/worn/c/0/0", -1)
+    result = cli("info", "g", "--statistics")
+    assert result.status == 3
+    for text in f"count 72, min {values.min()}, max {values.max()}", "(exact)", "only NaN", "c/0/0":
+        assert text in result.out
+    found, nan, text, _ = (node["statistics"] for node in cli("info", "g", "--statistics", "--json").json["nodes"][1:])
+    assert (found["mean"], found["std"]) == pytest.approx((values.mean(), values.std()))
+    assert list(found["percentiles"].values()) == pytest.approx(np.percentile(values, (1, 50, 99)))
+    assert (nan["count"], nan["mean"], text) == (0, "NaN", None)
+    assert cli("info", "g").status == 0

@@ -7,6 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 import tensorstore
+import tifffile
 import xarray
 import zarr
 
@@ -302,3 +303,28 @@ def test_an_existing_target_needs_overwrite():
     with pytest.raises(ValueError, match="has shape"):
         copy(half_stored(None), zarr_gpu.open_array(objects, mode="r+"))
     assert copy(half_stored(None), objects, overwrite=True)[...].sum() == 12
+
+
+@pytest.mark.parametrize("opening", [lambda store: store, zarr_gpu.open, lambda store: zarr.open(store, mode="r")])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_compressed_tiff_stays_compressed(tmp_path, opening, zarr_format):
+    values = noise((5, 40, 48), "uint16")
+    tifffile.imwrite(tmp_path / "a.tif", values, compression="zlib", tile=(16, 16))
+    with tifffile.imread(tmp_path / "a.tif", aszarr=True) as store:
+        copy(opening(store), tmp_path / "a", zarr_format=zarr_format)
+        assert copy(opening(store), None, compressors=None).compressors == ()
+    found = zarr.open_array(tmp_path / "a")
+    np.testing.assert_array_equal(found[...], values, strict=True)
+    assert "zstd" in repr(found.compressors).lower()
+    assert copy(zarr.create_array({}, data=values, compressors=None), None).compressors == ()
+
+
+def test_a_source_that_gives_less_than_it_is_asked_for_is_refused():
+    class Short:
+        shape, dtype = (4, 3), np.dtype("int32")
+
+        def __getitem__(self, box):
+            return noise((1, 3))
+
+    with pytest.raises(ValueError, match=r"of the Short has the shape \(1, 3\)"):
+        copy(Short(), None)

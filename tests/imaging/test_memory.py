@@ -17,6 +17,10 @@ JOBS = {
     "map_blocks": lambda source, target: zarr_gpu.map_blocks(smear, source, target, 1, threads=1, **LAYOUT),
     "copy": lambda source, target: zarr_gpu.copy(source, target, **LAYOUT),
     "pyramid": lambda source, target: zarr_gpu.ome.write(target, source, levels=3, **LAYOUT),
+    "model": lambda source, target: zarr_gpu.map_blocks(abs, source, target, 8, block_shape=112, blend=True, **LAYOUT),
+    "label": lambda source, target: zarr_gpu.label(source, target, **LAYOUT),
+    "reduce": lambda source, _: zarr_gpu.reduce_blocks(np.sum, source, np.add, memory_bytes=LAYOUT["memory_bytes"]),
+    "statistics": lambda source, _: zarr_gpu.statistics(source, percentiles=50, memory_bytes=LAYOUT["memory_bytes"]),
 }
 
 

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from zarr_gpu.imaging.sources import opened
 from zarr_gpu.imaging.targets import (
     NewTarget,
     OpenTarget,
+    TargetKeywords,
     as_target,
     check_apart,
     creation_options,
@@ -42,10 +43,13 @@ from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
+_FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
+# The packages whose stores for zarr-python hold chunks just as they were written.
+_ZARR_STORES = ("zarr", "icechunk")
 
 
 def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any]) -> Document:
-    """The names of the axes leave the attributes, and the value to be masked, which was the fill value, joins them."""
+    """A v2 array's attributes for v3. They lose the names of the axes, and gain the fill value as the one to mask."""
     if _XARRAY_NAMES not in attributes:
         return attributes
     moved = dict(attributes)
@@ -58,22 +62,22 @@ def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any])
 
 
 def xarray_in_v2(attributes: Document, keywords: Mapping[str, Any]) -> tuple[Document, dict[str, Any]]:
-    """With the new keywords. In v2 xarray masks the fill value, so that is `_FillValue`, or none in place of 0."""
+    """A v3 array's attributes and keywords for v2, where xarray masks the fill value. That is `_FillValue`, or null."""
     names, dtype, fill = keywords.get("dimension_names"), np.dtype(keywords["dtype"]), keywords.get("fill_value")
     if names is None or len(names) != len(keywords["shape"]):
         return attributes, dict(keywords)
     moved = attributes | {_XARRAY_NAMES: list(names)}
     if "_FillValue" not in moved:
         return moved, {**keywords, "fill_value": fill or None}
-    mark = moved.pop("_FillValue")
+    masked = moved.pop("_FillValue")
     try:
-        return moved, {**keywords, "fill_value": _decoded_mark(mark, dtype)}
+        return moved, {**keywords, "fill_value": _decoded_fill(masked, dtype)}
     except (ValueError, TypeError, struct.error):
-        raise MetadataError(f"_FillValue {mark!r:.80} is not valid for {dtype}") from None
+        raise MetadataError(f"_FillValue {masked!r:.80} is not valid for {dtype}") from None
 
 
 def xarray_scalars(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
-    """Keywords by path. In v2 even these need their names, which are none, if the arrays beside them have theirs."""
+    """Keywords for the scalars of datasets, by path. In v2 xarray wants an empty list of names even on those."""
     datasets = {path.rpartition("/")[0] for path, array in arrays.items() if array.dimension_names}
     return {
         path: {"dimension_names": ()}
@@ -82,16 +86,13 @@ def xarray_scalars(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _decoded_mark(mark: Any, dtype: DType) -> Any:
-    if dtype.kind == "c" and isinstance(mark, list):
-        return complex(*(_decoded_mark(part, np.dtype(float)) for part in mark))
-    if dtype.kind in "fS" and isinstance(mark, str):
-        data = base64.b64decode(mark, validate=True)
+def _decoded_fill(masked: Any, dtype: DType) -> Any:
+    if dtype.kind == "c" and isinstance(masked, list):
+        return complex(*(_decoded_fill(part, np.dtype(float)) for part in masked))
+    if dtype.kind in "fS" and isinstance(masked, str):
+        data = base64.b64decode(masked, validate=True)
         return data if dtype.kind == "S" else struct.unpack("<d", data)[0]
-    return mark
-
-
-_FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
+    return masked
 
 
 def copy(
@@ -108,20 +109,66 @@ def copy(
     memory_bytes: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     ome_version: str | None = None,
-    **layout: Any,
+    **layout: Unpack[TargetKeywords],
 ) -> Array | Group:
-    """Copies an array, a view or a group with all below it, and returns the copy, open for writing.
+    """Copy an array of any size, or a group with all below it, into another store, format or layout.
 
-    `source` may be anything that `open` takes. `target` is an open array, or a store or group in which the copy is
-    created at `path`. `layout` takes the keywords of `create_array`; what it leaves out is kept from the source, but
-    the format is v3. In a hierarchy, a tuple of `chunks` or `shards` is for the arrays with that many axes.
+    If the call fails, an old target is left as it was, or an open one is marked as unfinished.
 
-    `ome_version` ("0.4", "0.5" or "0.6") converts the OME-Zarr in a group.
+    Parameters
+    ----------
+    source : array, view, Group or store
+        Zarr v2, v3 or N5, or anything else that can be sliced, such as a NumPy, HDF5 or TileDB array.
+    target : Array, store or Group
+        An open array, or where to create the copy.
+    path : str, optional
+        Where to create the copy within its store or group.
+    overwrite : bool
+        Replaces an array or group that is there, once the copy is whole.
+    resume : bool or str
+        Records the progress, so that the same call continues after an interruption. A string names the job.
+    progress : bool or callable
+        True for a progress bar, or a function of the bytes that are done and of all bytes.
+    client : distributed.Client, optional
+        The dask cluster that copies the blocks.
+    rank, world_size : int
+        This process does only its share of the blocks, as number `rank` of `world_size` that make the same call.
+    memory_bytes : int, optional
+        The most that the blocks in flight take. The default is the GPU's memory budget, or 2 GiB on the CPU.
+    storage_options : dict, optional
+        For a target that is a URL.
+    ome_version : {"0.4", "0.5", "0.6"}, optional
+        Converts the OME-Zarr in a group to this version, which decides the Zarr format.
+    **layout
+        For a new target, as for `create_array`. What is not given is kept from the source, but the format is v3. In a
+        group, a tuple of `chunks` or `shards` is for the arrays with that many axes.
 
-    The other keywords are those of `map_blocks`.
+    Returns
+    -------
+    Array or Group
+        The copy, open for writing.
+
+    Raises
+    ------
+    ValueError
+        If the shapes differ, or the target is the source, lies within it or holds it.
+    NodeExistsError
+        If a new target's path is taken, and `overwrite` is not set.
+    UnfinishedError
+        If the source is still being written, or its job was interrupted.
+    UnsupportedError
+        If the target's format cannot hold one of the arrays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import zarr_gpu as zg
+    >>> rows = zg.create_array("rows.zarr", data=np.eye(8), chunks=(1, 8))
+    >>> zg.copy(rows, "columns.zarr", chunks=(8, 1)).chunks
+    (8, 1)
     """
     run = Run("copy", progress, memory_bytes, resume, client, rank, world_size)
-    return run_copy(run, source, target, path, overwrite, storage_options, layout, ome_version)
+    return run_copy(run, source, target, path, overwrite, storage_options, dict(layout), ome_version)
 
 
 def run_copy(
@@ -241,6 +288,8 @@ def _planned(
     source: Any, place: Place, zarr_format: Format, options: Options, layout: dict[str, Any]
 ) -> tuple[NodeMetadata, ArrayContext]:
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
+    if _is_decoded_by_store(source) and not layout.keys() & {"compressors", "compressor"}:
+        keywords["compressors"] = "auto"
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
         attributes = without_marks(source.metadata.attributes)
         if (source.metadata.zarr_format, zarr_format) == (2, 3):
@@ -251,6 +300,13 @@ def _planned(
                 attributes, keywords = xarray_in_v2(attributes, keywords)
         keywords.setdefault("attributes", attributes)
     return plan_array(place, options, **keywords)
+
+
+def _is_decoded_by_store(source: Any) -> bool:
+    """Whether it only looks uncompressed, since its store shows another format as Zarr, as tifffile's does."""
+    store = (origin := place_of(source)) and getattr(origin.store.uncached, "_store", None)
+    is_other_format = hasattr(store, "supports_writes") and type(store).__module__.partition(".")[0] not in _ZARR_STORES
+    return is_other_format and not getattr(source, "compressors", True)
 
 
 def _check_has_v3_type(source: Any, place: Place) -> None:

@@ -30,6 +30,7 @@ from zarr_gpu.hierarchy.node import edit_attributes
 from zarr_gpu.hierarchy.overlap import inputs_of, is_in_memory, place_of
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, marks_in, stored_marks, without_marks
+from zarr_gpu.imaging.sources import TileDbArray
 from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.grid import ChunkGrid
@@ -99,6 +100,8 @@ def source_state(source: Any) -> int:
 def _own_state(source: Any) -> int:
     if place := place_of(source):
         return _stored_state(place)
+    if isinstance(source, TileDbArray):
+        return int(digest(source.state), 16)
     with suppress(AttributeError, OSError, TypeError, ValueError):
         is_netcdf = type(source).__module__.startswith("netCDF4")
         status = os.stat(source.group().filepath() if is_netcdf else source.file.filename)  # or else h5py's

@@ -1,9 +1,11 @@
 """What a user may pass as the values of a job."""
 
+import sys
 from typing import Any
 
 from zarr_gpu.api.opening import open as open_node
 from zarr_gpu.array import Array
+from zarr_gpu.engine.blocks.tiling import Box, shape_of
 from zarr_gpu.engine.coherence import shape_now
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.group import Group
@@ -12,12 +14,40 @@ from zarr_gpu.hierarchy.overlap import place_of
 from zarr_gpu.imaging.ome.reading import Image, Level
 
 
+class TileDbArray:
+    """One attribute of a dense TileDB array, sliced from 0 wherever its domain starts."""
+
+    def __init__(self, array: Any) -> None:
+        if array.schema.sparse or (array.nattr != 1 and array.view_attr is None):
+            raise TypeError(
+                f"{array.uri}: the source is one attribute of a dense TileDB array, as from tiledb.open(uri, attr=name)"
+            )
+        self._array, dimensions = array, list(array.domain)
+        self._starts = [int(dimension.domain[0]) for dimension in dimensions]
+        attribute = array.attr(array.view_attr or 0)
+        self._name, self.shape, self.dtype = attribute.name, array.shape, attribute.dtype
+        self.chunks = tuple(min(int(each.tile), size) for each, size in zip(dimensions, self.shape, strict=True))
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """Changes with the values, since each write adds a fragment."""
+        fragments = sys.modules["tiledb"].array_fragments(self._array.uri, ctx=self._array.ctx)
+        return self._name, [(each.uri, each.timestamp_range[1] <= self._array.timestamp_range[1]) for each in fragments]
+
+    def __getitem__(self, box: Box) -> Any:
+        # Plain indexing would count negative coordinates from the end. These ranges include their last item.
+        ranges = tuple(slice(a.start + at, a.stop + at - 1) for a, at in zip(box, self._starts, strict=True))
+        return self._array.query(attrs=[self._name]).multi_index[ranges][self._name].reshape(shape_of(box))
+
+
 def opened(source: Any) -> Any:
     """A group, or something that can be sliced. A store is opened."""
     if isinstance(source, Group):
         return source
     if isinstance(source, Level):
         return opened(source.array)
+    if isinstance(source, getattr(sys.modules.get("tiledb"), "Array", ())):
+        return TileDbArray(source)
     if isinstance(source, Array) and not source._context.last_check.is_from_own_document:
         _check_shape(source)
     if hasattr(source, "shape") and hasattr(source, "dtype"):

@@ -118,3 +118,30 @@ def test_a_delayed_dataset_is_written_by_the_workers(client, tmp_path, keywords)
     xr.testing.assert_identical(
         xr.open_zarr(tmp_path), xr.concat([old, -old], "y") if "append_dim" in keywords else -old
     )
+
+
+def test_a_model_with_two_outputs_gives_what_it_gives_here(client, source, tmp_path):
+    def model(windows):
+        return windows[:, 1:-1, 1:-1] - windows.mean(axis=(1, 2), keepdims=True), windows * 2
+
+    run = partial(zarr_gpu.map_blocks, model, source, halo=2, block_shape=12, batch_size=3, blend=True, **SMALL)
+    run([tmp_path / "a", tmp_path / "b"], client=client)
+    for name, expected in zip("ab", run([None, None]), strict=True):
+        assert_finished(tmp_path / name, expected[...])
+
+
+def test_reductions_come_back_in_order(client, source):
+    run = partial(zarr_gpu.reduce_blocks, lambda block: [block.sum()], source, list.__add__, memory_bytes=4000)
+    assert run(client=client) == run()
+    found = zarr_gpu.statistics(source, 0, (5, 50), client=client, memory_bytes=4000)
+    np.testing.assert_allclose(found.mean, VALUES.mean(0, "float64"))
+    np.testing.assert_allclose(found.percentiles, np.percentile(VALUES.astype("float64"), (5, 50), 0))
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_labels_do_not_depend_on_the_workers(client, tmp_path, resume):
+    mask = stored(tmp_path / "mask", VALUES > 45, 7)
+    expected, count = zarr_gpu.label(mask, None, **SMALL)
+    assert zarr_gpu.label(mask, tmp_path / "a", client=client, resume=resume, **SMALL)[1] == count
+    assert count == ndimage.label(VALUES > 45)[1]
+    assert_finished(tmp_path / "a", expected[...])

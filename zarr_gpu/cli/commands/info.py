@@ -1,6 +1,7 @@
 """Show a store's tree: each array's layout, its compression ratio, and whether it decodes on a GPU.
 
-Needs no GPU, and reads no chunk. With --crop, also the layout that would serve such reads better.
+Needs no GPU, and reads no chunk unless --statistics is given. With --crop, it also shows the layout that would serve
+such reads better.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import numpy as np
 
 from zarr_gpu.array import Array
 from zarr_gpu.cli import output
-from zarr_gpu.cli.arguments import add_store, crop_within, lengths, whole_number
+from zarr_gpu.cli.arguments import add_device, add_store, crop_within, lengths, whole_number
 from zarr_gpu.cli.layouts import best_chunks, crop_cost, large_read_route
 from zarr_gpu.cli.output import DONE, FOUND_PROBLEMS, counted, size_text
 from zarr_gpu.cli.survey import Node, Survey, place_of
@@ -21,8 +22,9 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, stored_chunks, stored_objects
 from zarr_gpu.engine.verify import MAX_PROBES
-from zarr_gpu.errors import ZarrError
+from zarr_gpu.errors import DeviceError, ZarrError
 from zarr_gpu.hierarchy.new_layout import SHARD_BYTES
+from zarr_gpu.imaging.statistics import has_statistics, statistics
 from zarr_gpu.metadata.grid import RegularAxis
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import parallel_map
@@ -35,6 +37,11 @@ QUICK_OBJECTS, _QUICK_PROBES = 20_000, 256
 _QUICK_INDEXES = 32
 # A smaller saving is not worth a copy.
 _WORTHWHILE = 1.25
+# The text shows this much of a node's attributes; JSON has them all.
+_ATTRIBUTE_CHARACTERS = 100
+# Arrays of a remote store that are looked at together.
+_MOST_AT_ONCE = 16
+_PERCENTILES = (1, 50, 99)
 
 
 def layout_facts(array: Array) -> Facts:
@@ -71,7 +78,7 @@ def _gpu_facts(array: Array) -> Facts | None:
 
 
 def storage_facts(array: Array, exact: bool, on_listed: Callable[[int], None]) -> Facts:
-    """The ratio is of the chunks that are stored, less their padding, so an unwritten part does not raise it."""
+    """What the store holds. The ratio is of the stored chunks less their padding, so gaps do not raise it."""
     count, stored_bytes, decoded_bytes, is_complete, is_sampled = 0, 0, 0.0, True, False
     try:
         context = array._context
@@ -107,7 +114,7 @@ def _decoded_bytes(context: ArrayContext, objects: Objects) -> Iterator[float]:
 
 
 def crop_facts(array: Array, crop: Shape, gpu: Facts) -> Facts:
-    """`better` is None where the layout already serves the crop."""
+    """What a read of this shape costs, and a `better` layout, which is None where the present one serves it well."""
     shape, item_bytes, grid = array.shape, array.dtype.itemsize, array._opened.layout.grid
     crop = crop_within(crop, shape)
     typical = [
@@ -134,10 +141,20 @@ def crop_facts(array: Array, crop: Shape, gpu: Facts) -> Facts:
     }
 
 
-# The text shows this much of a node's attributes; JSON has them all.
-_ATTRIBUTE_CHARACTERS = 100
-# Arrays of a remote store that are looked at together.
-_MOST_AT_ONCE = 16
+def value_facts(array: Array, device: str) -> Facts:
+    """The statistics of all values, which takes reading them."""
+    try:
+        with output.progress("statistics") as report:
+            found = statistics(array, percentiles=_PERCENTILES, device=device, progress=report)
+    except DeviceError:
+        raise
+    except (ZarrError, ValueError) as error:
+        return {"error": str(error)}
+    names = list(map(str, _PERCENTILES))
+    return {name: getattr(found, name).item() for name in ("count", "min", "max", "mean", "std")} | {
+        "percentiles": dict(zip(names, found.percentiles.tolist(), strict=True)),
+        "percentile_errors": dict(zip(names, found.percentile_errors.tolist(), strict=True)),
+    }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -146,6 +163,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depth", type=whole_number, metavar="N", help="levels of the tree to show (default: all)")
     text = f"list every object and read every shard index (default: about {QUICK_OBJECTS:,} objects an array)"
     parser.add_argument("--exact", action="store_true", help=text)
+    text = "read every array of numbers, and show its limits, mean, deviation and percentiles"
+    parser.add_argument("--statistics", action="store_true", help=text)
+    add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -156,6 +176,9 @@ def run(arguments: argparse.Namespace) -> int:
     at_once = min(root.store.concurrency or 1, _MOST_AT_ONCE)
     with output.tally("info") as on_listed:
         nodes = parallel_map(lambda item: _describe(*item, arguments, on_listed), list(survey.nodes.items()), at_once)
+    for facts, node in zip(nodes, survey.nodes.values(), strict=True):
+        if arguments.statistics and node.array is not None and has_statistics(node.array.dtype):
+            facts["statistics"] = value_facts(node.array, arguments.device)
     document = {
         "store": root.name,
         "zarr_format": survey.zarr_format,
@@ -164,7 +187,8 @@ def run(arguments: argparse.Namespace) -> int:
         "nodes": nodes,
     }
     output.show(arguments.json, document, _lines(document))
-    return FOUND_PROBLEMS if survey.catalog_error or any(node["error"] for node in nodes) else DONE
+    has_errors = any(node["error"] or "error" in (node.get("statistics") or {}) for node in nodes)
+    return FOUND_PROBLEMS if survey.catalog_error or has_errors else DONE
 
 
 def _describe(path: str, node: Node, arguments: argparse.Namespace, on_listed: Callable[[int], None]) -> Facts:
@@ -177,6 +201,7 @@ def _describe(path: str, node: Node, arguments: argparse.Namespace, on_listed: C
     if (array := node.array) is None:
         return facts
     facts |= layout_facts(array) | {"stored": storage_facts(array, arguments.exact, on_listed), "crop": None}
+    facts["statistics"] = None
     if arguments.crop and array.size and array.ndim >= len(arguments.crop) and not array.dtype.hasobject:
         facts["crop"] = crop_facts(array, arguments.crop, facts["gpu"])
         if better := facts["crop"]["better"]:
@@ -230,6 +255,8 @@ def _details(node: Facts) -> Iterator[tuple[str, str]]:
             yield "axes", ", ".join(name or "-" for name in node["dimension_names"])
         yield "layout", _layout(node)
         yield "stored", _stored(node["stored"], "shard" if node["shards"] is not None else "chunk")
+        if node["statistics"]:
+            yield from _values(node["statistics"])
         if node["gpu"]:
             yield "GPU", _gpu(node["gpu"])
         if node["crop"]:
@@ -255,6 +282,22 @@ def _stored(stored: Facts, noun: str) -> str:
     text = f"{size_text(stored['bytes'])} in {stored['objects']:,} of {counted(stored['grid_objects'], noun)}"
     ratio = f", ratio {'about ' * stored['ratio_is_estimate']}{stored['ratio']:,.2f}" if stored["ratio"] else ""
     return text + ratio if stored["complete"] else f"more than {text}{ratio} (--exact lists them all)"
+
+
+def _values(found: Facts) -> Iterator[tuple[str, str]]:
+    def number(value: float) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(int(value))
+
+    if "error" in found:
+        yield "values", f"unknown: {found['error']}"
+    elif not found["count"]:
+        yield "values", "none, or only NaN"
+    else:
+        moments = ", ".join(f"{name} {number(found[name])}" for name in ("min", "max", "mean", "std"))
+        percentiles = ", ".join(f"{percent}%: {number(value)}" for percent, value in found["percentiles"].items())
+        error = max(found["percentile_errors"].values())
+        yield "values", f"count {found['count']:,}, {moments}"
+        yield "", f"percentiles {percentiles} ({f'to within {error:.2g}' if error else 'exact'})"
 
 
 def _gpu(gpu: Facts) -> str:

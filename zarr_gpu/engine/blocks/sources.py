@@ -9,7 +9,7 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import as_array
 from zarr_gpu.cuda.devices import Gpu
-from zarr_gpu.engine.blocks.tiling import Box, choose_tiling
+from zarr_gpu.engine.blocks.tiling import Box, box_text, choose_tiling
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.job import Field, field_dtype
 from zarr_gpu.engine.read.results import prepare_selection
@@ -23,7 +23,7 @@ from zarr_gpu.tables import Shape
 
 
 def is_strided(selection: Selection) -> bool:
-    """It has no index array, so it names no item twice."""
+    """Whether it has no index array, and so names no item twice."""
     return all(isinstance(line, Line) for line in selection.maps)
 
 
@@ -39,8 +39,9 @@ def cell_shape(selection: Selection, grid: ChunkGrid) -> Shape:
 def boxes_of(
     selection: Selection, grid: ChunkGrid, items: int, source_chunks: Shape | None = None, most_parts: int = 1
 ) -> Iterator[Box]:
-    """In C order, of whole cells of the grid where that can be. A cell of more `items` has up to `most_parts`.
+    """Cuts a selection into boxes of about `items`, in C order, and of whole cells of the grid where that can be.
 
+    A larger cell is cut into up to `most_parts`.
     Boxes grow to several times `items` where that saves much decoding of `source_chunks`.
     """
     units, rank = list(cell_shape(selection, grid)), len(selection.shape)
@@ -62,6 +63,8 @@ def boxes_of(
 
 @dataclass(frozen=True, eq=False)
 class StoredSource:
+    """An array or view of ours."""
+
     context: ArrayContext
     selection: Selection
     field: Field
@@ -112,7 +115,9 @@ class SlicedSource:
     def read(self, box: Box, out: Any) -> None:
         with key_lock(id(self.data)):  # netCDF4's arrays, for one, are not for several threads at once
             values = self.data[box or ...]
-        assign(out, as_array(values))
+        if (values := as_array(values)).shape != out.shape:
+            raise ValueError(f"{box_text(box)} of the {type(self.data).__name__} has the shape {values.shape}")
+        assign(out, values)
 
 
 Source: TypeAlias = StoredSource | SlicedSource
@@ -125,5 +130,5 @@ def block_source(data: Any) -> Source:
 
 
 def new_block(shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
-    """On the GPU, for its current stream, if it can hold the type."""
+    """An uninitialised block. It is on the GPU, for the current stream, if there is one that can hold the type."""
     return gpu.empty(shape, dtype) if gpu is not None and gpu.holds(dtype) else np.empty(shape, dtype)
