@@ -3,8 +3,8 @@
 All write zstd at level 3. Above zarr-python and zarrs, dask filters and reduces, ome-zarr-py makes the pyramid and
 dask-image labels, each with two sizes of block. With a GPU, dask moves each block there and back for the same filter as
 ours; the others stay on the CPU. The statistics are the limits, the mean and the deviation. The labels are of the
-brightest tenth of the volume. The model stands in for one that keeps a GPU busy for 50 ms a window: it sleeps, and
-its row is the time for one window.
+brightest tenth of 34 million voxels, which dask-image takes in 32 small blocks or in 2 or 8 large ones. The model
+stands in for one that keeps a GPU busy for 50 ms a window: it sleeps, and its row is the time for one window.
 """
 
 import math
@@ -32,6 +32,7 @@ SIGMA, HALO, LEVELS = 2, 8, 4
 SAMPLE = 48
 # dask-image takes minutes to label more planes than this.
 LABELED_PLANES = 128
+SMALL_BLOCKS = (64, 128, 128)
 PERCENTILES = (1, 99)
 # The model's windows, the part of the volume that it runs on, and its time for a window of that size.
 WINDOW, WINDOW_HALO, MODEL_EXTENT, MODEL_SECONDS = 128, 16, (192, 384, 384), 0.05
@@ -45,11 +46,12 @@ def cases(bench: Bench) -> Iterator[Case]:
         "statistics": partial(_statistics, layout_name=VOLUME),
         "statistics of floats": partial(_statistics, layout_name=FLOATS),
         "percentiles of floats": _percentiles,
-        "connected components": _components,
         "tiled inference": _inference,
     }
     for name, row in rows.items():
         yield Case(name, "", partial(row, bench))
+    yield Case("connected components", "dask in small blocks", partial(_components, bench, SMALL_BLOCKS))
+    yield Case("connected components", "dask in large blocks", partial(_components, bench, None))
 
 
 def _row(bench: Bench, ours: Callable[[], None], theirs: list[Trial], is_right: Callable[[], bool]) -> Row:
@@ -218,7 +220,8 @@ def _percentiles(bench: Bench) -> Row:
     return Row(trials, bool, "GB/s", source.values.nbytes / 1e9)
 
 
-def _components(bench: Bench) -> Row:
+def _components(bench: Bench, dask_blocks: Shape | None) -> Row:
+    """dask-image's time grows faster than its number of blocks, so it is timed with many and with few."""
     from scipy import ndimage
 
     values, location = bench.values(VOLUME)[:LABELED_PLANES, :512, :512], Location(str(bench.folder / "mask"))
@@ -243,8 +246,10 @@ def _components(bench: Bench) -> Row:
         renumbering[expected] = found
         return len(np.unique(renumbering[1:])) == count and np.array_equal(renumbering[expected], found)
 
-    trials = [Trial(OURS, "", ours, bench.clear_target), *_dask_trials(bench, "dask_image", with_dask_image)]
-    return Row(trials, is_right, "million voxels/s", mask.size / 1e6)
+    theirs = _dask_trials(bench, "dask_image", with_dask_image)
+    if theirs and dask_blocks:
+        theirs = bench.through_zarr({"dask_image": partial(with_dask_image, dask_blocks)}, bench.clear_target)
+    return Row([Trial(OURS, "", ours, bench.clear_target), *theirs], is_right, "million voxels/s", mask.size / 1e6)
 
 
 def _inference(bench: Bench) -> Row:

@@ -46,6 +46,10 @@ Corner: TypeAlias = tuple[int, ...]
 
 # What Python takes to keep one result, beside its values.
 _KEPT_OVERHEAD_BYTES = 1024
+# The model waits for the first block's read and the last one's write, so even a small job has this many blocks.
+_LEAST_BLOCKS = 8
+# But a block should fill most of its batches, and be worth starting a read and a write for.
+_LEAST_BATCHES, _LEAST_BLOCK_ITEMS = 4, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -224,6 +228,9 @@ class MapJob(BlockJob):
             self._reach, self._cuts_windows = tuple(reach), bool(call.blend) or not all(is_aligned)
             if self._cuts_windows and is_shared:  # nothing is kept, so only larger blocks save calls
                 usual = room // BLOCKS_IN_ROOM // item_bytes
+            else:
+                batches = _LEAST_BATCHES * (call.batch_size or 1) * math.prod(call.block_shape or ())
+                usual = min(usual, max(math.prod(self.shape) // _LEAST_BLOCKS, batches, _LEAST_BLOCK_ITEMS))
         return choose_tiling(self.shape, grid, call.channels.without(self.sources[0].chunks), self._reach, usual, most)
 
     def _aligned(self, grid: ChunkGrid, most_items: int) -> tuple[ChunkGrid, list[bool]]:

@@ -35,8 +35,8 @@ from zarr_gpu.threads import core_count, parallel_map
 
 # In a histogram. The most hold every value of 16 bits exactly; with little memory, larger types get the least.
 _LEAST_BINS, _MOST_BINS = 1 << 14, 1 << 16
-# On the CPU, the items of a tile: in float64 they stay in the processor's caches, and outnumber the bins by far.
-_TILE_ITEMS = 1 << 19
+# On the CPU, the items of a tile. With fewer, the threads wait for the GIL, and merging histograms takes over.
+_TILE_ITEMS = 1 << 20
 # A tile takes about this much for each item while it is summarised, and a quarter of the room at most.
 _TILE_ITEM_BYTES, _TILES_IN_ROOM = 32, 4
 # In a summary, for each line and for each of its percentiles.

@@ -204,9 +204,9 @@ def summarize(tile: Any, kept: int, request: Request) -> Summary:
         store(summary.high, without_gaps(-np.inf).max(axis) if is_float else tile.max(along))
         mean = (total if gaps is None else without_gaps(0).sum(axis)) / xp.maximum(count, 1)
         rows -= mean[:, None]
-        rows *= rows
+        without_gaps(0)
         store(summary.mean, mean)
-        store(summary.squares, without_gaps(0).sum(axis))
+        store(summary.squares, np.einsum("ij,ij->i", rows, rows) if xp is np else xp.square(rows, out=rows).sum(axis))
     return summary
 
 
