@@ -40,7 +40,7 @@ def centred(block):
 def test_an_automatic_layout_lets_ranks_share_no_window(tmp_path, monkeypatch, zarr_format, layout):
     monkeypatch.setattr("zarr_gpu.hierarchy.new_layout.CHUNK_BYTES", 256)
     monkeypatch.setattr("zarr_gpu.hierarchy.new_layout.choose_grids.__defaults__", (2048,))
-    model, values = Counting(smear), noise((60, 48))
+    model, values = Counting(smear), noise((61, 49))
     keywords = {"zarr_format": zarr_format, "memory_bytes": 1 << 14, **PLAIN} | (layout if zarr_format == 3 else {})
     for rank in range(2):
         result = map_blocks(

@@ -37,7 +37,7 @@ from zarr_gpu.engine.write.values import assign
 from zarr_gpu.errors import UnsupportedError
 from zarr_gpu.imaging.tiles import Channels, StoredRegion, Tile, WindowAxis, fixed_tiles, host_cores, with_halo
 from zarr_gpu.metadata.dtypes import DType, kind_of
-from zarr_gpu.metadata.grid import ChunkGrid, RegularAxis
+from zarr_gpu.metadata.grid import ChunkGrid, GridAxis, RegularAxis, VaryingAxis
 from zarr_gpu.tables import Shape, Values
 from zarr_gpu.threads import core_count, parallel_map
 
@@ -151,6 +151,14 @@ def working_dtype(dtype: DType, blends: bool) -> DType:
     return np.result_type(dtype, np.float32) if dtype.kind in "biufc" and dtype.itemsize > 2 else np.dtype(np.float32)
 
 
+def _without_sliver(blocks: GridAxis, windows: WindowAxis) -> GridAxis:
+    """Joins a last block to the one before if it is no longer than the halo, since both then need the same window."""
+    whole, rest = divmod(windows.size, blocks.longest)
+    if not (isinstance(blocks, RegularAxis) and whole and 0 < rest <= windows.halo):
+        return blocks
+    return VaryingAxis(tuple(run for run in ((blocks.length, whole - 1), (blocks.length + rest, 1)) if run[1]))
+
+
 class MapJob(BlockJob):
     def __init__(
         self,
@@ -231,7 +239,12 @@ class MapJob(BlockJob):
             else:
                 batches = _LEAST_BATCHES * (call.batch_size or 1) * math.prod(call.block_shape or ())
                 usual = min(usual, max(math.prod(self.shape) // _LEAST_BLOCKS, batches, _LEAST_BLOCK_ITEMS))
-        return choose_tiling(self.shape, grid, call.channels.without(self.sources[0].chunks), self._reach, usual, most)
+        chunks = call.channels.without(self.sources[0].chunks)
+        tiling = choose_tiling(self.shape, grid, chunks, self._reach, usual, most)
+        if not (aligns and tiling.count):
+            return tiling
+        axes = map(_without_sliver, tiling.as_grid().axes, self.axes([False] * len(self.shape)))
+        return Tiling(self.shape, ChunkGrid(tuple(axes)), (1,) * len(self.shape))
 
     def _aligned(self, grid: ChunkGrid, most_items: int) -> tuple[ChunkGrid, list[bool]]:
         """Joins cells until they end where a window's core does, along as many axes as `most_items` allows."""

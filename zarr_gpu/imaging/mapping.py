@@ -271,13 +271,8 @@ def _factor(size: int, length: int, multiple: int) -> int:
     if not 0 < length < size:
         return int(length == size)
     exact = [] if size % length else [size // length]
-    candidates = [
-        *exact,
-        *(1 << bits for bits in range(1, 63)),
-        round(size / length),
-        size // length,
-        -(-size // length),
-    ]
+    nearest = round(size / length)
+    candidates = [*exact, *(1 << bits for bits in range(1, 63)), nearest, nearest - 1, nearest + 1]
     return next((f for f in candidates if f > 1 and not multiple % f and length in (size // f, -(-size // f))), 0)
 
 
