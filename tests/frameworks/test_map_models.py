@@ -31,6 +31,16 @@ def test_a_network_gives_what_it_gives_on_the_whole_image():
     assert seen == {((2, 12, 12), False)}
 
 
+def test_a_network_without_padding_takes_batches():
+    torch.manual_seed(0)
+    model = torch.nn.Conv2d(2, 3, 5)
+    with torch.no_grad():
+        keywords = {"block_shape": 12, "batch_size": 3, "framework": "torch"} | LAYOUT | {"memory_bytes": None}
+        result = zarr_gpu.map_blocks(model, VALUES, None, 2, **keywords)
+        expected = model(torch.nn.functional.pad(torch.from_numpy(VALUES), (2, 2, 2, 2)))
+    np.testing.assert_allclose(result[...], expected, atol=1e-4)
+
+
 def test_a_job_resumes_only_with_the_same_weights(tmp_path, monkeypatch):
     def run(model, **keywords):
         return zarr_gpu.map_blocks(model, VALUES, tmp_path, 2, framework="torch", resume=True, **LAYOUT | keywords)

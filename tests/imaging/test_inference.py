@@ -268,3 +268,10 @@ def test_a_job_with_windows_that_version_0_2_left_unfinished_keeps_its_layout_an
     result = map_blocks(model, values, tmp_path, 1, block_shape=102, pass_region=True, resume=True, memory_bytes=1)
     assert result.chunks == old.chunks == (256, 256)
     assert_holds(result, smear(values))
+
+
+def test_the_function_reads_none_of_its_open_targets():
+    targets = [stored(None, VALUES), stored(None, VALUES)]
+    for read in targets:
+        with pytest.raises(ValueError, match="reads its own target"):
+            map_blocks(lambda block, read=read: (block, block + read[0, 0]), VALUES, targets)

@@ -17,6 +17,9 @@ JOBS = {
     "map_blocks": lambda source, target: zarr_gpu.map_blocks(smear, source, target, 1, threads=1, **LAYOUT),
     "copy": lambda source, target: zarr_gpu.copy(source, target, **LAYOUT),
     "pyramid": lambda source, target: zarr_gpu.ome.write(target, source, levels=3, **LAYOUT),
+}
+# On the simulator these take seconds each, so there they run with its long tests.
+ANALYSES = {
     "model": lambda source, target: zarr_gpu.map_blocks(abs, source, target, 8, block_shape=112, blend=True, **LAYOUT),
     "label": lambda source, target: zarr_gpu.label(source, target, **LAYOUT),
     "reduce": lambda source, _: zarr_gpu.reduce_blocks(np.sum, source, np.add, memory_bytes=LAYOUT["memory_bytes"]),
@@ -30,13 +33,14 @@ def source_of(folder, rows, device):
     return array.with_device(device)
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_host_memory_does_not_grow(tmp_path, job):
-    JOBS[job](source_of(tmp_path, 256, "cpu"), tmp_path / "warm")
+@pytest.mark.parametrize("name", JOBS | ANALYSES)
+def test_host_memory_does_not_grow(tmp_path, name):
+    job = (JOBS | ANALYSES)[name]
+    job(source_of(tmp_path, 256, "cpu"), tmp_path / "warm")
     source = source_of(tmp_path, 10 * 1280, "cpu")
     tracemalloc.start()
     try:
-        JOBS[job](source, tmp_path / "target")
+        job(source, tmp_path / "target")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -45,6 +49,10 @@ def test_host_memory_does_not_grow(tmp_path, job):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_device_memory_does_not_grow(tmp_path, machine, monkeypatch, job):
+    assert_within_device_budget(JOBS[job], tmp_path, machine, monkeypatch)
+
+
+def assert_within_device_budget(job, tmp_path, machine, monkeypatch):
     monkeypatch.setitem(LAYOUT, "memory_bytes", None)
     monkeypatch.setattr("zarr_gpu.cuda.budget._limit", (MEMORY_BYTES, MEMORY_BYTES))
     source = source_of(tmp_path, 10 * 768, "cuda")
@@ -53,7 +61,7 @@ def test_device_memory_does_not_grow(tmp_path, machine, monkeypatch, job):
     source.xp.get_default_memory_pool().free_all_blocks()
     machine.reset_counters()
     before = machine.peak_device_bytes
-    JOBS[job](source, tmp_path / "target")
+    job(source, tmp_path / "target")
     assert 0 < machine.peak_device_bytes - before < 2 * MEMORY_BYTES < source.nbytes / 3
 
 

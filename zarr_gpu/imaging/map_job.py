@@ -160,6 +160,8 @@ def _without_sliver(blocks: GridAxis, windows: WindowAxis) -> GridAxis:
 
 
 class MapJob(BlockJob):
+    """Plans the blocks of one call of `map_blocks`. `_Block` computes each of them."""
+
     def __init__(
         self,
         call: Call,
@@ -173,7 +175,11 @@ class MapJob(BlockJob):
         is_shared: bool,
         keeps_results: bool,
     ) -> None:
-        """With `stored`, the function is called only there. `aligns` cuts blocks between windows where it can."""
+        """With `stored`, the function is called only there. `aligns` cuts blocks between windows where it can.
+
+        If the job `is_shared`, other processes or runs may do some blocks. One that `keeps_results` does its blocks in
+        order, and passes on to each what it needs of earlier windows.
+        """
         self.call, self.sources, self.outputs, self.stored = call, sources, outputs, stored
         self.targets, self._written = [output.context for output in outputs], range(len(outputs))
         self.device, self.framework, channels = device, call.framework, call.channels
@@ -198,17 +204,15 @@ class MapJob(BlockJob):
         self.crops: dict[tuple[bool, ...], list[Shape] | None] = {}
 
     def _output_bytes(self, blends: bool) -> int:
-        """For each item of the sources."""
-        return sum(
-            -(
-                -self.call.channels.count(each.shape)
-                * working_dtype(each.context.metadata.dtype, blends).itemsize
-                // math.prod(each.factors)
-            )
-            for each in self.outputs
-        )
+        """For each item of the sources, rounded up."""
+        total = 0.0
+        for output in self.outputs:
+            dtype = working_dtype(output.context.metadata.dtype, blends)
+            total += self.call.channels.count(output.shape) * dtype.itemsize / math.prod(output.factors)
+        return math.ceil(total)
 
     def _cell_reach(self) -> Shape:
+        """How far from a stored chunk anything is computed, without fixed windows."""
         chunks = self.call.channels.without(self.sources[0].chunks)
         return tuple(map(sum, zip(chunks, self.units, self.call.halo, strict=True)))
 
