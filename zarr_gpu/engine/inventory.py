@@ -132,8 +132,8 @@ def _probed(context: ArrayContext, counts: Shape) -> Iterator[Objects]:
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
-    """Stored shards or chunks, a row each. All the spans of one batch of objects share `version` and `changed`."""
+class StoredRanges:
+    """Stored shards or chunks, a row each. All the ranges of one batch of objects share `version` and `changed`."""
 
     keys: list[str]
     version: Table  # per key
@@ -144,12 +144,12 @@ class Spans:
     size: Table
 
     @classmethod
-    def of(cls, context: ArrayContext, objects: Objects) -> "Spans":
+    def of(cls, context: ArrayContext, objects: Objects) -> "StoredRanges":
         count, origins = len(objects.sizes), context.metadata.grid.starts_of(objects.coordinates)
         per_key = context.keys(objects.coordinates), np.full(count, ANY_VERSION), np.zeros(count, bool)
         return cls(*per_key, np.arange(count), origins, np.zeros(count, np.int64), objects.sizes)
 
-    def take(self, rows: Any) -> "Spans":
+    def take(self, rows: Any) -> "StoredRanges":
         return replace(
             self, object=self.object[rows], origins=self.origins[rows], start=self.start[rows], size=self.size[rows]
         )
@@ -162,18 +162,20 @@ class BadIndex(NamedTuple):
     cause: str
 
 
-def stored_chunks(context: ArrayContext, reader: Reader, spans: Spans, depth: int = 0) -> Iterator[Spans | BadIndex]:
-    """Batches of the chunks that `spans` hold within the array's shape, by way of every level's indexes."""
+def stored_chunks(
+    context: ArrayContext, reader: Reader, ranges: StoredRanges, depth: int = 0
+) -> Iterator[StoredRanges | BadIndex]:
+    """Batches of the chunks that `ranges` hold within the array's shape, by way of every level's indexes."""
     layout = context.layout
-    if not len(spans.object):
+    if not len(ranges.object):
         return
     if depth == len(layout.levels):
-        yield spans
+        yield ranges
         return
     level, grid = layout.levels[depth], layout.grids[depth]
-    shapes = grid.shapes_of(grid.chunks_at(spans.origins)) // np.array(layout.grids[depth + 1].largest_shape, np.int64)
+    shapes = grid.shapes_of(grid.chunks_at(ranges.origins)) // np.array(layout.grids[depth + 1].largest_shape, np.int64)
     for begin, end in cut_by_weight(level.index_bytes(shapes.prod(axis=1)), _BATCH_INDEX_BYTES):
-        shards = spans.take(slice(begin, end))
+        shards = ranges.take(slice(begin, end))
         walk = _read_indexes(context, reader, shards, depth, shapes[begin:end])
         for row, cause in walk.damage.items():
             yield BadIndex(shards.keys[shards.object[row]], depth, shards.origins[row], cause)
@@ -181,7 +183,9 @@ def stored_chunks(context: ArrayContext, reader: Reader, spans: Spans, depth: in
             yield from stored_chunks(context, reader, inner, depth + 1)
 
 
-def _read_indexes(context: ArrayContext, reader: Reader, shards: Spans, depth: int, shapes: Table) -> WholeIndexWalk:
+def _read_indexes(
+    context: ArrayContext, reader: Reader, shards: StoredRanges, depth: int, shapes: Table
+) -> WholeIndexWalk:
     walk = WholeIndexWalk(context, reader, shards.keys, shards.object)
     walk.version, walk.changed = shards.version, shards.changed
     walk.start[:], walk.size[:] = shards.start, shards.size if depth else WHOLE
@@ -190,8 +194,8 @@ def _read_indexes(context: ArrayContext, reader: Reader, shards: Spans, depth: i
 
 
 def _entries(
-    context: ArrayContext, depth: int, shards: Spans, shapes: Table, tables: dict[int, Table]
-) -> Iterator[Spans]:
+    context: ArrayContext, depth: int, shards: StoredRanges, shapes: Table, tables: dict[int, Table]
+) -> Iterator[StoredRanges]:
     """What the indexes of `shards` point to, in stored order within each batch."""
     if not tables:
         return

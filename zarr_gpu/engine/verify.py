@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, stored_chunks, stored_objects
+from zarr_gpu.engine.inventory import BadIndex, Objects, StoredRanges, stored_chunks, stored_objects
 from zarr_gpu.engine.job import ReadJob, Target
 from zarr_gpu.engine.read.host import ChunkSink, decode_on_host
 from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part
@@ -63,14 +63,14 @@ def _check_together(context: ArrayContext, objects: Objects) -> Iterator[Step]:
         yield from _check(context, objects) if count == 1 else list(_check(context, objects))
     except (StoreError, CorruptChunkError) as error:  # an archive checks its members itself
         if count == 1:
-            yield Step(findings=[_unreadable(context, Spans.of(context, objects), 0, str(error))])
+            yield Step(findings=[_unreadable(context, StoredRanges.of(context, objects), 0, str(error))])
             return
         for row in range(count):
             yield from _check_together(context, objects.take([row]))
 
 
 def _check(context: ArrayContext, objects: Objects) -> Iterator[Step]:
-    whole, other_bytes = Spans.of(context, objects), int(objects.sizes.sum())  # indexes and gaps remain of these
+    whole, other_bytes = StoredRanges.of(context, objects), int(objects.sizes.sum())  # indexes and gaps remain of these
     with context.store.snapshot() as reader:
         for found in stored_chunks(context, reader, whole):
             if isinstance(found, BadIndex):
@@ -97,7 +97,7 @@ class _Checker(ChunkSink):
         return True
 
 
-def _decode(context: ArrayContext, reader: Reader, chunks: Spans) -> Step:
+def _decode(context: ArrayContext, reader: Reader, chunks: StoredRanges) -> Step:
     limit_bytes = context.layout.chain.stored_limit(context.layout.grid.largest_shape)
     damage = {
         row: f"{chunks.size[row]} bytes are stored, and such a chunk takes at most {limit_bytes}"
@@ -114,7 +114,7 @@ def _decode(context: ArrayContext, reader: Reader, chunks: Spans) -> Step:
     return Step(len(chunks.size), int(chunks.size.sum()), findings)
 
 
-def _located(context: ArrayContext, reader: Reader, chunks: Spans) -> Located:
+def _located(context: ArrayContext, reader: Reader, chunks: StoredRanges) -> Located:
     plan = replace(empty_plan((0,), chunks.origins.shape[1]), chunks=context.layout.grid.chunks_at(chunks.origins))
     job, count = ReadJob(context, plan, Target(None)), len(chunks.object)
     if not context.layout.levels:
@@ -123,12 +123,12 @@ def _located(context: ArrayContext, reader: Reader, chunks: Spans) -> Located:
     return Located(job, reader, chunks.keys, chunks.object, chunks.changed, ranges)
 
 
-def _unreadable(context: ArrayContext, objects: Spans, row: int, cause: str) -> Finding:
+def _unreadable(context: ArrayContext, objects: StoredRanges, row: int, cause: str) -> Finding:
     return Finding("unreadable", _key(context, objects, row), cause, _region(context, 0, objects.origins[row]))
 
 
-def _key(context: ArrayContext, spans: Spans, row: int) -> str:
-    return spans.keys[spans.object[row]].removeprefix(context.prefix)
+def _key(context: ArrayContext, ranges: StoredRanges, row: int) -> str:
+    return ranges.keys[ranges.object[row]].removeprefix(context.prefix)
 
 
 def _region(context: ArrayContext, depth: int, origin: Table) -> list[tuple[int, int]]:

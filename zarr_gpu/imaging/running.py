@@ -189,7 +189,7 @@ class Run:
 
         With a list, each job has one array for each target. Those are published in turn, once all are written.
         """
-        targets, tally = target if isinstance(target, list) else [target], _Tally(jobs)
+        targets, tally = target if isinstance(target, list) else [target], Tally(jobs)
         for each in targets:
             self._check(jobs, each, sources)
         check_finished(sources)
@@ -208,7 +208,7 @@ class Run:
         open_targets(0, jobs, [])
 
     def _open_target(
-        self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any], tally: "_Tally", fill: Fill
+        self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any], tally: "Tally", fill: Fill
     ) -> None:
         stage: Stage
         if self.is_recorded:
@@ -232,7 +232,7 @@ class Run:
         if self.client is None and jobs:
             resolve(jobs[0].device)  # a GPU that is not there is refused before the target changes
 
-    def write(self, jobs: Sequence[BlockJob], tally: "_Tally", journals: Sequence[Journal] = ()) -> None:
+    def write(self, jobs: Sequence[BlockJob], tally: "Tally", journals: Sequence[Journal] = ()) -> None:
         """This rank's blocks, but for those that all the journals have."""
 
         def share() -> Iterator[Block]:
@@ -260,7 +260,7 @@ class Run:
             on_value(block)
             tally.add(block)
 
-        tally = _Tally([job])
+        tally = Tally([job])
         with reporting(self.progress, self.label) as report:
             if report is not None:
                 tally.report_to(report, blocks(), blocks())
@@ -293,7 +293,7 @@ def _staged(jobs: Sequence[BlockJob], stage: Stage | None, index: int | None = N
 
 
 @release_locks_on_interrupt()
-def _run_in_sight(target: OpenTarget, sources: Sequence[Any], tally: "_Tally", fill: Fill) -> None:
+def _run_in_sight(target: OpenTarget, sources: Sequence[Any], tally: "Tally", fill: Fill) -> None:
     place, zarr_format, durable = target.place, target.context.metadata.format, target.context.options.durable
     was_whole = not stored_marks(place)
     try:
@@ -349,7 +349,7 @@ class _RecordedRun:
         self._is_own = False  # this call has begun the job, and no other rank takes part
 
     @release_locks_on_interrupt()
-    def run(self, tally: "_Tally", fill: Fill) -> None:
+    def run(self, tally: "Tally", fill: Fill) -> None:
         stage, journal = self._continue_or_begin()
         try:
             if stage is None and isinstance(self._target, OpenTarget):
@@ -498,7 +498,7 @@ class _RecordedRun:
             staging.sweep(self._place)
 
 
-class _Tally:
+class Tally:
     """Counts the bytes that are done, for the progress report, and notes whether a write has begun."""
 
     def __init__(self, jobs: Sequence[BlockJob]) -> None:

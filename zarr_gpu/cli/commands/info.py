@@ -20,7 +20,7 @@ from zarr_gpu.cli.output import DONE, FOUND_PROBLEMS, counted, size_text
 from zarr_gpu.cli.survey import Node, Survey, place_of
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, stored_chunks, stored_objects
+from zarr_gpu.engine.inventory import BadIndex, Objects, StoredRanges, stored_chunks, stored_objects
 from zarr_gpu.engine.verify import MAX_PROBES
 from zarr_gpu.errors import DeviceError, ZarrError
 from zarr_gpu.hierarchy.new_layout import SHARD_BYTES
@@ -106,7 +106,7 @@ def storage_facts(array: Array, exact: bool, on_listed: Callable[[int], None]) -
 
 def _decoded_bytes(context: ArrayContext, objects: Objects) -> Iterator[float]:
     grid, shape = context.layout.grid, np.array(context.metadata.shape, np.int64)
-    for found in stored_chunks(context, context.store, Spans.of(context, objects)):
+    for found in stored_chunks(context, context.store, StoredRanges.of(context, objects)):
         if isinstance(found, BadIndex):
             raise ZarrError(f"{found.key}: {found.cause}; zarr-gpu verify lists all damage")
         inside = np.minimum(grid.shapes_of(grid.chunks_at(found.origins)), shape - found.origins)

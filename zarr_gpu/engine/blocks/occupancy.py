@@ -13,7 +13,7 @@ from zarr_gpu.engine.blocks.sources import Source, StoredSource
 from zarr_gpu.engine.blocks.tiling import Box, Tiling, within
 from zarr_gpu.engine.coherence import check_in_place
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.inventory import BadIndex, Objects, Spans, all_objects, stored_chunks
+from zarr_gpu.engine.inventory import BadIndex, Objects, StoredRanges, all_objects, stored_chunks
 from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.engine.read.results import prepare_selection
 from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
@@ -175,14 +175,14 @@ def _stored_cells(context: ArrayContext, by_chunk: bool) -> Iterator[Table]:
             yield objects.coordinates
 
 
-def _chunks_in(context: ArrayContext, shards: Objects) -> Iterator[Spans]:
-    spans = Spans.of(context, shards)
+def _chunks_in(context: ArrayContext, shards: Objects) -> Iterator[StoredRanges]:
+    ranges = StoredRanges.of(context, shards)
     with context.store.snapshot() as reader:
-        for found in stored_chunks(context, reader, spans):
+        for found in stored_chunks(context, reader, ranges):
             if isinstance(found, BadIndex):
                 raise CorruptChunkError(found.cause)
             yield found
-    if spans.changed.any():
+    if ranges.changed.any():
         raise StoreError(f"{context.name}: a shard has just been replaced")
 
 
@@ -216,7 +216,7 @@ def occupied_boxes(source: ArrayContext, tiling: Tiling, cells: ChunkGrid) -> li
 
     Unlike an `Occupancy`, this keeps nothing for each stored object. It is None if there is no telling.
     """
-    spans: dict[Shape, tuple[Shape, Shape]] = {}
+    ranges: dict[Shape, tuple[Shape, Shape]] = {}
     shape, steps = np.array(tiling.shape), np.array(tiling.steps)
     try:
         for origins, lengths in _stored_extents(source):
@@ -231,11 +231,11 @@ def occupied_boxes(source: ArrayContext, tiling: Tiling, cells: ChunkGrid) -> li
             )
             for first, end, start, stop in zip(*(table.tolist() for table in tables), strict=True):
                 for block in itertools.product(*map(range, first, end)):
-                    known_start, known_stop = spans.get(block, (start, stop))
-                    spans[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
+                    known_start, known_stop = ranges.get(block, (start, stop))
+                    ranges[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
     except _LISTING_ERRORS:
         return None
-    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *spans[block])) for block in sorted(spans)]
+    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *ranges[block])) for block in sorted(ranges)]
 
 
 def _clipped(box: Box, starts: Shape, stops: Shape) -> Box:

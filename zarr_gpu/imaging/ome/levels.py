@@ -51,7 +51,7 @@ from zarr_gpu.imaging.ome.writing import (
     split_layout,
 )
 from zarr_gpu.imaging.progress import Report
-from zarr_gpu.imaging.running import Run, _Tally
+from zarr_gpu.imaging.running import Run, Tally
 from zarr_gpu.imaging.targets import as_target, place_for, reopened
 from zarr_gpu.metadata.fields import Document, as_list, naming
 from zarr_gpu.metadata.model import Format, NodeMetadata
@@ -506,7 +506,7 @@ class _PyramidRun:
         """Does this rank's blocks, but for those that the journal has. Returns the number of all ranks' blocks."""
         run = self._run
         jobs = [PyramidParts(job, run.memory_bytes) if run.is_shared else job for job in whole_jobs]
-        run.write(jobs, _Tally(jobs), [journal] if journal else [])
+        run.write(jobs, Tally(jobs), [journal] if journal else [])
         return sum(job.tiling.count for job in jobs)
 
     def _check_published(self) -> bool:
