@@ -128,6 +128,21 @@ def test_a_plugin_reports_the_bytes_that_it_wrote(work, plugin_chain):
     assert decode(work, plugin_chain(Padded), blobs, [4] * 6) == [b"abcd", *[REJECTED] * 4, MISSING]
 
 
+class CountingXor(Xor):
+    def device(self, encoded, sizes, decoded):
+        super().device(encoded, sizes, decoded)
+        return (sizes > 0) * (sizes + 1) - 1  # -1 for an empty row, which needs signed sizes
+
+
+@pytest.mark.parametrize("codec", [Xor, CountingXor])
+def test_a_plugin_after_a_compressor_decodes_on_the_device_if_it_counts(work, monkeypatch, codec):
+    monkeypatch.setitem(registry._registered, "example.plugin", codec)
+    chain = bind_chain(list(map(CodecSpec, ["bytes", "zstd", "example.plugin"])), source_of("u1", 3))
+    data = DATA["text"][:2000]
+    found = decode(work, chain, [chain.encode(np.frombuffer(data, "u1")), b""], [len(data)] * 2)
+    assert found == [data if codec is CountingXor else REJECTED, REJECTED]
+
+
 @pytest.mark.parametrize("name", ["example.plugin", "lz4", "shuffle"])
 def test_a_plugin_without_a_device_form_takes_the_host_route_under_any_name(plugin_chain, name):
     assert plugin_chain(HostOnly, name=name).device_decoder() is None

@@ -300,6 +300,7 @@ class Codec(ABC):
     def __init__(self, name: str, settings: Settings, source: Source) -> None:
         self.name = name
         self.dtype = source.form.dtype
+        self._has_known_sizes = source.form.size is not None
         self.configure(settings, source)
         self.configuration = settings.finish()
 
@@ -618,7 +619,9 @@ class Codec(ABC):
         StageDecoder or None
             None if only the host can decode.
         """
-        return None if self.device is None else PluginDecoder(self.device, self.encoded_bytes, self.encoded_bound)
+        if self.device is None:
+            return None
+        return PluginDecoder(self.device, self.encoded_bytes, self.encoded_bound, self._has_known_sizes)
 
     def device_encoder(self, form: Form) -> StageEncoder | None:
         """Make the device form of `encode`.

@@ -333,6 +333,8 @@ class PluginDecoder:
     device: Callable[[Any, Any, Any], Any]
     encoded_bytes: Callable[[int], int | None]
     encoded_bound: Callable[[Any], Any]
+    #: False after a compressor, where a row's capacity is only a bound on its decoded size.
+    has_known_sizes: bool
     programs = (_PLUGIN_PROGRAM,)
 
     def scratch_bytes(self, capacities: Table) -> Table:
@@ -348,14 +350,17 @@ class PluginDecoder:
         return step.results(capacities)
 
     def _decode_alike(self, work: Workspace, step: Step, chosen: int, count: int, capacity: int) -> None:
-        width, exact = int(self.encoded_bound(capacity)), self.encoded_bytes(capacity) is not None
+        width, has_fixed_ratio = int(self.encoded_bound(capacity)), self.encoded_bytes(capacity) is not None
+        exact = has_fixed_ratio and self.has_known_sizes
         encoded, decoded = (work.array(count * size).reshape(count, size) for size in (width, capacity))
-        sizes = work.array(8 * count).view(np.uint64)
+        sizes = work.array(8 * count).view(np.int64)
         shared: dict[str, Any] = {"step": step, "chosen": chosen, "lines": count}
         packing = {"bytes": address_of(encoded), "width": width, "sizes": address_of(sizes), "exact": exact}
         work.launch(_PACK_ROWS, count * step.parts, PART_THREADS, **shared, **packing)
         written = self.device(encoded, sizes, decoded)
+        if written is None and has_fixed_ratio and not exact:
+            written = (sizes == width) * (capacity + 1) - 1  # only a full row can have filled its own
         if written is not None:
-            sizes[...] = written.astype(np.uint64)
+            sizes[...] = written.astype(np.int64)  # the kernel takes a negative one for too large
             shared["sizes"] = address_of(sizes)
         launch_threads(work, _ADOPT_ROWS, count, bytes=address_of(decoded), width=capacity, **shared)
