@@ -10,8 +10,11 @@ import zarr_gpu as zg
 from tests.cuda.test_devices import run
 from zarr_gpu.cuda import program
 from zarr_gpu.engine import route, timings
+from zarr_gpu.engine.job import ReadJob, Target
 from zarr_gpu.engine.timings import Forecast, History, Seconds
 from zarr_gpu.limits import KiB, MiB
+from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.planner import plan_selection
 
 VALUES = np.arange(4096, dtype="u2").reshape(4, -1) // 9
 
@@ -222,10 +225,20 @@ os.wait()
     assert run(SLOW_COMPILER + fork) == ["compiled", "compiled", "child"]
 
 
-@pytest.mark.parametrize(("compressor", "device_gains"), [("zstd", False), ("blosc", True)])
-def test_the_first_guess_counts_only_what_each_route_must_decode(compressor, device_gains):
-    chain = zg.create_array(shape=9, dtype="u1", compressors=compressor)._context.layout.chain
-    sizes = np.full(512, 8 * MiB)
-    whole, in_part = (route.estimate_decoding(chain, sizes, None, needed) for needed in (None, sizes // 16))
+@pytest.mark.parametrize(
+    ("compressor", "key", "device_gains"),
+    [("zstd", np.s_[:, 0], False), ("blosc", np.s_[:, 0], True), ("blosc", np.s_[:, ::63], False)],
+)
+def test_the_first_guess_counts_only_what_each_route_must_decode(compressor, key, device_gains, monkeypatch):
+    layout = {"shape": (512, 64, 1 << 17), "chunks": (1, 64, 1 << 17), "dtype": "u1"}
+    context = zg.create_array(**layout, compressors=compressor)._context
+    monkeypatch.setattr(route, "_forecast", lambda estimate, *_: timings.Forecast(estimate))
+
+    def estimate(key):
+        plan = plan_selection(numpy_index(key, layout["shape"]), context.layout.grid)
+        job = ReadJob(context, plan, Target(np.broadcast_to(np.uint8(0), plan.shape)))
+        return route.choose_route(None, [job]).forecast.expected
+
+    whole, in_part = estimate(...), estimate(key)
     assert in_part.host < whole.host / 4
     assert (in_part.device < whole.device) == device_gains

@@ -1,13 +1,15 @@
 """Only the wanted part of a large chunk is fetched and decoded, and the values and errors are those of the whole."""
 
+import os
 import struct
+import tracemalloc
 from contextlib import suppress
 
 import numpy as np
 import pytest
 import zarr
 import zstandard
-from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
+from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import zarr_gpu as zg
 from tests.keys import basic_key, numpy_key, outer_key, outer_oracle
@@ -244,3 +246,47 @@ def test_parts_come_from_memory_and_from_a_server(name, tmp_path, small, monkeyp
             assert_same(array[3:9:5, 2], VALUES[3:9:5, 2], "cpu")
             is_whole = name != "none" and array.store is not in_memory
             assert (array.explain(3).stored_bytes == chunk.stat().st_size) == is_whole
+
+
+@pytest.mark.parametrize("size", [0, 100, VALUES[8:].nbytes - 1])
+def test_an_index_that_makes_a_chunk_too_short_is_damage(size, device, tmp_path, small):
+    sharding = ShardingCodec(chunk_shape=VALUES[8:].shape, index_codecs=[BytesCodec()])
+    zarr.create_array(tmp_path, data=VALUES, chunks=VALUES.shape, serializer=sharding, compressors=None)
+    shard = tmp_path / "c/0/0/0"
+    shard.write_bytes(shard.read_bytes()[:-8] + struct.pack("<Q", size))
+    with pytest.raises(zg.CorruptChunkError, match="c/0/0/0"):
+        zg.open_array(tmp_path, device=device)[11]
+
+
+def test_explain_gives_the_bytes_that_the_route_fetches(device, tmp_path, small, fetched):
+    one_chunk(tmp_path, "none")
+    array = zg.open_array(tmp_path, device=device)
+    assert_same(array[2:6, 3], VALUES[2:6, 3], device)
+    sizes, said = fetched.copy(), array.explain(np.s_[2:6, 3])
+    assert (said.requests, said.stored_bytes) == (len(sizes), sum(sizes))
+
+
+@pytest.mark.parametrize("case", ["one block", "remote files", "remote shards"])
+def test_a_series_through_many_chunks_does_not_hold_them_all(case, tmp_path, monkeypatch):
+    chunk, count = np.random.default_rng(0).integers(0, 2000, (1, 1, 1 << 18), "uint16"), 64
+    compressors = BloscCodec(cname="zstd", clevel=1, blocksize=chunk.nbytes) if case == "one block" else None
+    layout = {"chunks": chunk.shape, "shards": chunk.shape if case == "remote shards" else None}
+    layout |= {"shape": (count, *chunk.shape[1:]), "chunk_key_encoding": {"name": "v2"}}
+    zarr.create_array(tmp_path, dtype="uint16", compressors=compressors, **layout)[:1] = chunk
+    for number in range(1, count):
+        os.link(tmp_path / "0.0.0", tmp_path / f"{number}.0.0")
+    monkeypatch.setattr(tuning, "host_batch_bytes", 1 << 20 if compressors else 1 << 18)
+    monkeypatch.setattr(tuning, "codec_block_bytes", 4096)
+    monkeypatch.setattr(SlowStore, "serves_parts", True)
+    monkeypatch.setattr(SlowStore, "gap_bytes", chunk.nbytes)
+    monkeypatch.setattr("zarr_gpu.engine.read.locate.WHOLE_SHARD_BYTES", 0)
+    monkeypatch.setattr("zarr_gpu.engine.read.host.core_share", lambda: 2)
+    array = zg.open_array(tmp_path if compressors else SlowStore(tmp_path), device="cpu")
+    zg.release_memory()
+    tracemalloc.start()
+    try:
+        series, peak_bytes = array[:, 0, 5], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert series.tolist() == [chunk[0, 0, 5]] * count
+    assert peak_bytes < count * chunk.nbytes / 2

@@ -188,13 +188,23 @@ class ReadJob(Job):
 
     @cached_property
     def needed_bytes(self) -> Table:
-        """The bytes that must be decoded of each chunk. Blocks are taken to have their usual size."""
-        if (spans := self.spans) is None:
+        """The bytes that the host must decode of each chunk."""
+        if self.spans is None:
             return self.decoded_bytes
-        if (access := self.context.layout.chain.access) is Access.PREFIX:
-            return spans.hulls()[1]
+        is_prefix = self.context.layout.chain.access is Access.PREFIX
+        return self.spans.hulls()[1] if is_prefix else self._bytes_around(self.spans)
+
+    @cached_property
+    def device_needed_bytes(self) -> Table:
+        """The bytes that the device must decode of each chunk. It takes whole hulls, and stops no stream early."""
+        if self.spans is None or self.context.layout.chain.access is Access.PREFIX:
+            return self.decoded_bytes
+        return self._bytes_around(self.spans.joined())
+
+    def _bytes_around(self, spans: Spans) -> Table:
+        """Add up each chunk's spans, or the blocks that hold them. Blocks are taken to have their usual size."""
         sizes = spans.stop - spans.start
-        if access is Access.BLOCKS:
+        if self.context.layout.chain.access is Access.BLOCKS:
             block_bytes = tuning.codec_block_bytes
             sizes = ((spans.stop - 1) // block_bytes - spans.start // block_bytes + 1) * block_bytes
         sizes = sizes if len(sizes) == len(self.plan.chunks) else np.add.reduceat(sizes, spans.first[:-1])

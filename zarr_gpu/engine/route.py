@@ -17,7 +17,6 @@ from zarr_gpu.codecs.base import COPY_RATES, Rates
 from zarr_gpu.codecs.chain import CodecChain
 from zarr_gpu.codecs.device_decoding import DeviceDecoder
 from zarr_gpu.codecs.device_encoding import DeviceEncoder
-from zarr_gpu.codecs.partial import Access
 from zarr_gpu.codecs.shard_index import LOOKUP_PROGRAM
 from zarr_gpu.cuda import startup
 from zarr_gpu.cuda.arrays import gpu_of, is_device_array
@@ -96,21 +95,19 @@ def estimate_seconds(stages: Sequence[Rates], decoded_bytes: Table, beside: Seco
 
 
 def estimate_decoding(
-    chain: CodecChain, decoded_bytes: Table, gpu: Gpu | None = None, needed_bytes: Table | None = None
+    chain: CodecChain, decoded_bytes: Table, gpu: Gpu | None = None, host_bytes: Table | None = None
 ) -> Seconds:
     """How long each route takes to bring chunks of these sizes to a GPU, by default an H100.
 
-    `needed_bytes` is how much of each must be decoded, if not all. Only the host can stop a stream early.
+    `host_bytes` is how much the host must decode of each, if that is less than the device must.
     """
 
     def estimate(sizes: Table) -> Seconds:
         beside = Seconds(_HOST_CHUNK_SECONDS * len(sizes), int(sizes.sum()) / _BUS_RATE)
         return estimate_seconds(chain.decoding_rates, sizes, beside, gpu)
 
-    if needed_bytes is None:
-        return estimate(decoded_bytes)
-    in_part = estimate(needed_bytes)
-    return Seconds(in_part.host, estimate(decoded_bytes).device) if chain.access is Access.PREFIX else in_part
+    seconds = estimate(decoded_bytes)
+    return seconds if host_bytes is None else seconds._replace(host=estimate(host_bytes).host)
 
 
 def estimate_encoding(chain: CodecChain, decoded_bytes: Table, gpu_of_values: Gpu | None) -> Seconds:
@@ -118,10 +115,8 @@ def estimate_encoding(chain: CodecChain, decoded_bytes: Table, gpu_of_values: Gp
     if (stages := chain.encoding_rates) is None:
         return Seconds(0, math.inf)  # the device would compress less well than is asked for
     total_bytes = int(decoded_bytes.sum())
-    bus_seconds, staging_seconds = (
-        total_bytes / _BUS_RATE,
-        total_bytes / _COPY_RATE / min(core_count(), len(decoded_bytes)),
-    )
+    bus_seconds = total_bytes / _BUS_RATE
+    staging_seconds = total_bytes / _COPY_RATE / min(core_count(), len(decoded_bytes))
     beside = Seconds(0, staging_seconds + bus_seconds) if gpu_of_values is None else Seconds(bus_seconds, 0)
     return estimate_seconds(stages, decoded_bytes, beside, gpu_of_values)
 
@@ -163,9 +158,11 @@ def choose_route(gpu: Gpu | None, jobs: Sequence[ReadJob]) -> Route:
     else:
         decoded_bytes = np.concatenate([job.decoded_bytes for job in jobs])
         kind = "read", gpu, context.cache is None, size_class(result_bytes)
-        is_partial = any(job.spans is not None for job in jobs)
-        needed_bytes = np.concatenate([job.needed_bytes for job in jobs]) if is_partial else None
-        forecast = _forecast(estimate_decoding(chain, decoded_bytes, gpu, needed_bytes), context, decoded_bytes, kind)
+        device_bytes, host_bytes = decoded_bytes, None
+        if any(job.spans is not None for job in jobs):
+            device_bytes = np.concatenate([job.device_needed_bytes for job in jobs])
+            host_bytes = np.concatenate([job.needed_bytes for job in jobs])
+        forecast = _forecast(estimate_decoding(chain, device_bytes, gpu, host_bytes), context, decoded_bytes, kind)
         reason = forecast.reason
     if wish != "host" and (forecast is None or forecast.on_device):
         if (decoder := chain.device_decoder(trusted=wish == "nvcomp")) is None:

@@ -51,9 +51,9 @@ def history_of(kind: Hashable) -> History:
     return History()
 
 
-def size_class(nbytes: int) -> int:
-    """Sizes within a factor of four share a class, and with it the error of their estimates."""
-    return nbytes.bit_length() // 2
+def size_class(size: int) -> int:
+    """Group sizes by powers of four. Those of one class share the error of their estimates."""
+    return size.bit_length() // 2
 
 
 class Forecast:
@@ -70,6 +70,7 @@ class Forecast:
         better = self.expected.prefers_device if all(ratios) else estimate.prefers_device
         best, other = self.expected[better], self.expected[not better]
         loss_seconds = max(other - best, best * _LEAST_LOSS_SHARE, _LEAST_LOSS_SECONDS)
+        # A route's first timing may have been a cold one, so it gets a second without credit.
         was_cold = len(ratios[not better]) == 1 < len(ratios[better])
         self.is_trial = was_cold or history.credit_seconds >= loss_seconds * 2**history.lost_trials
         self.on_device = better != self.is_trial
@@ -99,9 +100,7 @@ class Forecast:
         history.ratios[self.on_device].append(seconds / self._estimate[self.on_device])
         if self.is_trial:
             has_won = seconds < self.expected[not self.on_device]
-            history.credit_seconds, history.lost_trials = (
-                0,
-                0 if has_won else min(history.lost_trials + 1, _MOST_DOUBLINGS),
-            )
+            history.credit_seconds = 0
+            history.lost_trials = 0 if has_won else min(history.lost_trials + 1, _MOST_DOUBLINGS)
         else:
             history.credit_seconds += seconds * _TRIAL_SHARE

@@ -75,6 +75,7 @@ class Explanation:
 
 
 def explain(context: ArrayContext, selection: Selection, field: Field) -> Explanation:
+    """Plan and locate a read as `read_jobs` would, and add up what it would fetch and decode."""
     dtype = field_dtype(context.metadata.dtype, field)
     gpu, parts = gpu_for(context, dtype.base), split_selection(selection, context.layout.grids)
     is_occupied = occupancy(context) if parts else lambda _: True
@@ -85,13 +86,12 @@ def explain(context: ArrayContext, selection: Selection, field: Field) -> Explan
         if not (count := len(plan.chunks)):
             break
         route = route or (HOST_ROUTE if gpu is None else choose_route(gpu, [job]))
-        # The GPU skips only blocks and ranges, and of Blosc's frames it fetches all.
-        access, on_host = context.layout.chain.access, route.decoder is None
-        needed_bytes = job.needed_bytes if on_host or access is not Access.PREFIX else job.decoded_bytes
+        on_host = route.decoder is None
+        needed_bytes = job.needed_bytes if on_host else job.device_needed_bytes
         traffic = 0, 0 if context.layout.levels else count, 0
         if is_occupied(part):
             with context.store.snapshot() as reader:
-                traffic = _traffic(locate(job, reader, Trust.NEVER), on_host or access is Access.BYTES)
+                traffic = _traffic(locate(job, reader, Trust.NEVER), on_host)
         partial_chunks = int(np.count_nonzero(needed_bytes < job.decoded_bytes))
         totals += (count, int(needed_bytes.sum()), partial_chunks, *traffic)
     route = route or Route("nothing is selected")
@@ -110,8 +110,8 @@ def explain(context: ArrayContext, selection: Selection, field: Field) -> Explan
     )
 
 
-def _traffic(located: Located, takes_parts: bool) -> tuple[int, int, int]:
-    """The chunks that are stored, the requests, and their bytes."""
+def _traffic(located: Located, on_host: bool) -> tuple[int, int, int]:
+    """Count the chunks that are stored, the requests for them, and the bytes that those fetch."""
     job, ranges = located.job, located.within
     if isinstance(ranges, ChunkRanges):
         present, sizes = ranges.start != ABSENT, ranges.size
@@ -122,7 +122,10 @@ def _traffic(located: Located, takes_parts: bool) -> tuple[int, int, int]:
         answers = located.reader.fetch(asked, np.empty(0, np.uint8))
         present, sizes = answers.status == VALID, answers.object_size
         requests, fetched_bytes = len(located.keys), int(sizes[present].sum())
+    # The device route fetches one range of an uncompressed chunk, and all of a compressed one.
+    takes_parts = on_host or job.context.layout.chain.access is Access.BYTES
     if takes_parts and job.spans is not None and fetches_parts(Part(located, 0, len(present))):
-        requests = int(np.where(present, np.diff(job.spans.first), ranges is None).sum())
-        fetched_bytes = round((sizes * (job.needed_bytes / job.decoded_bytes))[present].sum())
+        parts, needed_bytes = (np.diff(job.spans.first), job.needed_bytes) if on_host else (1, job.device_needed_bytes)
+        requests = int(np.where(present, parts, ranges is None).sum())
+        fetched_bytes = round((sizes * (needed_bytes / job.decoded_bytes))[present].sum())
     return int(present.sum()), requests, fetched_bytes

@@ -14,7 +14,7 @@ from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.engine.job import ReadJob, SharedJob
 from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks, prefetch_part
-from zarr_gpu.engine.read.partial import fetched_parts, fetches_parts, may_fetch_parts
+from zarr_gpu.engine.read.partial import FoundParts, fetch_parts, fetches_parts, may_fetch_parts
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
@@ -134,7 +134,8 @@ def cut_batches(parts: Sequence[Part]) -> tuple[Pace, list[list[Part]]]:
 def _weights(part: Part) -> Table:
     """The bytes that each chunk counts for. With text, or the gap before it, it can take more stored than decoded."""
     located, job = part.located, part.located.job
-    if job.spans is not None:
+    # On a network file system a batch opens its files one by one, so it must be as short as one of whole chunks.
+    if job.spans is not None and located.medium is not Medium.NETWORK:
         needed_bytes = job.needed_bytes[part.rows]
         if not may_fetch_parts(located):
             return np.maximum(needed_bytes, located.room_bytes[part.rows] // COPIES_PER_DECODING)
@@ -229,31 +230,39 @@ def _is_prefetched(part: Part) -> bool:
 
 
 def _read_in_parts(part: Part, sink: ChunkSink, core_permits: AbstractContextManager[object], cores: int) -> None:
-    """Fetch and decode only the wanted parts of each chunk."""
+    """Fetch and decode only the wanted parts of each chunk. A chunk for which that fails is read whole."""
     located, layout = part.located, part.located.job.context.layout
     shape, threads = layout.grid.largest_shape, max(1, cores // (part.end - part.begin))
 
-    def decode(rows: list[int]) -> None:
-        with host_scratch(chunk_bytes := located.job.largest_bytes()) as scratch:
-            for row in rows:
-                place = sink.place_of(row, shape)
-                try:
-                    _decode_parts(chunks.found[row], scratch[:chunk_bytes] if place is None else place, threads)
-                except CorruptChunkError:
-                    chunks.left.append(row)
-                    continue
-                if place is None:
-                    sink.take(row, layout.chain.as_chunk(scratch[:chunk_bytes], shape))
+    def decode_group(found: FoundParts) -> list[int]:
+        rows, failed = list(found), list[int]()
 
-    with fetched_parts(part, threads) as chunks, core_permits, clocked("decode"):
-        rows = list(chunks.found)
-        parallel_map(decode, [rows[number::cores] for number in range(min(cores, len(rows)))], cores)
-        if chunks.absent:
-            located.check_may_be_absent(chunks.absent[0])
-            sink.absent(np.array(chunks.absent))
-    for row in chunks.left:
+        def decode_share(first: int) -> None:
+            with host_scratch(chunk_bytes := located.job.largest_bytes()) as scratch:
+                for row in rows[first::cores]:
+                    place = sink.place_of(row, shape)
+                    try:
+                        _decode_parts(found[row], scratch[:chunk_bytes] if place is None else place, threads)
+                    except CorruptChunkError:
+                        failed.append(row)
+                        continue
+                    if place is None:
+                        sink.take(row, layout.chain.as_chunk(scratch[:chunk_bytes], shape))
+
+        with core_permits, clocked("decode"):
+            parallel_map(decode_share, range(min(cores, len(rows))), cores)
+        return failed
+
+    def read_whole(row: int) -> None:
         if not located.changed[located.object[row]]:
-            _read_whole(Part(located, row, row + 1), sink, core_permits, 1)
+            _read_whole(Part(located, row, row + 1), sink, core_permits, threads)
+
+    absent, left = fetch_parts(part, cores, decode_group)
+    if absent:
+        located.check_may_be_absent(absent[0])
+        sink.absent(np.array(absent))
+    if left:
+        parallel_map(read_whole, left, cores)
 
 
 def _decode_parts(parts: list[tuple[StoredPart, Bytes]], out: Bytes, threads: int) -> None:

@@ -27,7 +27,7 @@ _LONGEST_CALL_BYTES = 16 * MiB
 SHORT_READ_BYTES = 128 * KiB
 # Less than this does not repay a thread.
 _SHORTEST_CALL_BYTES = 512 * KiB
-# Any thread may have this many files open at once.
+# A thread that reads a table by itself has at most this many files open at once.
 FEW_FILES = 32
 # Fewer reads than this are quicker one by one than through a table.
 FEW_READS = 16

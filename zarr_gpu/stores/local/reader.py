@@ -34,7 +34,8 @@ _MAX_HELD_FILES = 4096
 
 _ABSENT = MISSING, 0, 0, ANY_VERSION, False
 
-_held_in_process = PerProcess(set[int])
+# The descriptors that all snapshots hold, and those that are open only until their table has been read.
+_held_in_process, _tabled_in_process = PerProcess(set[int]), PerProcess(set[int])
 
 
 def _probe(path: str, start: int, size: int) -> tuple[int | None, Medium]:
@@ -196,6 +197,7 @@ class LocalReader(Reader):
                 time.sleep(wait_ns / 1e9)
         finally:
             for file in passing:
+                _tabled_in_process().discard(file.descriptor)
                 os.close(file.descriptor)
 
     def _fetch_key(self, key: str, index: int, filling: Filling, threads: int) -> None:
@@ -231,13 +233,17 @@ class LocalReader(Reader):
         passing: list[OpenFile] = []
         ranged, expected = bool((requests.size != WHOLE).any()), table.expected.tolist()
         most_passing = files.batch_file_count() if threads > 1 else files.FEW_FILES
+        # The tables of all threads share a quarter of the descriptors.
+        tabled, most_tabled = _tabled_in_process(), files.descriptor_limit() // 4
         try:
             for index, key in enumerate(requests.keys):
                 file, must_close = self._open(key, ranged, expected[index])
                 opened.append(file)
                 if file and must_close:
                     passing.append(file)
-                if len(passing) == most_passing or index == len(requests.keys) - 1:
+                    tabled.add(file.descriptor)
+                is_full = len(passing) == most_passing or (must_close and len(tabled) >= most_tabled)
+                if is_full or index == len(requests.keys) - 1:
                     table.read(index + 1 - len(opened), opened, threads)
                     closing, opened, passing = passing, [], []
                     self._close(closing, ranged)
