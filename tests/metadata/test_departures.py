@@ -125,10 +125,11 @@ def test_v2_fields_in_other_spellings(tmp_path, fields, compressor):
 
 
 def test_v2_fields_may_be_left_out_unless_they_say_where_the_values_are():
+    square = {"shape": [2, 2], "chunks": [2, 2]}
     least = {key: V2[key] for key in ("shape", "chunks", "dtype", "order")}
     assert zarr_gpu.open_array(stored(".zarray", least))[:].tolist() == VALUES.tolist()
     with pytest.raises(MetadataError, match="order is missing"):
-        zarr_gpu.open_array(stored(".zarray", {key: V2[key] for key in V2 if key != "order"}))
+        zarr_gpu.open_array(stored(".zarray", {key: V2[key] for key in V2 if key != "order"} | square))
     with pytest.raises(MetadataError, match="compressor"):
         open_v2(compressor={"type": "gzip"})
 
@@ -140,6 +141,23 @@ def test_odd_v2_groups_open_and_take_changes(group, attributes):
     root = zarr_gpu.open_group(store, "r+")
     root.attrs["a"] = root["a"].attrs["a"] = 1
     assert dict(zarr_gpu.open_group(store).attrs) == dict(zarr_gpu.open_array(store, "a").attrs) == {"a": 1}
+
+
+@pytest.mark.parametrize("chunks", [[1, 3], [2, 1]])
+def test_the_order_may_be_left_out_where_both_give_the_same_bytes(tmp_path, chunks):
+    values = np.arange(6).reshape(2, 3)
+    zarr.create_array(tmp_path, data=values, chunks=tuple(chunks), order="F", zarr_format=2)
+    document = json.loads((tmp_path / ".zarray").read_text())
+    (tmp_path / ".zarray").write_text(json.dumps({key: document[key] for key in document if key != "order"}))
+    np.testing.assert_array_equal(zarr_gpu.open_array(tmp_path, device="cpu")[:], values)
+
+
+@pytest.mark.parametrize("text", [b"", b"\n"])
+def test_an_empty_file_of_attributes_has_none_and_takes_some(text):
+    array = zarr_gpu.open_array(store := store_of({".zarray": V2}) | {".zattrs": text}, mode="r+")
+    assert not array.attrs
+    array.attrs["a"] = 1
+    assert json.loads(store[".zattrs"]) == {"a": 1}
 
 
 def test_text_may_hold_a_line_break_that_is_not_escaped():

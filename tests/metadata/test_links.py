@@ -103,14 +103,15 @@ BROKEN = {
 
 
 @pytest.mark.parametrize(("links", "error", "text"), BROKEN.values(), ids=BROKEN)
-def test_a_broken_link_is_refused_and_harms_nothing_else(tmp_path, links, error, text):
+def test_a_broken_link_is_refused_and_harms_nothing_else(tmp_path, links, error, text, capsys):
     write(tmp_path / "other")
     folder = write(tmp_path / "s", more=links)
     for root in (zarr_gpu.open_group(folder), zarr_gpu.copy(folder, tmp_path / "copy")):
         with pytest.raises(error, match=text):
             root["series/b/x"]
         assert ("series/b/x" in root, list(root["series/b"])) == (False, sorted(LINKS))
-    assert main(["verify", str(folder)]) == 0
+    assert main(["verify", str(folder)]) == (0 if error is UnsupportedError else 3)  # a link to another file is valid
+    assert ("series/b/x" in capsys.readouterr().out) == (error is not UnsupportedError)
 
 
 @pytest.mark.parametrize("name", ["data", "probe"])

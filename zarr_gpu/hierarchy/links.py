@@ -2,7 +2,7 @@
 
 A group lists its links in an attribute. Each has a `name`, the `path` of its target from the root of an NWB file, and
 that file's `source`, which is "." for the link's own. A link has no objects of its own, so whatever works by listing a
-store, such as deleting and verifying, never follows one. An array or group of the same name hides a link.
+store, such as deleting, never follows one. An array or group of the same name hides a link.
 """
 
 import os

@@ -95,6 +95,8 @@ def _v2_array(document: _Object) -> _Object:
     for field in ("shape", "chunks"):  # R writes a list of one number as that number
         if type(array.get(field)) is int:
             array[field] = [array[field]]
+    if isinstance(chunks := array.get("chunks"), list) and sum(length != 1 for length in chunks) <= 1:
+        array.setdefault("order", "C")  # both orders give the same bytes
     if dtype != "|O" and array.get("fill_value") == {}:
         array["fill_value"] = None
     if isinstance(dtype, str) and _TYPE_NAME.fullmatch(dtype):

@@ -158,6 +158,8 @@ def as_document(stored: Any, file: str) -> Document:
 def parse_json(data: bytes, file: str) -> Any:
     """Parse JSON within the limits. Strings may hold tabs and line breaks that their writer has not escaped."""
     _check_count(data, file)
+    if file.endswith("/.zattrs") and (not data or data.isspace()):  # an empty file, for no attributes
+        return {}
     try:
         value = _DECODER.decode(data.decode(json.detect_encoding(data), "surrogatepass"))
     except MemoryError:

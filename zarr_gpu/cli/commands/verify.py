@@ -1,4 +1,4 @@
-"""Decode every stored chunk, and list each damaged chunk, shard index and metadata document.
+"""Decode every stored chunk, and list each damaged chunk, shard index, metadata document and link.
 
 Changes nothing. The time follows what is stored, however large the arrays' shapes.
 """
@@ -22,7 +22,8 @@ from zarr_gpu.codecs.sharding import Sharding
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.inventory import stored_objects
 from zarr_gpu.engine.verify import verify
-from zarr_gpu.errors import MetadataError, UnfinishedError, ZarrError
+from zarr_gpu.errors import MetadataError, NodeNotFoundError, UnfinishedError, UnsupportedError, ZarrError
+from zarr_gpu.hierarchy.links import LinkResolver, Target
 from zarr_gpu.hierarchy.nodes import Catalog, find_with_catalog
 from zarr_gpu.hierarchy.place import join, stored_array
 from zarr_gpu.hierarchy.unfinished import check_places_finished
@@ -69,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _problems(survey: Survey, arrays: dict[str, Array], totals: Counter[str]) -> Iterator[Problem]:
     yield from _metadata_problems(survey)
+    yield from _broken_links(survey)
     total_bytes = sum(map(_listed_bytes, arrays.values())) if output.shows_progress() else 0
     with output.tally("verify", total_bytes) as add:
         for path, array in arrays.items():
@@ -116,6 +118,18 @@ def _metadata_problems(survey: Survey) -> Iterator[Problem]:
                 continue
             if catalog:
                 yield from _stale_entries(survey, path, catalog, _below(path, paths))
+
+
+def _broken_links(survey: Survey) -> Iterator[Problem]:
+    """Yield the links of an NWB file that lead nowhere. One that leads to another file is valid, and not followed."""
+    resolver = LinkResolver([survey.zarr_format], known=[Target(n.place, n.metadata) for n in survey.nodes.values()])
+    nodes = {path: node.metadata for path, node in survey.nodes.items()}
+    for path, link in resolver.links_below(survey.nodes[""].place, nodes):
+        try:
+            with suppress(UnsupportedError):
+                resolver.resolve(link.group, link.place)
+        except (MetadataError, NodeNotFoundError) as error:
+            yield Problem(path, "metadata", None, str(error))
 
 
 def _below(group: str, paths: list[str]) -> set[str]:
