@@ -1,6 +1,9 @@
 """Regions, added variables and delayed writes. xarray's own writer and reader are the oracles."""
 
 import pickle
+import re
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -13,6 +16,8 @@ import zarr
 import zarr_gpu as zg
 from tests.integrations.datasets import PACKED, QUIET, assert_as_expected, files_in, ours, theirs, weather
 from tests.integrations.test_xarray_writing import failing_later
+from zarr_gpu.hierarchy import unfinished
+from zarr_gpu.hierarchy.assignment import Update
 from zarr_gpu.hierarchy.building import Build
 
 pytestmark = QUIET
@@ -67,6 +72,7 @@ REFUSED = {
     "has no label 7.0": (lambda d: d.assign_coords(lon=d.lon + 1), {"region": "auto"}),
     "do not follow one another": (lambda d: d.isel(time=[0, 2]), {"region": "auto"}),
     "either append_dim or region": (lambda d: d, FIRST_DAYS | {"append_dim": "lat"}),
+    "has no hail": (lambda d: d.assign(hail=d.rain), {"mode": "r+"}),
     "takes no other": (lambda d: d, {"mode": "a", "encoding": {"rain": {"chunks": 1}}}),
     "'time' has length 5": (lambda d: d.rain[:5].rename("snow").drop_vars("time"), {"mode": "a"}),
     "lon differs from the stored one": (lambda d: d.rain.rename("snow").assign_coords(lon=-d.lon), {"mode": "a"}),
@@ -216,3 +222,85 @@ def test_a_delayed_write_that_fails_after_regions_leaves_the_template_unfinished
         with pytest.raises(OSError, match="no room"):
             writing.compute()
     assert_unfinished(tmp_path)
+
+
+def pair(first):
+    return xr.Dataset({"u": ("x", np.arange(4) + first), "v": ("x", np.arange(4) * first)}, attrs={"first": first})
+
+
+def test_mode_r_plus_changes_values_and_no_attributes(tmp_path):
+    for name, writer in (("ours", write), ("theirs", xr.Dataset.to_zarr)):
+        pair(1).to_zarr(tmp_path / name)
+        writer(pair(2), tmp_path / name, mode="r+")
+    xr.testing.assert_identical(theirs(tmp_path / "ours"), theirs(tmp_path / "theirs"))
+    with pytest.raises(zg.NodeNotFoundError):
+        write(pair(1), tmp_path / "none", "r+")
+
+
+@pytest.mark.parametrize("kind", ["folder", "memory", "zip"])
+@pytest.mark.parametrize("ending", ["computed", "replaced", "constants"])
+def test_changes_meant_for_a_delayed_replacement_do_not_go_into_the_old_dataset(tmp_path, kind, ending):
+    store = {"folder": tmp_path / "d", "memory": {}, "zip": tmp_path / "d.zip"}[kind]
+    write(pair(1), store)
+    writing = write(pair(2).chunk(), store, "w", compute=False)
+    for keywords in ({"region": "auto"}, {"mode": "a"}, {"mode": "r+"}, {"append_dim": "x"}, {"group": "g"}):
+        with pytest.raises(zg.UnfinishedError, match="still the old dataset"):
+            write(pair(3), store, **keywords)
+    xr.testing.assert_identical(ours(store), pair(1))
+    if ending == "computed":
+        writing.compute()
+    else:
+        write(xr.zeros_like(pair(2).chunk()), store, "w", compute=ending == "replaced")
+    write(pair(3), store, region="auto")
+    xr.testing.assert_identical(ours(store), pair(3).assign_attrs(first=2))
+
+
+def test_the_old_dataset_takes_changes_once_a_failed_replacement_is_given_up(tmp_path):
+    write(old := weather(), tmp_path, group="g")
+    with pytest.raises(ValueError, match="no more"):
+        write(failing_later(old), tmp_path, "w", compute=False).compute(scheduler="synchronous")
+    with pytest.raises(zg.UnfinishedError) as raised:
+        write(old, tmp_path / "g", region="auto")
+    shutil.rmtree(re.search(r"delete (\S+)$", str(raised.value))[1])
+    write(old, tmp_path / "g", region="auto")
+    xr.testing.assert_allclose(theirs(tmp_path, group="g"), old)
+
+
+def test_a_template_may_be_filled_from_itself_with_times_of_any_step(tmp_path):
+    whole = pair(1).assign(when=("x", np.datetime64("2031-03-04", "ns") + np.arange(4).astype("m8[s]")))
+    write(xr.zeros_like(whole.chunk()), tmp_path, compute=False)
+    for region in ({"x": slice(2)}, {"x": slice(2, 4)}):
+        part = xr.open_zarr(tmp_path).isel(region).copy(data=whole.isel(region))
+        write(part, tmp_path, region=region)
+    xr.testing.assert_identical(ours(tmp_path), whole)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("change", ["region", "variables"])
+def test_a_reader_waits_while_values_are_put_in_place(tmp_path, monkeypatch, change, fails):
+    write(pair(1), tmp_path)
+    new = pair(2).assign_attrs(first=1)
+    is_publishing, is_waiting = threading.Event(), threading.Event()
+    publish, wait = Update.publish, unfinished._wait_for_removal
+
+    def publish_when_awaited(update):
+        is_publishing.set()
+        assert is_waiting.wait(30)
+        if fails:
+            raise OSError("no room")
+        publish(update)
+
+    monkeypatch.setattr(Update, "publish", publish_when_awaited)
+    monkeypatch.setattr(unfinished, "_wait_for_removal", lambda *marks: is_waiting.set() or wait(*marks))
+    with ThreadPoolExecutor(1) as pool:
+        if change == "region":
+            writing = pool.submit(write, new.isel(x=[0, 1]), tmp_path, region={"x": slice(2)})
+            new = xr.concat([new.isel(x=[0, 1]), pair(1).isel(x=[2, 3])], "x")
+        else:
+            writing = pool.submit(write, new := new.assign(w=new.u).assign_attrs(more=1), tmp_path, "a")
+        assert is_publishing.wait(30)
+        if fails:
+            assert_unfinished(tmp_path)
+        else:
+            xr.testing.assert_identical(ours(tmp_path), new)
+        assert isinstance(writing.exception(), OSError) == fails

@@ -153,7 +153,7 @@ def test_a_refused_append_changes_nothing(existing, cause):
     ("change", "keywords", "cause"),
     [
         (lambda d: d, {"mode": None}, "exists|already"),
-        (lambda d: d, {"mode": "r+"}, "mode must be"),
+        (lambda d: d, {"mode": "r"}, "mode must be"),
         (lambda d: d, {"region": {}}, "writes no region"),
         (lambda d: d.rain.data, {}, "takes an xarray.Dataset"),
         (lambda d: d.rename(rain="a/b"), {}, "cannot name an array"),
@@ -292,6 +292,23 @@ def test_a_first_time_step_takes_a_finer_one_whoever_wrote_it(tmp_path, begin, c
     time = xr.date_range("2031-03-04", periods=3, freq=step, calendar=calendar, unit="ns")
     begin((whole := xr.Dataset({"v": ("time", np.arange(3))}, {"time": time})).isel(time=[0]), tmp_path)
     zg.to_zarr(whole.isel(time=[1, 2]), tmp_path, append_dim="time")
+    xr.testing.assert_identical(theirs(tmp_path, consolidated=True), whole)
+
+
+@pytest.mark.parametrize(
+    "encoding", [{}, {"units": "days since 1850-01-01"}, {"units": "days since 1900-01-01", "dtype": "int32"}], ids=str
+)
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_first_step_of_xarrays_takes_a_finer_one_with_bounds_and_from_any_origin(tmp_path, version, encoding):
+    whole = one_step(np.datetime64("2031-03-04", "ns") + np.array([0, 90, 180], "m8[m]"))
+    whole.time.encoding = whole.bounds.encoding = encoding
+    whole.isel(time=[0]).to_zarr(tmp_path, zarr_format=version)
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match="do not fit"):
+        zg.to_zarr(whole.isel(time=[1]).assign(lead=("time", ["text"])), tmp_path, append_dim="time")
+    assert files_in(tmp_path) == before
+    for step in (1, 2):
+        zg.to_zarr(whole.isel(time=[step]), tmp_path, append_dim="time", durable=False)
     xr.testing.assert_identical(theirs(tmp_path, consolidated=True), whole)
 
 

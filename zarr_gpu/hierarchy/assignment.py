@@ -26,6 +26,7 @@ from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import (
     MARK_PREFIX,
     WHOLE_MARK,
+    brief_mark,
     remove_marks,
     set_mark,
     stored_marks,
@@ -174,15 +175,16 @@ class Update:
         zarr_format, durable = context.metadata.format, context.options.durable
         check_in_place(staged)
         check_in_place(context)
-        set_mark(place, zarr_format, self._mark, durable)
-        # An append may otherwise put values into the edge objects, which are about to be replaced.
-        with leased(place.store, place.prefix), node_lock(place.store, place.path), changing(context.name):
-            inner = self._whole_objects(check_in_place(context))
-            self._copy_objects(inner)
-        for part in _around(inner, self._box):
-            copy_box(staged, context, part)
-        check_in_place(staged)  # whoever removes a stage deletes its metadata first
-        remove_marks(place, zarr_format, [self._mark], durable)
+        with brief_mark() as value:
+            set_mark(place, zarr_format, self._mark, durable, value)
+            # An append may otherwise put values into the edge objects, which are about to be replaced.
+            with leased(place.store, place.prefix), node_lock(place.store, place.path), changing(context.name):
+                inner = self._whole_objects(check_in_place(context))
+                self._copy_objects(inner)
+            for part in _around(inner, self._box):
+                copy_box(staged, context, part)
+            check_in_place(staged)  # whoever removes a stage deletes its metadata first
+            remove_marks(place, zarr_format, [self._mark], durable)
 
     def _whole_objects(self, shape: Shape) -> Box:
         """Return the part of the box whose objects hold nothing outside it, in an array of `shape`."""

@@ -1,12 +1,15 @@
 """Marks a node as unfinished while a job writes it in sight of others, and checks sources for that mark.
 
 The mark is an attribute. So it changes atomically, is nothing new to other tools, and goes when the node is replaced.
+
+A *brief* mark lasts only while finished values are put in place. It names its owner, so that readers can wait for it.
 """
 
 import math
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +23,17 @@ from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, V3_FILE
 from zarr_gpu.stores.base import DeniedError, Store
-from zarr_gpu.threads import carry_through, parallel_map
+from zarr_gpu.stores.lease import Owner, is_alive, is_this_threads
+from zarr_gpu.threads import carry_through, check_cancelled, parallel_map
 
 MARK_PREFIX = "zarr_gpu_unfinished/"
 #: The mark of a job that writes every item, and keeps no record of its progress.
 WHOLE_MARK = f"{MARK_PREFIX}whole"
 #: The mark on the group of a dataset whose arrays are growing, one by one.
 APPENDING_KEY = "zarr_gpu_appending"
+# A brief mark that is older has probably been left by a failure that cannot be seen from here.
+_BRIEF_SECONDS = 60.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
 
 
 def marks_in(attributes: Mapping[str, Any]) -> Document:
@@ -48,12 +55,47 @@ def with_attributes(node: NodeMetadata, attributes: Document) -> NodeMetadata:
     return replace(node, document=document, attributes=attributes)
 
 
-def set_mark(place: Place, zarr_format: Format, mark: str, durable: bool) -> None:
+def set_mark(place: Place, zarr_format: Format, mark: str, durable: bool, value: Any = True) -> None:
     """Add a mark. `WHOLE_MARK` replaces all others, since its job writes over what they count as done."""
     if mark == WHOLE_MARK:
-        edit_attributes(place, zarr_format, lambda old: without_marks(old) | {mark: True}, durable)
+        edit_attributes(place, zarr_format, lambda old: without_marks(old) | {mark: value}, durable)
     else:
-        change_attributes(place, zarr_format, {mark: True}, (), durable)
+        change_attributes(place, zarr_format, {mark: value}, (), durable)
+
+
+@contextmanager
+def brief_mark() -> Iterator[Document]:
+    """Yield a value for `set_mark` that makes readers wait for the mark to go, for as long as the context lasts."""
+    owner = Owner()
+    try:
+        yield {"owner": owner.token, "since": time.time()}
+    finally:
+        owner.has_ended = True
+
+
+def is_brief(value: Any) -> bool:
+    """Return whether a mark's value is one that `brief_mark` gave."""
+    return isinstance(value, dict) and isinstance(value.get("owner"), str) and isinstance(value.get("since"), float)
+
+
+def _may_soon_go(value: Any) -> bool:
+    is_recent = is_brief(value) and abs(time.time() - value["since"]) < _BRIEF_SECONDS
+    return is_recent and is_alive(value["owner"]) is not False and not is_this_threads(value["owner"])
+
+
+def _wait_for_removal(place: Place, marks: Document) -> bool:
+    """Return whether these marks have gone. Later ones do not count, or busy writers would keep a reader out."""
+    pause_seconds = _FIRST_PAUSE_SECONDS
+    while marks:
+        is_lasting = {name: not _may_soon_go(value) for name, value in marks.items()}
+        stored = stored_marks(place)  # only now, since an owner ends after it has removed its mark
+        marks = {name: value for name, value in marks.items() if stored.get(name) == value}
+        if any(is_lasting[name] for name in marks):
+            return False
+        check_cancelled()
+        time.sleep(pause_seconds if marks else 0)
+        pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+    return True
 
 
 def remove_marks(place: Place, zarr_format: Format, marks: Collection[str], durable: bool) -> None:
@@ -86,7 +128,7 @@ def check_finished_once(view: Any) -> None:
 
 
 def check_places_finished(nodes: Iterable[tuple[Place, Format]]) -> None:
-    """Raise if one of the nodes is marked, or lies in a group that is."""
+    """Raise if one of the nodes is marked, or lies in a group that is. Brief marks are waited for."""
     by_store = defaultdict[Store, dict[tuple[str, Format], None]](dict)
     for place, zarr_format in nodes:
         if zarr_format in ZARR_FORMATS:
@@ -108,5 +150,6 @@ def _check_store(store: Store, nodes: Iterable[tuple[str, Format]]) -> None:
             for (place, zarr_format), text in zip(names, top.store.read(keys, MAX_METADATA_BYTES), strict=True):
                 # Another writer may escape the slash.
                 node = find_node(place, [zarr_format]) if MARK_PREFIX[:-1].encode() in (text or b"") else None
-                if node and marks_in(node.attributes):
+                marks = marks_in(node.attributes) if node else {}
+                if not (all(map(is_brief, marks.values())) and _wait_for_removal(place, marks)):
                     raise unfinished(names[place, zarr_format], place)

@@ -57,6 +57,11 @@ def is_own(token: str) -> bool:
     return (owner := _owners.get(token)) is not None and not owner.has_ended
 
 
+def is_this_threads(token: str) -> bool:
+    """Whether the token names work that this thread has begun, and so cannot wait for."""
+    return (owner := _owners.get(token)) is not None and owner.thread == threading.get_ident()
+
+
 def is_alive(token: str) -> bool | None:
     """Whether the work is still going on. None where there is no telling, as for another machine's."""
     if not (match := _TOKEN.fullmatch(token)) or match[1] != _machine():

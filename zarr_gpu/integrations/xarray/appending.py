@@ -8,7 +8,6 @@ import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-import numpy as np
 import xarray as xr
 
 from zarr_gpu.api.opening import open_group
@@ -17,21 +16,24 @@ from zarr_gpu.engine.coherence import check_in_place, node_lock
 from zarr_gpu.engine.write import discard_outside
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
+from zarr_gpu.hierarchy.building import Build
 from zarr_gpu.hierarchy.consolidation import refreshing_once
 from zarr_gpu.hierarchy.node import change_attributes
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.hierarchy.unfinished import APPENDING_KEY
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, with_attributes
 from zarr_gpu.integrations.xarray.changes import Write, write_values
 from zarr_gpu.integrations.xarray.datasets import check_unmarked, half_grown, shape_along, with_shape
 from zarr_gpu.integrations.xarray.encoding import is_time, with_time_unit
-from zarr_gpu.integrations.xarray.updating import CoarseUnitsError, StoredDataset
-from zarr_gpu.metadata.model import Format
+from zarr_gpu.integrations.xarray.updating import StoredDataset
+from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import Options
 from zarr_gpu.stores.lease import Lease, leased
 from zarr_gpu.threads import cleaning_up, release_locks_on_interrupt
 
-# With any of these, a count of zero may not be the origin, or the units may also hold for another array.
-_DEPEND_ON_UNITS = {"add_offset", "scale_factor", "bounds", "climatology", "valid_range", "valid_min", "valid_max"}
+# These attributes are numbers in an array's units, and those name another array that may have no units of its own.
+_DEPEND_ON_UNITS = {"add_offset", "scale_factor", "valid_range", "valid_min", "valid_max"}
+_BOUNDS_KEYS = ("bounds", "climatology")
+_FINE_UNITS, _UNITS_OF_NARROW_COUNTS = ("microseconds", "nanoseconds"), ("hours", "minutes", "seconds")
 
 
 def open_for_writing(place: Place, zarr_format: Format | None, options: Options) -> Group:
@@ -58,17 +60,16 @@ def append(dataset: xr.Dataset, group: Group, dim: str) -> Group:
         stored = StoredDataset(group, dataset)
         check_unmarked([group, *stored.arrays.values()])
         _check_matches(dataset, stored, dim)
-        growing, finer_units = [], dict[str, str]()
+        growing, finer = {}, _finer_units(stored, dim)
         for name in stored.given:
-            values, units = _in_units_that_fit(name, stored, dim)
-            finer_units |= {name: units} if units else {}
+            values = stored.in_stored_form(name, finer.get(name))
             if dim in values.dims:
-                growing.append((stored.arrays[name], values))
+                growing[name] = values
             elif not stored.holds(name, values):
                 raise ValueError(f"{name} does not run along {dim!r}, and differs from what is stored")
-        for name, units in finer_units.items():
-            stored.arrays[name].attrs["units"] = units
-        _grow(group, growing, dim, stored.sizes[dim])
+        if finer:
+            _change_units(stored, finer, dim)
+        _grow(group, [(stored.arrays[name], values) for name, values in growing.items()], dim, stored.sizes[dim])
     return group
 
 
@@ -83,20 +84,58 @@ def _check_matches(dataset: xr.Dataset, stored: StoredDataset, dim: str) -> None
     stored.check_sizes({other: size for other, size in dataset.sizes.items() if other != dim})
 
 
-def _in_units_that_fit(name: str, stored: StoredDataset, dim: str) -> tuple[xr.Variable, str | None]:
-    """Encode a variable as it is stored, and return it with the finer units that its array needs, if any.
+def _finer_units(stored: StoredDataset, dim: str) -> dict[str, str]:
+    """Return finer units for the times of a dataset of one step, where the new ones lie between the stored units.
 
-    xarray stores a first time step as 0 "days since" itself. That is the same time in any unit, so the unit can change.
+    One step does not show how far apart the next will be, so xarray stores it in days. Bounds change with their times,
+    and precede them in the result.
     """
-    array, dims = stored.arrays[name], stored.dims[name]
-    attributes = array.metadata.attributes
-    is_first_step = dim in dims and array.shape[dims.index(dim)] <= 1 and is_time(stored.given[name])
-    is_plain = array.dtype == np.int64 and "units" in attributes and _DEPEND_ON_UNITS.isdisjoint(attributes)
-    if is_first_step and is_plain and not np.asarray(array).any():
-        for units in (None, *(with_time_unit(attributes["units"], unit) for unit in ("microseconds", "nanoseconds"))):
-            with suppress(CoarseUnitsError), warnings.catch_warnings(action="ignore", category=UserWarning):
-                return stored.in_stored_form(name, units), units
-    return stored.in_stored_form(name), None
+    if stored.sizes[dim] > 1:
+        return {}
+    attributes = {name: array.metadata.attributes for name, array in stored.arrays.items()}
+    bounds = {
+        name: [other for key in _BOUNDS_KEYS if (other := str(own.get(key))) in attributes]
+        for name, own in attributes.items()
+    }
+    finer: dict[str, str] = {}
+    for name in sorted(bounds.keys() - {other for others in bounds.values() for other in others}):
+        together = [*bounds[name], name]
+        if not all(dim in stored.dims[each] and _may_change_units(stored, each) for each in together):
+            continue
+        is_wide = all(stored.arrays[each].dtype.itemsize == 8 for each in together)
+        for unit in (None, *(_FINE_UNITS if is_wide else _UNITS_OF_NARROW_COUNTS)):
+            units = {each: with_time_unit(stored.variables[each].encoding["units"], unit) for each in together if unit}
+            with suppress(ValueError), warnings.catch_warnings(action="ignore", category=UserWarning):
+                for each in together:
+                    stored.in_stored_form(each, units.get(each))
+                finer |= units
+                break
+    return finer
+
+
+def _may_change_units(stored: StoredDataset, name: str) -> bool:
+    array = stored.arrays[name]
+    is_counted = is_time(stored.given[name]) and "units" in stored.variables[name].encoding
+    return is_counted and array.dtype.kind == "i" and _DEPEND_ON_UNITS.isdisjoint(array.metadata.attributes)
+
+
+def _change_units(stored: StoredDataset, finer: dict[str, str], dim: str) -> None:
+    """Count the stored times in finer units. Each array changes in one step, and means the same before and after."""
+    counts = {name: stored.in_stored_form(name, units, stored.variables[name]) for name, units in finer.items()}
+    group = stored.group
+    group.attrs[APPENDING_KEY] = {"dim": dim, "length": stored.sizes[dim]}  # consolidated metadata may fall behind
+    for name, values in counts.items():
+        _replace_counts(stored.arrays[name], values, finer[name])
+        stored.arrays[name] = group.get_array(name)
+    del group.attrs[APPENDING_KEY]
+
+
+def _replace_counts(array: Array, counts: xr.Variable, units: str) -> None:
+    metadata = array.metadata
+    node = NodeMetadata(metadata.format, "array", metadata.document, {})
+    node = with_attributes(node, metadata.attributes | {"units": units})
+    build = Build(array._place, {"": node}, True, array.config.durable)
+    build.run(lambda: write_values([Write(build.target(array._context), (), counts)]))
 
 
 def _cut_back(group: Group) -> None:

@@ -4,11 +4,14 @@ All values are first written out of sight, to a stage for each new node and each
 stages published, and if that takes several steps the group is marked as unfinished meanwhile.
 
 A template is a dataset whose dask variables have yet to be written. The mark on each lists the boxes that it lacks.
+
+A delayed replacement leaves a notice in the old dataset. Regions that are meant for the new dataset would otherwise go
+into the old one.
 """
 
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,20 +22,29 @@ from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.tiling import Box
 from zarr_gpu.engine.coherence import check_in_place
 from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.errors import NodeExistsError
+from zarr_gpu.errors import NodeExistsError, UnfinishedError, UnsupportedError
+from zarr_gpu.hierarchy import staging
 from zarr_gpu.hierarchy.assignment import Update
 from zarr_gpu.hierarchy.building import Build, delete_node
 from zarr_gpu.hierarchy.consolidation import consolidate, refreshing_once
 from zarr_gpu.hierarchy.node import change_attributes, edit_attributes
+from zarr_gpu.hierarchy.nodes import from_top
 from zarr_gpu.hierarchy.place import Place
-from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, remove_marks, set_mark, stored_marks, with_attributes
+from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, brief_mark, remove_marks, set_mark, stored_marks, with_attributes
 from zarr_gpu.integrations.dask import delayed_call, store_blocks
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import Format, NodeMetadata
+from zarr_gpu.stores.base import DeniedError
 from zarr_gpu.stores.lease import leased
 from zarr_gpu.threads import carry_through, cleaning_up, release_locks_on_interrupt
 
 UNWRITTEN_MARK = f"{MARK_PREFIX}unwritten"
+#: Starts the mark of a change that may add or replace members, and not only a part of their values.
+VARIABLES_MARK = f"{MARK_PREFIX}variables"
+REGION_MARK = f"{MARK_PREFIX}region"
+_NOTICE_STAGE, _NOTICE_FILE = "delayed", "notice.txt"
+_NOTICE = b'to_zarr(mode="w", compute=False) is to replace this dataset. Delete this folder to give that up.\n'
+_WAYS_TO_A_TEMPLATE = "first delete the old dataset, or give constants such as xr.zeros_like makes"
 
 
 class Write(NamedTuple):
@@ -94,16 +106,42 @@ class Change:
             return delayed_call(partial(mark, is_written=True), [first, *_delayed_writes(lazy, first)])
         publication.choose_stages()
         staged = publication.on_stages(writes)
+        if self.overwrite:
+            self._leave_notice()
         first = delayed_call(partial(publication.begin, [write for write in staged if not write.is_dask]))
         return delayed_call(publication.publish, [first, *_delayed_writes(staged, first)])
+
+    def _leave_notice(self) -> None:
+        if (notice := _notice_of(self.place)) is None:
+            cause = "is in a store where a replacement cannot wait for compute=False"
+            raise UnsupportedError(f"{self.place.name} {cause}; leave that out, or {_WAYS_TO_A_TEMPLATE}")
+        with notice.store.writing(self.durable) as writer:
+            writer.replace(notice.prefix + _NOTICE_FILE, [_NOTICE])
 
     def _staged(self) -> "tuple[_Publication, list[Write]]":
         return _Publication(self), [*(write for node in self.new_nodes for write in node.writes), *self.updates]
 
 
-def mark_for(request: object) -> str:
+def _notice_of(place: Place) -> Place | None:
+    """Return where the notice of a delayed replacement lies. As a stage, it goes with any replacement or deletion."""
+    return next((area.child(_NOTICE_STAGE) for area in reversed(staging.staging_areas(place))), None)
+
+
+def check_no_replacement_waits(groups: Iterable[Place]) -> None:
+    """Raise if a delayed replacement of one of these groups, or of one above them, has yet to be made."""
+    for place in dict.fromkeys(each for top in map(from_top, groups) for each in (*top.ancestors(), top)):
+        with suppress(DeniedError):  # a server may deny what it does not have
+            if (notice := _notice_of(place)) and any(notice.store.read([notice.prefix + _NOTICE_FILE], 1024)):
+                raise UnfinishedError(
+                    f'{place.name} is still the old dataset: to_zarr(mode="w", compute=False) is to replace it, and '
+                    f"has not been computed. To make a template for regions, {_WAYS_TO_A_TEMPLATE}. To keep the old "
+                    f"dataset and change it, delete {notice.name}"
+                )
+
+
+def mark_for(kind: str, request: object) -> str:
     """Name the mark of a change after what it writes."""
-    return f"{MARK_PREFIX}variables-{zlib.crc32(repr(request).encode()):08x}"
+    return f"{kind}-{zlib.crc32(repr(request).encode()):08x}"
 
 
 def write_values(writes: Iterable[Write]) -> None:
@@ -180,7 +218,7 @@ class _Publication:
                     self.builds[0].publish()
                     self._consolidate()
                 else:
-                    self._publish_members()
+                    self._publish_members(leases.enter_context(brief_mark()))
         except BaseException:
             self._abandon()
             raise
@@ -200,7 +238,7 @@ class _Publication:
             if check_in_place(array) != array.metadata.shape:
                 raise ValueError(f"{array.name} was resized by another writer during this change")
 
-    def _publish_members(self) -> None:
+    def _publish_members(self, mark_value: Document) -> None:
         change = self._change
         place, zarr_format, durable = change.place, change.zarr_format, change.durable
         for build in self.builds:  # another writer may have taken the name since
@@ -211,7 +249,7 @@ class _Publication:
         can_undo = is_marked and not is_retry
         try:
             if is_marked:
-                set_mark(place, zarr_format, change.mark, durable)
+                set_mark(place, zarr_format, change.mark, durable, mark_value)
             with refreshing_once(durable) as refresh:
                 if is_retry or not self._stages:  # a kill may have come before consolidated metadata learnt of a node
                     refresh.add(place, members_too=True)

@@ -14,7 +14,8 @@ from zarr_gpu.errors import MetadataError, NodeNotFoundError, UnsupportedError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy import resizing
 from zarr_gpu.hierarchy.place import normal_path
-from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_in
+from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_in, without_marks
+from zarr_gpu.integrations.xarray.changes import VARIABLES_MARK
 from zarr_gpu.integrations.xarray.compat import AbstractDataStore, StoreBackendEntrypoint
 from zarr_gpu.integrations.xarray.decoding import dimensions_of, placed, stored_variable, without_netcdf
 from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS
@@ -81,7 +82,15 @@ def dataset_of(group: Group, drop_variables: str | Iterable[str] | None = None, 
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
     arrays = settled_arrays(group)
     check_unmarked([group, *(array for name, array in arrays.items() if name not in dropped)])
-    return decoded_dataset(group, arrays, dropped, **decoders)
+    if any(name.startswith(VARIABLES_MARK) for name in group.metadata.attributes):  # it has waited for new variables
+        newer = open_group(group.store, path=group.path)._with_options(group.config)
+        if marks_in(newer.metadata.attributes) != marks_in(group.metadata.attributes):
+            return dataset_of(newer, dropped, **decoders)
+    dataset = decoded_dataset(group, arrays, dropped, **decoders)
+    dataset.attrs = without_marks(dataset.attrs)  # any that were read have gone since
+    for variable in dataset.variables.values():
+        variable.attrs = without_marks(variable.attrs)
+    return dataset
 
 
 def check_unmarked(nodes: Iterable[Array | Group]) -> None:

@@ -150,7 +150,7 @@ def encoded(name: str, variable: xr.Variable, may_round: bool) -> xr.Variable:
     """Encode a variable. Numbers stay on their GPU or in dask. `may_round` lets fractions become plain integers."""
     variable = variable.to_base_variable()
     if is_time(variable):
-        return _encoded_times(name, variable.compute())
+        return _encoded_times(name, variable.compute(), variable.chunks is not None)
     wanted = np.dtype(variable.encoding.get("dtype", variable.dtype))
     if variable.dtype.kind in "OT" and variable.encoding.get("_FillValue") is None:
         check = partial(_without_missing_text, name=name)
@@ -213,12 +213,12 @@ def _without_missing_text(values: Any, name: str) -> Any:
     return values
 
 
-def _encoded_times(name: str, times: xr.Variable) -> xr.Variable:
+def _encoded_times(name: str, times: xr.Variable, was_in_dask: bool) -> xr.Variable:
     """Encode times, and check by decoding them. Floats and packed numbers may round them, but merge no two."""
     if np.dtype(times.encoding.get("dtype", "int64")).kind in "mM":
         return _as_native_times(name, times)
     result = _counted(name, times)
-    if units := _units_for_later_steps(times, result):
+    if units := _units_for_later_steps(times, result, was_in_dask):
         result = _counted(name, xr.Variable(times.dims, times.data, times.attrs, times.encoding | {"units": units}))
     if not times.size or (decoded := _decoded_like(times, result)).equals(times):
         return result
@@ -237,12 +237,13 @@ def _counted(name: str, times: xr.Variable) -> xr.Variable:
     return encode_zarr_variable(times, name=name)
 
 
-def _units_for_later_steps(times: xr.Variable, counts: xr.Variable) -> str | None:
-    """Choose fine units where a single step has left xarray to guess coarse ones, which no later append would fit.
+def _units_for_later_steps(times: xr.Variable, counts: xr.Variable, was_in_dask: bool) -> str | None:
+    """Choose fine units where xarray would guess coarse ones from a single step or from a template's constant.
 
     Microseconds are the finest that cftime reads. A duration is decoded to its own type, and so takes no finer unit.
     """
-    is_guessed = "units" not in times.encoding and counts.dtype == np.int64 and min(times.shape, default=2) <= 1
+    may_mislead = min(times.shape, default=2) <= 1 or (was_in_dask and counts.min() == counts.max())
+    is_guessed = "units" not in times.encoding and counts.dtype == np.int64 and may_mislead
     if not is_guessed or times.encoding.keys() & {"scale_factor", "add_offset"}:
         return None
     own = _TIME_UNITS[np.datetime_data(times.dtype)[0]] if times.dtype.kind == "m" else "microseconds"

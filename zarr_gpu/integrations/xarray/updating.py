@@ -15,7 +15,7 @@ from zarr_gpu.engine.blocks.tiling import Box
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.place import join
 from zarr_gpu.hierarchy.unfinished import marks_in
-from zarr_gpu.integrations.xarray.changes import Change, Write, mark_for, merged
+from zarr_gpu.integrations.xarray.changes import REGION_MARK, VARIABLES_MARK, Change, Write, mark_for, merged
 from zarr_gpu.integrations.xarray.creating import Source, new_array, new_group
 from zarr_gpu.integrations.xarray.datasets import decoded_dataset
 from zarr_gpu.integrations.xarray.decoding import dimensions_of
@@ -23,10 +23,6 @@ from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time
 from zarr_gpu.metadata.fields import to_json
 
 Region: TypeAlias = Mapping[Any, slice | Literal["auto"]] | Literal["auto"]
-
-
-class CoarseUnitsError(ValueError):
-    """Times lie between two of the stored units."""
 
 
 class StoredDataset:
@@ -68,9 +64,13 @@ class StoredDataset:
             if self.sizes.get(str(dim), size) != size:
                 raise ValueError(f"{dim!r} has length {size}, and in the stored dataset {self.sizes[str(dim)]}")
 
-    def in_stored_form(self, name: str, units: str | None = None) -> xr.Variable:
-        """Encode a given variable as its array is, with its axes in that order. `units` replaces those of its times."""
-        variable, stored, array = self.given[name], self.variables[name], self.arrays[name]
+    def in_stored_form(self, name: str, units: str | None = None, variable: xr.Variable | None = None) -> xr.Variable:
+        """Encode a variable, by default the given one, as its array is, with its axes in that order.
+
+        `units` replaces those of its times.
+        """
+        stored, array = self.variables[name], self.arrays[name]
+        variable = self.given[name] if variable is None else variable
         if sorted(map(str, variable.dims)) != sorted(map(str, stored.dims)):
             raise ValueError(f"{name} has the dimensions {variable.dims}, and the stored one has {stored.dims}")
         _check_meaning(name, variable, stored, array)
@@ -84,9 +84,7 @@ class StoredDataset:
         # xarray turns to a finer unit for times that the stored one cannot count. It keeps the origin.
         is_counted = is_time(variable) and array.dtype.kind not in "mM"
         if is_counted and time_unit_of(values.attrs["units"]) != time_unit_of(encoding["units"]):
-            raise CoarseUnitsError(
-                f"{name}: the times are not whole numbers of the stored units, {encoding['units']!r}"
-            )
+            raise ValueError(f"{name}: the times are not whole numbers of the stored units, {encoding['units']!r}")
         if array.dtype.kind in "SU" and not ((text := values.to_numpy()).astype(array.dtype) == text).all():
             raise ValueError(f"{name}: values of type {variable.dtype} do not fit the stored {array.dtype}")
         return values
@@ -124,16 +122,20 @@ def _are_same(attributes: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
     return xr.Variable((), 0, attributes).identical(xr.Variable((), 0, others))
 
 
-def plan_variables(groups: Mapping[str, Group], sources: Mapping[str, Source]) -> Change:
-    """Plan to add variables and groups, and to give new values to the variables that are stored.
+def plan_variables(groups: Mapping[str, Group], sources: Mapping[str, Source], may_add: bool = True) -> Change:
+    """Plan to give new values to the variables that are stored, and if it `may_add`, other variables and attributes.
 
     Both are by their paths from the top group. `groups` has those that exist.
     """
     top = groups[""]
-    change = _change_of(top, [(path, sorted(map(str, each.dataset.variables))) for path, each in sources.items()])
+    names = [(path, sorted(map(str, each.dataset.variables))) for path, each in sources.items()]
+    change = _change_of(top, mark_for(VARIABLES_MARK, names))
     is_retry = change.mark in top.metadata.attributes
     for path, source in sources.items():
-        if path in groups:
+        if not may_add:
+            _plan_in_group(change, _holding_all(groups, path, source.dataset), source, is_retry)
+            change.attributes.clear()
+        elif path in groups:
             _plan_in_group(change, StoredDataset(groups[path], source.dataset), source, is_retry)
         elif path.rpartition("/")[0] in groups:
             below = {
@@ -143,8 +145,17 @@ def plan_variables(groups: Mapping[str, Group], sources: Mapping[str, Source]) -
     return change
 
 
-def _change_of(group: Group, request: object) -> Change:
-    return Change(group._place, group.zarr_format, group.config.durable, mark=mark_for(request))
+def _change_of(group: Group, mark: str) -> Change:
+    return Change(group._place, group.zarr_format, group.config.durable, mark=mark)
+
+
+def _holding_all(groups: Mapping[str, Group], path: str, dataset: xr.Dataset) -> StoredDataset:
+    """Return the stored dataset at `path`, which must have all the given variables."""
+    if path not in groups:
+        raise ValueError(f'the stored dataset has no group {path}; mode="a" without a region adds one')
+    stored = StoredDataset(groups[path], dataset)
+    stored.check_has_all('; mode="a" without a region adds variables')
+    return stored
 
 
 def _plan_in_group(change: Change, stored: StoredDataset, source: Source, is_retry: bool) -> None:
@@ -196,10 +207,7 @@ def plan_region(groups: Mapping[str, Group], sources: Mapping[str, Source], regi
     updates: list[Write] = []
     slices: dict[str, dict[Hashable, slice]] = {}
     for path, (dataset, _) in sources.items():
-        if path not in groups:
-            raise ValueError(f'the stored dataset has no group {path}; mode="a" without a region adds one')
-        stored = StoredDataset(groups[path], dataset)
-        stored.check_has_all('; mode="a" without a region adds variables')
+        stored = _holding_all(groups, path, dataset)
         slices[path] = _slices_in(stored, dataset, region, slices.get(path.rpartition("/")[0], {}))
         stored.check_sizes({dim: size for dim, size in dataset.sizes.items() if dim not in slices[path]})
         is_part = any(size != stored.sizes.get(str(dim)) for dim, size in dataset.sizes.items())
@@ -217,7 +225,8 @@ def plan_region(groups: Mapping[str, Group], sources: Mapping[str, Source], regi
                 raise ValueError(
                     f"{join(path, name)} {fault}, and differs from what is stored; leave it out with drop_vars"
                 )
-    change = _change_of(groups[""], [(write.place.relative_to(groups[""]._place), write.box) for write in updates])
+    boxes = [(write.place.relative_to(groups[""]._place), write.box) for write in updates]
+    change = _change_of(groups[""], mark_for(REGION_MARK, boxes))
     change.updates = updates
     return change
 

@@ -13,11 +13,11 @@ from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.creation import format_for
 from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.place import Place, normal_path
-from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, check_finished, marks_in
+from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, check_finished, is_brief, marks_in
 from zarr_gpu.integrations.dask import delayed_call
 from zarr_gpu.integrations.dask_compat import is_constant
 from zarr_gpu.integrations.xarray.appending import append, open_for_writing, open_settled
-from zarr_gpu.integrations.xarray.changes import Change
+from zarr_gpu.integrations.xarray.changes import Change, check_no_replacement_waits
 from zarr_gpu.integrations.xarray.compat import DATAARRAY_NAME, DATAARRAY_VARIABLE
 from zarr_gpu.integrations.xarray.creating import Source, new_group
 from zarr_gpu.integrations.xarray.updating import Region, plan_region, plan_variables
@@ -53,8 +53,8 @@ def to_zarr(
         As for `open_array`.
     mode : str, optional
         `"w-"` creates a dataset, and `"w"` replaces one. `"a"` adds variables to a dataset and gives new values to
-        those that it has; it creates one if there is none. By default it is `"w-"`, with `append_dim` `"a"`, and with
-        `region` `"r+"`.
+        those that it has; it creates one if there is none. `"r+"` only gives new values. By default it is `"w-"`, with
+        `append_dim` `"a"`, and with `region` `"r+"`.
     group : str, optional
         The dataset's path in the store.
     append_dim : str, optional
@@ -87,13 +87,13 @@ def to_zarr(
     NodeExistsError
         If the mode is `"w-"` and a node is there.
     NodeNotFoundError
-        If `append_dim` or `region` is given and no group is there.
+        If `append_dim`, `region` or mode `"r+"` is given and no group is there.
     ValueError
         If values do not fit their encoding, or dimensions and coordinates do not match the stored ones.
     KeyError
         If a label of an automatic region is not stored.
     UnfinishedError
-        If `dataset` reads from an unfinished array.
+        If `dataset` reads from an unfinished array, or the stored one waits for a delayed replacement.
 
     Examples
     --------
@@ -120,7 +120,11 @@ def to_zarr(
     ]
     check_finished(in_dask)
     for source in sources.values():
-        _check_has_no_mark(source.dataset)
+        # The writer of a region may take its coordinates and attributes from the template that it fills.
+        if region is None or source.dataset.encoding.get("source") not in (place.name, place.store.name):
+            _check_has_no_mark(source.dataset, allows_brief=region is not None)
+    creates = mode in (None, "w-", "w") and append_dim is None and region is None
+    check_no_replacement_waits(place.ancestors()[-1:] if creates else map(place.child, sources))
 
     def plan_addition() -> Change:
         try:
@@ -141,6 +145,8 @@ def to_zarr(
             return appending() if compute else delayed_call(appending)
         if region is not None:
             return write(plan_region(_stored_groups(place, sources, zarr_format, chosen), sources, region))
+        if mode == "r+":
+            return write(plan_variables(_stored_groups(place, sources, zarr_format, chosen), sources, may_add=False))
         if mode != "a":
             return write(_plan_dataset(place, sources, zarr_format, chosen, mode == "w", consolidates))
         with suppress(NodeExistsError):  # another writer was quicker to create the group, or a coordinate
@@ -184,17 +190,21 @@ def _check_mode(
         raise ValueError("append_dim is for one group; append each node's dataset with group=")
     if region is not None and mode not in (None, "r+", "a"):
         raise ValueError(f'mode {mode!r} writes no region; leave it out, or give "r+" or "a"')
-    if region is None and mode not in ((None, "w-", "w", "a") if append_dim is None else (None, "a", "a-")):
-        raise ValueError(f'mode must be "w-", "w" or "a", with append_dim "a", and "r+" only with region, not {mode!r}')
+    if region is None and mode not in ((None, "w-", "w", "a", "r+") if append_dim is None else (None, "a", "a-")):
+        raise ValueError(f'mode must be "w-", "w", "a" or "r+", and with append_dim "a", not {mode!r}')
     if has_encoding and not (append_dim is None and region is None):
         raise ValueError("an append or a region keeps the stored encoding, and takes no other")
 
 
-def _check_has_no_mark(dataset: xr.Dataset) -> None:
-    """Refuse a dataset that another engine has opened from an unfinished one, and so shows the mark."""
+def _check_has_no_mark(dataset: xr.Dataset, allows_brief: bool) -> None:
+    """Refuse a dataset that another engine has opened from an unfinished one, and so shows the mark.
+
+    The writer of a region may have opened it just while another region was put in place, which left a brief mark.
+    """
     attributes = {"the dataset": dataset.attrs} | {name: each.attrs for name, each in dataset.variables.items()}
     for name, keys in attributes.items():
-        if marks_in(dict.fromkeys(map(str, keys))):
+        marks = marks_in({str(key): value for key, value in keys.items()})
+        if marks and not (allows_brief and all(map(is_brief, marks.values()))):
             raise UnfinishedError(f'{name} was opened from an unfinished job: it has an attribute "{MARK_PREFIX}..."')
 
 
