@@ -39,7 +39,7 @@ def rows_where(flags: Values) -> Table:
 
 
 def expand(counts: Table) -> tuple[Table, Table]:
-    """For `counts[i]` items of each owner `i`: every item's owner, and its number within the owner."""
+    """Give each owner `i` `counts[i]` items. Returns every item's owner, and its number within the owner."""
     owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
 

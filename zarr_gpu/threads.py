@@ -17,6 +17,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 Task: TypeAlias = Callable[[], None]
 
+# How long `serialized` waits for its lock: several times the Python of one wave.
+_SERIALIZED_SECONDS = 0.02
+# How long a waiter takes to notice that it has been cancelled.
+_POLL_SECONDS = 0.05
+
 
 class PerProcess(Generic[T]):
     """A module-level value that is made at first use, and again in a forked child."""
@@ -47,7 +52,10 @@ _sharers = ContextVar("sharers", default=1)
 
 @contextmanager
 def sharing_cores(count: int) -> Iterator[None]:
-    """For one of `count` like tasks that run at once. With a thread per core for each, they lose up to a fifth."""
+    """Run as one of `count` like tasks at once, each on its share of the cores.
+
+    With a thread per core for each, they lose up to a fifth.
+    """
     token = _sharers.set(count)
     try:
         yield
@@ -92,7 +100,7 @@ _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=()
 
 @contextmanager
 def cancellable(stop: threading.Event) -> Iterator[None]:
-    """Once `stop` is set, work in this context raises `Cancelled` at its next step, on whichever thread."""
+    """Make work in this context raise `Cancelled` at its next step once `stop` is set, on whichever thread."""
     token = _stops.set((*_stops.get(), stop))
     try:
         yield
@@ -108,9 +116,10 @@ def check_cancelled() -> None:
 
 @contextmanager
 def release_locks_on_interrupt() -> Iterator[None]:
-    """Around whatever takes locks. Ctrl-C may strike as a `with` statement is entered or left.
+    """Release the locks that Ctrl-C leaves behind. It goes around whatever takes locks.
 
-    Its generator then keeps the lock for as long as the traceback refers to it, and a notebook keeps that.
+    Ctrl-C may strike as a `with` statement is entered or left. Its generator then keeps the lock for as long as the
+    traceback refers to it, and a notebook keeps that.
     """
     try:
         yield
@@ -120,14 +129,17 @@ def release_locks_on_interrupt() -> Iterator[None]:
 
 
 def cleaning_up() -> suppress:
-    """Within a handler, around work that takes locks again. Its errors are dropped, since the first says more."""
+    """Suppress the errors of clean-up work within a handler, since the first error says more.
+
+    That work may take locks again.
+    """
     if isinstance(error := sys.exception(), KeyboardInterrupt):
         traceback.clear_frames(error.__traceback__)  # as in `release_locks_on_interrupt`
     return suppress(Exception)
 
 
 def carry_through(step: Callable[[], object]) -> None:
-    """For the last step of a change, which may be repeated: after Ctrl-C or a failure it gets one more try."""
+    """Run the last step of a change, which may be repeated. After Ctrl-C or a failure it gets one more try."""
     try:
         step()
     except BaseException:
@@ -154,8 +166,6 @@ class _Serializer(threading.local):
 
 
 _serializer = _Serializer()
-# Several times the Python of one wave.
-_SERIALIZED_SECONDS = 0.02
 
 
 @contextmanager
@@ -176,7 +186,7 @@ def serialized(timeout_seconds: float = _SERIALIZED_SECONDS) -> Iterator[None]:
 
 @contextmanager
 def blocking() -> Iterator[None]:
-    """Around a wait within `serialized`, so that another thread may run meanwhile."""
+    """Leave `serialized` for the time of a wait, so that another thread may run meanwhile."""
     was_held = _serializer.held is not None
     _serializer.release()
     yield
@@ -187,10 +197,10 @@ def blocking() -> Iterator[None]:
 def parallel_map(
     function: Callable[[T], R], items: Sequence[T], threads: int | None = None, queued: bool = False
 ) -> list[R]:
-    """`function` of each item, on the caller's thread and others; by default one per core.
+    """Apply `function` to each item, on the caller's thread and others; by default one per core.
 
-    The caller works too, so calls may nest. After an error or Ctrl-C no further item starts, here or in
-    nested calls, and no worker still runs when it is raised.
+    The caller works too, so calls may nest. After an error or Ctrl-C no further item starts, here or in nested calls,
+    and no worker still runs when it is raised.
 
     `queued` calls share one set of threads, which serves the earliest call first. So several callers keep the cores
     busy without a gap and without crowding them, and still finish one after another.
@@ -243,14 +253,11 @@ def run_in_order(tasks: Iterator[Task], threads: int, on_error: Task = lambda: N
     parallel_map(work, range(threads), threads)
 
 
-# How long a waiter takes to notice that it has been cancelled.
-_POLL_SECONDS = 0.05
-
-
 class Semaphore:
-    """Ctrl-C can leave the lock within `threading.Semaphore` held, and the other threads waiting for ever.
+    """A semaphore that survives Ctrl-C.
 
-    Here it can only lose a permit, and the waiters end when they are cancelled.
+    Ctrl-C can leave the lock within `threading.Semaphore` held, and the other threads waiting for ever. Here it can
+    only lose a permit, and the waiters end when they are cancelled.
     """
 
     def __init__(self, permits: int) -> None:
@@ -292,7 +299,7 @@ class _Team:
             on_finishing()
 
     def join(self) -> None:
-        """No helper starts the work after this begins."""
+        """Wait for the helpers that are working. No other starts after this begins."""
         self._work = None
         for working in self._working.copy():
             with working:
@@ -306,7 +313,10 @@ _Queue: TypeAlias = SimpleQueue[tuple[Context, _Work]]
 
 
 def _start_thread(queue: _Queue, on_finishing: Callable[[], None]) -> bool:
-    """False once the interpreter is exiting. Callers wait for their work, so no thread has any left by then."""
+    """Start a daemon thread that serves the queue. Returns False once the interpreter is exiting.
+
+    Callers wait for their work, so no thread has any left by then.
+    """
 
     def serve() -> None:
         while True:
@@ -332,7 +342,7 @@ class _IoPool:
         self._unstarted = iter(range(264 + 8 * core_count()))
 
     def start(self, work: _Work) -> bool:
-        """False if no thread is to be had."""
+        """Hand the work to a thread. Returns False if none is to be had."""
         try:
             queue = self._idle.pop()
         except IndexError:

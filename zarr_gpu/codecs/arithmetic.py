@@ -152,7 +152,7 @@ def _scalar_map(pairs: Any, source: np.dtype[Any], target: np.dtype[Any]) -> tup
 
 
 def _scalar(value: Any, dtype: np.dtype[Any], key: str) -> Values:
-    """Scalars are written like fill values."""
+    """Parse a scalar of the configuration, which is written like a fill value."""
     with naming(key):
         return parse_fill(value, dtype)
 

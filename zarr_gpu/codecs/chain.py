@@ -102,7 +102,7 @@ class CodecChain:
         return self.access in (Access.BLOCKS, Access.BYTES) and not self._is_verified
 
     def stored_parts(self, head: Bytes, stored_bytes: int, shape: Shape, wanted: Wanted) -> list[StoredPart]:
-        """As `Codec.stored_parts`, given `has_stored_parts`. An uncompressed chunk needs no `head`."""
+        """Find the stored ranges of the wanted bytes, given `has_stored_parts`. `head` is only for blocks."""
         if self.access is Access.BYTES:
             return copied_parts(wanted)
         return self.stages[self._final].stored_parts(head, stored_bytes, self.forms(shape)[self._final], wanted)
@@ -262,7 +262,7 @@ class CodecChain:
         return found if len(found) == len(self.stages) else None
 
     def _padding(self, shape: Shape, inside: Table | None) -> Flags | None:
-        """For chunks with these extents within the array: whether each item lies outside it, in stored order."""
+        """Flag the items that lie outside the array, in stored order, for chunks with these extents within it."""
         if inside is None:
             return None
         is_padding = self.stacked(flat := np.zeros((len(inside), math.prod(shape)), bool), shape)

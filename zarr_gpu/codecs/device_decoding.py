@@ -73,9 +73,10 @@ class DeviceDecoder:
     def decode(
         self, work: Workspace, rows: DeviceBatch, decoded_bytes: Table, hulls: Table | None = None
     ) -> DeviceBatch:
-        """Rows lie at any address. The gather rejects those of another size than `decoded_bytes`.
+        """Queue each stage's decoding, and return the rows that will hold the chunks.
 
-        `hulls` has for each row the start and stop of the wanted decoded bytes. The last stage may skip others.
+        Rows lie at any address. The gather rejects those of another size than `decoded_bytes`. `hulls` has for each row
+        the start and stop of the wanted decoded bytes. The last stage may skip others.
         """
         if not rows.count:
             return rows
@@ -86,7 +87,7 @@ class DeviceDecoder:
         return rows
 
     def _with_capacities(self, sizes: Table) -> Iterator[tuple[StageDecoder, Table]]:
-        """In encoding order. After a compressor, sizes are only bounds."""
+        """Pair each decoder with its rows' decoded sizes, in encoding order. After a compressor those are bounds."""
         for decoder, encoded_bound in self._stages:
             yield decoder, sizes
             sizes = encoded_bound(sizes)

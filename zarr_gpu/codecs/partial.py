@@ -44,7 +44,7 @@ class StoredPart(NamedTuple):
 
 
 def copied_parts(wanted: Wanted, header_bytes: int = 0) -> list[StoredPart]:
-    """For a chunk whose decoded bytes are stored as they are, after a header."""
+    """Make a part of each span, for a chunk whose decoded bytes are stored as they are after a header."""
 
     def part(start: int, stop: int) -> StoredPart:
         def copy(data: Bytes, out: Bytes) -> None:

@@ -63,7 +63,10 @@ class Squeeze(Rearrangement):
 
 
 class Reshape(Rearrangement):
-    """Each entry of `shape` is a length, -1 for what is left, or a list of the input axes that it merges."""
+    """Gives a chunk another shape, and leaves its items in their order.
+
+    Each entry of `shape` is a length, -1 for what is left, or a list of the input axes that it merges.
+    """
 
     def configure(self, settings: Settings, source: Source) -> None:
         self._entries = settings.get("shape")

@@ -83,7 +83,10 @@ class Deflate(Codec):
         return inflate(data, form, partial(_deflate_decoder, data[0]))
 
     def access(self, is_verified: bool) -> Access:
-        """Every stream ends in a checksum of the decoded bytes. Only a checksum of the stored ones can stand in."""
+        """Allow an early stop only in gzip, and only after a checksum of the stored bytes.
+
+        Every stream ends in a checksum of the decoded bytes, which an early stop never reaches.
+        """
         return Access.PREFIX if is_verified and self.name == "gzip" else Access.WHOLE
 
     def decode_part(self, values: Values, form: Form, out: Bytes, wanted: Wanted) -> Values:

@@ -29,6 +29,8 @@ ENTRY_BYTES = 32
 
 # New entries join the older ones when they are this share of them, so adding does not cost the whole table.
 _MERGE_SHARE = 16
+# Slabs double up to this size.
+_MOST_SLAB_BYTES = 256 * MiB
 
 
 def _no_entries() -> Table:
@@ -37,7 +39,10 @@ def _no_entries() -> Table:
 
 @dataclass(frozen=True, eq=False)
 class ChunkTable:
-    """Entries are columns, sorted by chunk number. A change gives a new table, so readers need no lock."""
+    """Says where each cached chunk lies in the slabs.
+
+    Entries are columns, sorted by chunk number. A change gives a new table, so readers need no lock.
+    """
 
     older: Table = field(default_factory=_no_entries)
     newer: Table = field(default_factory=_no_entries)
@@ -73,14 +78,11 @@ def _merged(first: Table, second: Table) -> Table:
     return both.take(both[NUMBER].argsort(kind="stable"), axis=1)
 
 
-# Slabs double up to this size.
-_MOST_SLAB_BYTES = 256 * MiB
-
-
 class SlabCache(Reader):
-    """Bytes are only ever added, so reads in flight need no lock; they keep a discarded cache alive.
+    """Holds stored chunks in a few large buffers, called slabs, on the host or on one GPU.
 
-    As a reader, its keys are the numbers of its slabs.
+    Bytes are only ever added, so reads in flight need no lock; they keep a discarded cache alive. As a reader, its keys
+    are the numbers of its slabs.
     """
 
     serves_parts = True
@@ -96,7 +98,7 @@ class SlabCache(Reader):
         self._lock = threading.Lock()
 
     def numbers_of(self, chunks: Table) -> Table:
-        """Stays right as the first axis grows."""
+        """Number the chunks in C order, which stays right as the first axis grows."""
         strides = [math.prod(self.grid_counts[axis + 1 :]) for axis in range(len(self.grid_counts))]
         return chunks @ np.array(strides, np.int64)
 
@@ -151,7 +153,7 @@ class SlabCache(Reader):
         self._taken_bytes += entries.nbytes
 
     def forget(self, chunks: Table | None) -> None:
-        """These chunks, or all."""
+        """Forget these chunks, or all."""
         with self._lock:
             self.generation += 1
             if chunks is None:
@@ -161,7 +163,7 @@ class SlabCache(Reader):
                 self.table = self.table.without(self.numbers_of(chunks[in_grid]))
 
     def is_mostly_waste(self) -> bool:
-        """Forgotten chunks keep their room."""
+        """Whether it is full, and mostly of forgotten chunks, which keep their room."""
         return self.is_full and self.generation > 0 and self.table.live_bytes() < self._taken_bytes // 2
 
 
@@ -188,7 +190,7 @@ _filled = PerProcess(_Filled)
 
 
 class ChunkCache:
-    """Starts empty in each process, and when it is unpickled."""
+    """The cache of one `Array.cached`, with a `SlabCache` for each device. It starts empty in each process."""
 
     def __init__(self, array_name: str, max_bytes: int, on: str) -> None:
         if on not in ("device", "host"):
@@ -203,7 +205,10 @@ class ChunkCache:
         return ChunkCache, (self.array_name, self.max_bytes, self.on)
 
     def slab_cache(self, decoding_gpu: Gpu | None, grid_counts: Shape) -> SlabCache | None:
-        """Bytes that the host decodes stay on the host. None for a grid whose chunks cannot be numbered."""
+        """Return the slabs for chunks that this GPU, or else the host, decodes.
+
+        It is None for a grid whose chunks cannot be numbered.
+        """
         if math.prod(grid_counts) >= 1 << 63:
             return None
         gpu, filled = decoding_gpu if self.on == "device" else None, _filled()
@@ -223,7 +228,7 @@ class ChunkCache:
         return any(self.lies_in(names_of(name)) for name in _filled().changing.copy())
 
     def forget(self, chunks: Table | None = None) -> None:
-        """These chunks, or all."""
+        """Forget these chunks, or all."""
         with _filled().lock:
             for key, slab_cache in list(self._slab_caches.items()):
                 if key[0] != os.getpid():
@@ -237,7 +242,7 @@ class ChunkCache:
 
 @contextmanager
 def changing(node_name: str, chunks: Table | None = None) -> Iterator[None]:
-    """Around a change to these chunks of an array, or to anything in or under a node, through any handle.
+    """Keep the caches right around a change to these chunks of an array, or to anything in or under a node.
 
     Caches forget them first and take in nothing until the end, so they never hold part of a shard that is gone.
     """

@@ -85,12 +85,12 @@ class _NodeLock:
         return _held_locks() - {self}
 
     def meets_deletion(self) -> bool:
-        """Of this node, or of a group around it."""
+        """Whether another is deleting this node, or a group around it."""
         here = any(other.purpose == _DELETING and self.prefix.startswith(other.prefix) for other in self._others())
         return here or self._is_flagged(_DELETING, len(self._places))
 
     def meets_change(self) -> bool:
-        """Of this node, or of anything in it."""
+        """Whether another is changing this node, or anything in it."""
         here = any(other.prefix.startswith(self.prefix) for other in self._others())
         return here or self._is_flagged(_CHANGING, 1)
 
@@ -104,7 +104,10 @@ _held_locks = PerProcess(set[_NodeLock])
 
 
 def _place_in_parent(folder: str) -> int:
-    """Flags there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links."""
+    """The number of a folder's first flag in its parent.
+
+    Flags there outlast the folder, which an overwrite removes. Those on the folder itself are seen through links.
+    """
     return 2 * (1 + zlib.crc32(os.fsencode(os.path.basename(folder))))
 
 
@@ -215,7 +218,7 @@ class ShapeWatch:
 
 
 def check_in_place(context: ArrayContext) -> Shape:
-    """Takes one small read, and returns the shape that is stored now."""
+    """Raise if the array has been deleted or replaced, and return its stored shape. This takes one small read."""
     last, store, key = context.last_check, context.store.uncached, context.document_key
     deletions, now, stamp = deletion_count(), time.monotonic(), store.stamp(key)
     (text,) = store.read([key], MAX_METADATA_BYTES)
@@ -240,7 +243,10 @@ def _check_attributes(context: ArrayContext, attributes: Document) -> None:
 
 
 def shape_now(context: ArrayContext, some_keys: Callable[[], list[str]] = list) -> Shape:
-    """As `check_in_place`, for a reader. Some stores hold a consolidated copy and chunks, and no other document."""
+    """Check as `check_in_place` does, for a read.
+
+    Some stores hold a consolidated copy and chunks, and no other document. Those pass.
+    """
     if math.isinf(context.store.recheck_seconds):
         return context.metadata.shape
     last = context.last_check
@@ -257,7 +263,7 @@ def shape_now(context: ArrayContext, some_keys: Callable[[], list[str]] = list) 
 
 
 def _has_chunks(context: ArrayContext, some_keys: Callable[[], list[str]]) -> bool:
-    """And nobody is deleting or replacing them."""
+    """Whether the store holds chunks of the array, and nobody is deleting or replacing them."""
     store, lease = context.store.uncached.lease_key(context.prefix)
     with suppress(DeniedError):
         if store.read([lease], MAX_METADATA_BYTES) != [None]:
@@ -272,7 +278,10 @@ def _has_chunks(context: ArrayContext, some_keys: Callable[[], list[str]]) -> bo
 
 @contextmanager
 def writing_in_place(context: ArrayContext, selection: Selection) -> Iterator[None]:
-    """Around a write. Chunks that are written in the old way would damage whatever is there now."""
+    """Hold the node's lock around a write, and check before and after it that the array is the same.
+
+    Chunks that are written in the old way would damage whatever is there now.
+    """
     with node_lock(context.store, context.path):
         _check_within(context, selection.end_along, check_in_place(context), "write")
         yield
@@ -284,7 +293,10 @@ def writing_in_place(context: ArrayContext, selection: Selection) -> Iterator[No
 
 
 def _check_within(context: ArrayContext, end_along: Callable[[int], int], shape: Shape, verb: str) -> None:
-    """Nobody would see values outside the array, and a read would take the fill value there for data."""
+    """Raise if a selection reaches outside an array that has shrunk.
+
+    Nobody would see values outside the array, and a read would take the fill value there for data.
+    """
     for axis, (length, known) in enumerate(zip(shape, context.metadata.shape, strict=True)):
         if length < known and context.metadata.is_stored and end_along(axis) > length:
             raise IndexError(
@@ -308,7 +320,10 @@ class MetadataCheck:
             _check_all([job for job in self._jobs if job.context.has_document])
 
     def holds(self) -> bool:
-        """False if the read must be made again. Raises if an array is no longer the one that was opened."""
+        """Whether the read stands, or must be made again.
+
+        Raises if an array is no longer the one that was opened.
+        """
         if self._request:
             self._request.result()
         for job, fetches in zip(self._jobs, self._fetches, strict=True):
@@ -351,7 +366,10 @@ def _check_all(jobs: Sequence[ReadJob]) -> None:
 
 
 def check_document(context: ArrayContext, document: Document | None) -> Shape:
-    """Returns its shape. That and the attributes may differ, and another library may have spelled the rest anew."""
+    """Raise unless the document still describes the open array, and return its shape.
+
+    That and the attributes may differ, and another library may have spelled the rest anew.
+    """
     if document is None:
         raise NodeNotFoundError(f"{context.name} has been deleted since it was opened")
     old = context.metadata
@@ -389,7 +407,10 @@ def _coding(layout: Layout) -> tuple[Any, ...]:
 
 
 def _has_same_chunks(old: GridAxis, new: GridAxis, size: int) -> bool:
-    """Over the first `size` places. Growing adds chunks to a rectilinear axis, and gives an empty one a length."""
+    """Whether two axes have the same chunks over their first `size` places.
+
+    Growing adds chunks to a rectilinear axis, and gives an empty one a length.
+    """
     if not size or old == new:
         return True
     runs = [axis.runs for axis in (old, new) if not isinstance(axis, RegularAxis)]

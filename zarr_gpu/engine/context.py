@@ -18,6 +18,8 @@ from zarr_gpu.tables import Table
 
 @dataclass(frozen=True, eq=False)
 class ArrayContext:
+    """All that the engine knows of an open array."""
+
     store: Store
     path: str  # within the store, with no slash at either end
     metadata: ArrayMetadata
@@ -51,7 +53,7 @@ class ArrayContext:
 
     @property
     def can_stack_chunks(self) -> bool:
-        """They have one shape and items of a fixed size, so many can be handled as one array."""
+        """Whether the chunks have one shape and items of a fixed size, so that many can be handled as one array."""
         return self.layout.grid.is_regular and not self.metadata.dtype.hasobject
 
     def keys(self, objects: Table) -> list[str]:

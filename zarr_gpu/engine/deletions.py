@@ -18,7 +18,7 @@ _recent = deque[tuple[tuple[str, ...], int]]([((), 0)], _KEPT)
 
 
 def names_of(node_name: str) -> tuple[str, str]:
-    """As prefixes: its own, and where it leads if a folder within its store is a link."""
+    """A node's names as prefixes: its own, and where it leads if a folder within its store is a link."""
     return f"{node_name}/", f"{os.path.realpath(node_name) if os.path.isabs(node_name) else node_name}/"
 
 

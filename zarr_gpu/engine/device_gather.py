@@ -65,7 +65,10 @@ _COMPARE = FILL_PROGRAM.kernel("compare_with_fill", _Filling)
 
 @dataclass(frozen=True)
 class Dim:
-    """Item `i` lies `first + i` strides along on both sides; if picked, as many as that row of the points says."""
+    """One dimension of a copy.
+
+    Item `i` lies `first + i` strides along on both sides; if picked, as many as that row of the points says.
+    """
 
     count: Column
     first: Column
@@ -208,14 +211,17 @@ def _chunks_to_values(
 
 
 def _step_bytes(run: Strided, axis_stride: Column, count: Table) -> Column:
-    """A step that no projection takes may be too large for 64 bits."""
+    """The bytes of one step. It is 0 if no projection takes one, since it may then be too large for 64 bits."""
     return axis_stride * run.step if run.step == 1 or count.max() > 1 else 0
 
 
 def _list_points(
     picks: Indexed, start: Table, count: Table, strides: list[Column], last_wins: bool
 ) -> tuple[Table, Table]:
-    """Each projection's first point, and the points as (byte in the chunk, position). Like projections share theirs."""
+    """List the points of an indexed dimension as (byte in the chunk, position).
+
+    Returns each projection's first point, and the list. Like projections share their points.
+    """
     own_strides = [np.broadcast_to(strides[axis], len(start)) for axis in picks.axes]
     order, opens = sort_rows([start, count, *own_strides], len(start))
     distinct, first = order[opens], np.empty_like(start)

@@ -33,7 +33,7 @@ Key = tuple[Any, ...]
 
 
 def copy_box(target: Values, source: Values) -> None:
-    """`target[...] = source`."""
+    """Do `target[...] = source`, by the quickest way for their strides."""
     if source.size < tuning.few_items or source.shape != target.shape or source.dtype.hasobject:
         target[...] = source
         return
@@ -81,9 +81,10 @@ def take_outer(source: Values, key: tuple[Any, ...], count: int) -> Values:
 
 
 class ProjectionCopier:
-    """Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those.
+    """Copies a plan's projections from chunks to `values`, or back.
 
-    Both sides are arranged to put the indexed dimensions first, where NumPy leaves the dimensions of index arrays.
+    Chunks are in array axes. `values` has the plan's shape; both may have the same further axes after those. Both sides
+    are arranged to put the indexed dimensions first, where NumPy leaves the dimensions of index arrays.
     """
 
     def __init__(self, plan: ChunkPlan, values: Values, scaling: Target | None = None) -> None:
@@ -110,6 +111,7 @@ class ProjectionCopier:
         return np.broadcast_to(per_channel.astype(target.working_dtype).reshape(shape), self._values.shape)
 
     def gather(self, row: int, chunk: Values) -> None:
+        """Copy the projections of one chunk into the values."""
         projections = self._projections_of(row)
         if projections.stop - projections.start >= _MANY_PROJECTIONS and not chunk.dtype.hasobject:
             self.gather_many(np.array([row]), chunk[None])
@@ -119,7 +121,7 @@ class ProjectionCopier:
             self._gather_projection(source, chunk_key, values_key)
 
     def gather_many(self, rows: Table, chunks: Values) -> None:
-        """`chunks` has the rows' chunks along a first axis."""
+        """Copy the projections of many chunks, which lie along a first axis, into the values."""
         sources = chunks.transpose(0, *(axis + 1 for axis in self._axes))
         steps = [0 if run.axis is None else run.step for _, run in self._strided]
         for slots, projections, counts in self._by_shape(rows):
@@ -158,7 +160,7 @@ class ProjectionCopier:
         return self._scaling is None and (source == target or (source.kind in "biu" and target.itemsize >= 4))
 
     def fill(self, rows: Table, value: Values) -> None:
-        """As if the rows' chunks held `value` throughout."""
+        """Fill the rows' projections, as if their chunks held `value` throughout."""
         for _, projections, counts in self._by_shape(rows):
             if counts is None:
                 for _, values_key in self._keys(projections):
@@ -167,7 +169,7 @@ class ProjectionCopier:
                 self._store_boxes(self._corners(projections)[2], counts, value)
 
     def scatter(self, rows: Table, chunks: Values) -> None:
-        """`gather_many` in reverse. Where a dimension repeats one item of a chunk, its last value stays."""
+        """Copy the values into the chunks. Where a dimension repeats one item of a chunk, its last value stays."""
         targets = chunks.transpose(0, *(axis + 1 for axis in self._axes))[:, *self._new_axes]
         steps = [0 if run.axis is None else run.step for _, run in self._strided]
         last = (slice(None),) * len(self._indexed) + tuple(slice(0 if step else -1, None) for step in steps)
@@ -215,7 +217,7 @@ class ProjectionCopier:
         self._store(tuple(places), boxes, lambda array: windows(array, len(self._indexed), counts, [1] * len(counts)))
 
     def _store(self, key: Key, projection: Values, view: Callable[[Values], Values] = lambda array: array) -> None:
-        """`key` indexes a `view` of the values."""
+        """Scale and cast a projection, and assign it at `key` in a `view` of the values."""
         if self._is_plain_copy(projection.dtype):
             _assign(view(self._values), key, projection)
             return
@@ -294,7 +296,7 @@ class ProjectionCopier:
 
 
 def _assign(target: Values, key: Key, source: Values) -> None:
-    """Index arrays come first in a key, if it has any."""
+    """Do `target[key] = source`. Index arrays come first in a key, if it has any."""
     if isinstance(key[0], np.ndarray):
         target[key] = source
     else:

@@ -26,7 +26,10 @@ Field: TypeAlias = str | list[str] | None
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """With a scale, each value becomes `value * scale + offset`, in `working_dtype` and before the cast."""
+    """The array that a read fills, and how its values are scaled.
+
+    With a scale, each value becomes `value * scale + offset`, in `working_dtype` and before the cast.
+    """
 
     values: Any  # NumPy or CuPy, of the plan's shape
     scale: Values | None = None  # float64, like `offset`; one item, or one for each position along `channel_dim`
@@ -67,7 +70,10 @@ def castable(values: Values, dtype: np.dtype[Any]) -> Values:
 
 @dataclass(frozen=True, eq=False)
 class ShardPlacement:
-    """Tables have a row per chunk; lists have an item per level of sharding, outermost first."""
+    """Where each chunk lies in its stored object.
+
+    Tables have a row per chunk; lists have an item per level of sharding, outermost first.
+    """
 
     objects: Table  # coordinates in the grid of stored objects
     entries: list[Table]
@@ -130,27 +136,26 @@ class Job:
 
     @cached_property
     def shapes(self) -> Table:
-        """Of each chunk."""
+        """The shape of each chunk."""
         return self.context.layout.grid.shapes_of(self.plan.chunks)
 
     @cached_property
     def decoded_bytes(self) -> Table:
-        """Of each chunk; for variable-length types, of its references alone."""
+        """The decoded size of each chunk; for variable-length types, that of its references alone."""
         grid, item_bytes = self.context.layout.grid, self.context.metadata.dtype.itemsize
         if grid.is_regular:
             return np.full(len(self.plan.chunks), math.prod(grid.largest_shape) * item_bytes)
         return self.shapes.prod(axis=1) * item_bytes
 
     def shapes_at(self, rows: Table) -> Iterable[Shape]:
-        """May go on past the last row."""
+        """The shapes of these rows' chunks. The iterable may go on past the last row."""
         grid = self.context.layout.grid
         return repeat(grid.largest_shape) if grid.is_regular else map(tuple, self.shapes[rows].tolist())
 
     def largest_bytes(self, rows: slice = slice(None)) -> int:
         """The most of `decoded_bytes` among these rows."""
-        return (
-            self.decoded_bytes.item(0) if self.context.layout.grid.is_regular else int(self.decoded_bytes[rows].max())
-        )
+        is_regular = self.context.layout.grid.is_regular
+        return self.decoded_bytes.item(0) if is_regular else int(self.decoded_bytes[rows].max())
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +173,7 @@ class ReadJob(Job):
 
     @property
     def _plans(self) -> list[tuple[ChunkPlan, Table | None]]:
-        """Those that take values from its chunks, each with the rows of its own chunks if they are not the job's."""
+        """The plans that take values from its chunks, each with the rows of its own if they are not the job's."""
         return [(self.plan, None)]
 
     @cached_property
@@ -227,9 +232,8 @@ class ReadJob(Job):
     def take(self, rows: Table) -> "ReadJob":
         """The job for these chunks alone, in this order."""
         plan = self.plan.take(rows)
-        return (
-            self if plan is self.plan and self.padding is None else ReadJob(self.context, plan, self.target, self.field)
-        )
+        is_same = plan is self.plan and self.padding is None
+        return self if is_same else ReadJob(self.context, plan, self.target, self.field)
 
 
 def field_dtype(dtype: np.dtype[Any], field: Field) -> np.dtype[Any]:
@@ -251,7 +255,10 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SharedJob(ReadJob):
-    """Its plan only lists the chunks: the projections and the targets are those of the outputs."""
+    """Several jobs of one array, joined so that each chunk is decoded once.
+
+    Its plan only lists the chunks: the projections and the targets are those of the outputs.
+    """
 
     outputs: Sequence[Output] = ()
 
@@ -267,7 +274,7 @@ class SharedJob(ReadJob):
 
 
 def share_chunks(jobs: Sequence[ReadJob]) -> list[ReadJob]:
-    """Each of `jobs` has at least one chunk."""
+    """Join the jobs of each array where that saves work. Each has at least one chunk."""
     if len(jobs) < 2:
         return list(jobs)
     by_array = defaultdict[Hashable, list[ReadJob]](list)
@@ -295,6 +302,6 @@ def _joined(jobs: list[ReadJob]) -> list[ReadJob]:
 
 
 def _output(job: ReadJob, rows: Table) -> Output:
-    """Without the chunks whose row is negative."""
+    """Sort a job's chunks by these rows, and leave out those whose row is negative."""
     order = rows.argsort()[np.count_nonzero(rows < 0) :]
     return Output(job.take(order), rows[order])

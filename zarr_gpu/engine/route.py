@@ -122,7 +122,7 @@ def estimate_encoding(chain: CodecChain, decoded_bytes: Table, gpu_of_values: Gp
 
 
 def _forecast(estimate: Seconds, context: ArrayContext, decoded_bytes: Table, *kind: Hashable) -> Forecast:
-    """Work shares its timings with that which has the same codecs, sort of store, size and `kind`.
+    """Join an estimate with the timings of work that has the same codecs, sort of store, size and `kind`.
 
     Before CUDA has started nothing is timed, since a trial must not be what starts it.
     """
@@ -260,7 +260,10 @@ def take_encoder(job: WriteJob, values: Any) -> Iterator[tuple[Gpu, DeviceEncode
 def _device_encoder(
     job: WriteJob, values: Any, gpu_of_values: Gpu | None, forecast: Forecast | None
 ) -> tuple[Gpu, DeviceEncoder] | None:
-    """None if the device cannot encode these values, or if `"auto"` should not wait for its kernels."""
+    """Pick the GPU and its encoder.
+
+    None if it cannot encode the values, or `"auto"` should not wait for its kernels.
+    """
     context, layout = job.context, job.context.layout
     if gpu_of_values is not None and not can_convert(values.dtype, context.metadata.dtype):
         return None

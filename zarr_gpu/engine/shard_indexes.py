@@ -42,7 +42,7 @@ class _Index(NamedTuple):
 
 
 class IndexCache:
-    """The least recently used go first."""
+    """Keeps shard indexes between reads. The least recently used go first."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -102,7 +102,10 @@ class IndexWalk:
         self.changed = np.zeros(len(keys), bool)
 
     def descend(self, level: ShardLevel, opens_shard: Flags, entries: Table, index_shapes: Table) -> None:
-        """Chunks of one shard are neighbours, and `opens_shard` marks the first of each. Shapes are per shard."""
+        """Narrow each range by one level's indexes.
+
+        Chunks of one shard are neighbours, and `opens_shard` marks the first of each. Shapes are per shard.
+        """
         first = rows_where(opens_shard)
         bounds = [*first.tolist(), len(entries)]
         columns = self._object[first].tolist(), self.start[first].tolist(), self.size[first].tolist()

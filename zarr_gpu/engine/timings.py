@@ -78,20 +78,18 @@ class Forecast:
     @property
     def reason(self) -> str:
         side = "device" if self.on_device else "host"
-        return (
-            f"the {side} gets a trial, to compare the routes"
-            if self.is_trial
-            else f"the {side} is quicker for these chunks"
-        )
+        if self.is_trial:
+            return f"the {side} gets a trial, to compare the routes"
+        return f"the {side} is quicker for these chunks"
 
     @property
     def saved_seconds(self) -> float:
-        """By the device. It is negative if the host is quicker."""
+        """The time that the device is expected to save. It is negative if the host is quicker."""
         return self.expected.host - self.expected.device
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        """Around work that follows this forecast. Work that fails is not counted."""
+        """Time work that follows this forecast, and add that to the history. Work that fails is not counted."""
         start = perf_counter()
         yield
         seconds, history = perf_counter() - start, self._history

@@ -57,7 +57,10 @@ def verify(context: ArrayContext) -> Iterator[Step]:
 
 
 def _check_together(context: ArrayContext, objects: Objects) -> Iterator[Step]:
-    """One object that the store cannot serve fails a whole fetch, and is then looked for."""
+    """Check objects in one go, or else one by one.
+
+    One object that the store cannot serve fails a whole fetch, and is then looked for.
+    """
     count = len(objects.sizes)
     try:
         yield from _check(context, objects) if count == 1 else list(_check(context, objects))

@@ -91,7 +91,10 @@ class WaveScheduler:
         self._limit = min(1.0, self._weight_before[-1] / count + weights.max())
 
     def tasks(self) -> Iterator[Task]:
-        """Leases are taken in order, or a wave that waits for the one before it could hold that one's memory."""
+        """Cut the waves, and yield a task for each with its lease.
+
+        Leases are taken in order, or a wave that waits for the one before it could hold that one's memory.
+        """
         begin, count = 0, len(self._costs.decoded_bytes)
         running: list[threading.Event] = []
         while begin < count:

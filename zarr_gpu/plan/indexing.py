@@ -46,7 +46,7 @@ def points_index(key: Any, shape: Shape) -> Selection:
 
 
 def outer_index(key: Any, shape: Shape) -> Selection:
-    """Each index array selects along its own axes, whatever the others do."""
+    """Select as `oindex` does: each index array along its own axes, whatever the others do."""
     given = _terms(key)
     return _outer_selection(_cover(given, shape), shape, given)
 

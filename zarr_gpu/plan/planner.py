@@ -18,9 +18,10 @@ from zarr_gpu.tuning import tuning
 
 @dataclass(frozen=True)
 class Strided:
-    """Item `i` of a projection is at `start + i * step` along `axis` of its chunk, and at `target + i` in the result.
+    """A dimension of a plan that steps evenly along one axis.
 
-    With no axis (a new axis, or the number of a box) it does not move in the chunk.
+    Item `i` of a projection is at `start + i * step` along `axis` of its chunk, and at `target + i` in the result. With
+    no axis (a new axis, or the number of a box) it does not move in the chunk.
     """
 
     axis: int | None
@@ -29,8 +30,9 @@ class Strided:
 
 @dataclass(frozen=True, eq=False)
 class Indexed:
-    """Item `i` of a projection is at `local[k][start + i]` along `axes[k]`, and at `position[start + i]` in the result.
+    """A dimension of a plan whose items are picked by index arrays.
 
+    Item `i` of a projection is at `local[k][start + i]` along `axes[k]`, and at `position[start + i]` in the result.
     Within a projection `position` rises, so the last of repeated points is the one that NumPy would assign.
     """
 
@@ -41,10 +43,11 @@ class Indexed:
 
 @dataclass(frozen=True, eq=False)
 class ChunkPlan:
-    """A projection is the product of one segment of each dimension. Projections cover the result once, padding aside.
+    """The chunks that a selection touches, and their projections into the result.
 
-    Every axis of the array belongs to exactly one dimension. `shape` is the selection's shape with the
-    dimensions of each `Indexed` flattened and ones for integers, so the result reshapes to it in C order.
+    A projection is the product of one segment of each dimension. Projections cover the result once, padding aside.
+    Every axis of the array belongs to exactly one dimension. `shape` is the selection's shape with the dimensions of
+    each `Indexed` flattened and ones for integers, so the result reshapes to it in C order.
     """
 
     shape: Shape
@@ -63,7 +66,7 @@ class ChunkPlan:
         return self.row.searchsorted(np.arange(len(self.chunks) + 1))
 
     def projections_of(self, rows: Table) -> tuple[Table, Table]:
-        """For each projection of these chunks: its chunk's index into `rows`, and its number."""
+        """List the projections of these chunks: each one's chunk as an index into `rows`, and its number."""
         if len(self.row) == len(self.chunks):
             return np.arange(len(rows)), rows
         first = self.first_projection[rows]
@@ -111,7 +114,7 @@ class Segments:
 
 
 def strands_of(selection: Selection) -> list[Strand]:
-    """In the result's order, with the axes that an integer fixes last."""
+    """Divide a selection into strands, in the result's order, with the axes that an integer fixes last."""
     reach = list(range(1, len(selection.shape) + 1))  # the end of the span of dimensions that starts at each
     axes_from: list[list[int]] = [[] for _ in selection.shape]
     fixed = []
@@ -143,7 +146,7 @@ def strand_coordinates(selection: Selection, strand: Strand) -> list[Table]:
 
 
 def line_segments(grid_axis: GridAxis, axis: int, first: Table, step: int, length: Table) -> Segments:
-    """For lines of `length` (at least 1) items from each coordinate in `first`."""
+    """Cut lines at the chunk boundaries. Each has `length` (at least 1) items from its coordinate in `first`."""
     if step == 1:
         low, end = grid_axis.chunk_at(first), first + length
         owner, within = expand(grid_axis.chunk_at(end - 1) - low + 1)
@@ -180,7 +183,10 @@ def point_segments(
     coordinates: Sequence[Table],
     boxes: tuple[Table, Table] | None = None,
 ) -> Segments:
-    """`boxes` has each point's box and its position in it; otherwise there is one, and positions count up."""
+    """Group points by their chunk.
+
+    `boxes` has each point's box and its position in it; otherwise there is one, and positions count up.
+    """
     chunks = [grid.axes[axis].chunk_at(column) for axis, column in zip(axes, coordinates, strict=True)]
     order, starts = sort_rows(chunks if boxes is None else [boxes[0], *chunks], len(chunks[0]))
     start = np.flatnonzero(starts)
@@ -195,13 +201,16 @@ def point_segments(
 
 
 def still_segments(length: Table) -> Segments:
-    """For a dimension along which no axis moves."""
+    """Make one segment for each box, of a dimension along which no axis moves."""
     zeros = np.zeros_like(length)
     return Segments(Strided(None), np.arange(len(length)), {}, zeros, length, zeros)
 
 
 def plan_selection(selection: Selection, grid: ChunkGrid) -> ChunkPlan:
-    """Each chunk has one projection. The cost follows the chunks touched and the index arrays, never the grid."""
+    """Plan a selection, with one projection for each chunk.
+
+    The cost follows the chunks touched and the index arrays, never the grid.
+    """
     if not selection.size:
         return empty_plan((0,), len(grid.axes))
     # A plan has at least one dimension, so that indexing its result always gives a view.
@@ -215,9 +224,8 @@ def plan_selection(selection: Selection, grid: ChunkGrid) -> ChunkPlan:
     before = 1
     for dim, column in enumerate(columns):
         split = (before, len(column.start), total // before // len(column.start), -1)
-        projections.reshape(3, *split)[..., dim] = np.array((column.start, column.count, column.target))[
-            :, None, :, None
-        ]
+        segments = np.array((column.start, column.count, column.target))
+        projections.reshape(3, *split)[..., dim] = segments[:, None, :, None]
         for axis, coordinates in column.chunks.items():
             chunks.reshape(split)[..., axis] = coordinates[:, None]
         before *= len(column.start)
@@ -270,9 +278,10 @@ SelectionPart = tuple[tuple[slice, ...], Selection]
 
 
 def split_selection(selection: Selection, grids: Sequence[ChunkGrid]) -> Iterator[SelectionPart] | None:
-    """None for a selection that needs no parts. `grids` are the array's, from stored objects down to chunks.
+    """Cut a selection of very many chunks into parts that are planned one by one, or return None.
 
-    Slices are cut between stored objects, so that each is still read from one version, and written once.
+    `grids` are the array's, from stored objects down to chunks. Slices are cut between stored objects, so that each is
+    still read from one version, and written once.
     """
     if selection.size <= tuning.plan_chunks:
         return None

@@ -22,11 +22,12 @@ class Spans(NamedTuple):
     first: Table  # the spans of chunk `i` are `first[i]` to `first[i + 1]`
 
     def of_chunk(self, row: int) -> list[tuple[int, int]]:
+        """The start and stop of each of one chunk's spans."""
         own = slice(*self.first[row : row + 2].tolist())
         return list(zip(self.start[own].tolist(), self.stop[own].tolist(), strict=True))
 
     def hulls(self, rows: slice = slice(None)) -> tuple[Table, Table]:
-        """For each chunk, where its first span starts and where its last one stops."""
+        """The hull of each chunk: where its first span starts, and where its last one stops."""
         return self.start[self.first[:-1][rows]], self.stop[self.first[1:][rows] - 1]
 
     def joined(self) -> "Spans":
@@ -38,7 +39,7 @@ class Spans(NamedTuple):
 def wanted_spans(
     plans: Sequence[tuple[ChunkPlan, Table | None]], count: int, shape: Shape, axes: Shape, item_bytes: int
 ) -> Spans:
-    """What several plans want of `count` chunks of one shape, whose `axes` run from slowest to fastest.
+    """Find what several plans want of `count` chunks of one shape, whose `axes` run from slowest to fastest.
 
     Each plan comes with the rows of its chunks among those, or with None if they are the same.
     """
@@ -96,7 +97,7 @@ def _spans_of(plan: ChunkPlan, shape: Shape, strides: list[int], most_spans: int
 
 
 def _merged(row: Table, start: Table, stop: Table, count: int, chunk_bytes: int) -> Spans:
-    """Joins the spans that overlap or lie close together."""
+    """Sort the spans, and join those that overlap or lie close together."""
     origin = row * (chunk_bytes + 2 * tuning.span_gap_bytes + 1)  # the chunks in one line, too far apart to be joined
     order = (origin + start).argsort()
     row, origin, start = row[order], origin[order], start[order]

@@ -26,6 +26,17 @@ DOCUMENT_NAMES = frozenset({"zarr.json", ".zarray", ".zgroup", "attributes.json"
 HIDDEN_SUFFIX = ".__lock"
 LEASE_FILE = f".lease{HIDDEN_SUFFIX}"
 
+Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
+Parts: TypeAlias = Sequence[Buffer]
+Guard: TypeAlias = Callable[[], None]
+
+WHOLE = -1  # as a request's size
+ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
+# Over a network. One more request in so many seconds costs a busy reader nothing.
+REMOTE_RECHECK_SECONDS = 3.0
+# Reads in flight that keep a disk's queue full, or hide the round trips of a network file system.
+COLD_CONCURRENCY = 32
+
 _ESCAPE = re.compile(r"/\.{0,2}/|\0")
 
 
@@ -47,7 +58,7 @@ def check_prefix(prefix: str) -> None:
 
 
 def children(keys: Iterable[str], prefix: str) -> tuple[list[str], list[str]]:
-    """`Store.list_dir` for a store that is a flat list of keys."""
+    """Do `Store.list_dir` for a store that is a flat list of keys."""
     objects, folders = set[str](), set[str]()
     for key in keys:
         if key.startswith(prefix):
@@ -57,23 +68,12 @@ def children(keys: Iterable[str], prefix: str) -> tuple[list[str], list[str]]:
     return sorted(objects), sorted(folders)
 
 
-Buffer: TypeAlias = bytes | bytearray | memoryview | Bytes
-Parts: TypeAlias = Sequence[Buffer]
-Guard: TypeAlias = Callable[[], None]
-
-WHOLE = -1  # as a request's size
-ANY_VERSION = 0  # as expected: take what is there; as answered: the store has no versions
-# Over a network. One more request in so many seconds costs a busy reader nothing.
-REMOTE_RECHECK_SECONDS = 3.0
-# Reads in flight that keep a disk's queue full, or hide the round trips of a network file system.
-COLD_CONCURRENCY = 32
-
-
 @dataclass(frozen=True, eq=False)
 class ByteRanges:
-    """A row is a range, a suffix (`start` is minus `size`) or a whole object (`start` 0, `size` WHOLE).
+    """The requests of one fetch.
 
-    A range of no bytes asks only for the object's status, size and version.
+    A row is a range, a suffix (`start` is minus `size`) or a whole object (`start` 0, `size` WHOLE). A range of no
+    bytes asks only for the object's status, size and version.
     """
 
     keys: Sequence[str]  # distinct; each has at least one row
@@ -86,7 +86,7 @@ class ByteRanges:
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """All the found rows of one key come from one version of its object."""
+    """The results of one fetch. All the found rows of one key come from one version of its object."""
 
     status: Table  # per row; MISSING only for a definite not-found
     offset: Table  # per row, in the buffer
@@ -112,7 +112,7 @@ class Reader(ABC):
     serves_parts: bool = False
 
     def medium_of(self, key: str, position: int) -> Medium:
-        """For a store whose `concurrency` is 0: where a fetch of this byte would come from."""
+        """Say where a fetch of this byte would come from. It is asked only if the store's `concurrency` is 0."""
         return Medium.MEMORY
 
     def prefetch(self, requests: ByteRanges) -> None:  # noqa: B027
@@ -132,7 +132,7 @@ class Upload(ABC):
 
     @abstractmethod
     def append(self, parts: Parts) -> None:
-        """The parts may be reused when this returns."""
+        """Add bytes to the object. The parts may be reused when this returns."""
 
     @abstractmethod
     def commit(self, head: Buffer = b"", guard: Guard | None = None) -> None:
@@ -144,13 +144,15 @@ class Upload(ABC):
 
 
 class Writer(ABC):
-    """Each change is atomic, and ordered with other writers' changes of its key. Threads may share a writer.
+    """Changes a store's objects. Threads may share it.
 
-    Readers see a change by the end of the writer's context at the latest.
+    Each change is atomic, and ordered with other writers' changes of its key. Readers see a change by the end of the
+    writer's context at the latest.
     """
 
     @abstractmethod
-    def begin(self, key: str, head_bytes: int = 0) -> Upload: ...
+    def begin(self, key: str, head_bytes: int = 0) -> Upload:
+        """Start an object that is written in steps, with `head_bytes` kept free at its start."""
 
     @abstractmethod
     def replace(self, key: str, parts: Parts | None, guard: Guard | None = None) -> None:
@@ -218,7 +220,7 @@ class Store(Reader):
     @property
     @abstractmethod
     def name(self) -> str:
-        """For messages and reprs; free of credentials."""
+        """The store's name for messages and reprs, free of credentials."""
 
     @property
     @abstractmethod
@@ -288,7 +290,7 @@ class Store(Reader):
         return self.list_sizes(prefix)
 
     def writing(self, durable: bool = True) -> AbstractContextManager[Writer]:
-        """With `durable`, every change has reached stable storage when the context ends."""
+        """Open a writer. With `durable`, every change has reached stable storage when the context ends."""
         raise ReadOnlyError(f"{self.name} cannot be written to")
 
     def delete(self, keys: Sequence[str], durable: bool = True) -> None:

@@ -71,7 +71,7 @@ class Header(NamedTuple):
 
 
 class Blosc(Codec):
-    """`blosc` and `numcodecs.blosc`. Its `configuration` is in the former's terms under either name."""
+    """The codecs `blosc` and `numcodecs.blosc`. Its `configuration` is in the former's terms under either name."""
 
     max_bytes = (1 << 31) - 1 - HEADER.size
 

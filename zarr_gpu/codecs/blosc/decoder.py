@@ -89,7 +89,10 @@ class BloscDecoder:
         return 2 * capacities + FIXED_BYTES + self._stream_room(capacities)
 
     def _stream_room(self, capacities: Table) -> Table:
-        """For the tables of streams, then zstd. With tiny streams the tables grow, and zstd takes more passes."""
+        """The scratch for the tables of streams, and then for zstd.
+
+        With tiny streams the tables grow, and zstd takes more passes.
+        """
         covered = capacities if self.expects_zstd else np.minimum(capacities, STRAY_ZSTD_BYTES)
         streams = 2 + covered // USUAL_ZSTD_STREAM_BYTES
         listed = streams + (capacities - covered) // MIN_STREAM_BYTES

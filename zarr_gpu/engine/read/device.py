@@ -37,7 +37,7 @@ _ROW_BYTES = 256
 
 
 def load_stored(work: Workspace, parts: Sequence[Part]) -> DeviceBatch:
-    """Chunks that changed or did not fit come as REJECTED."""
+    """Bring the parts' stored bytes to the device. Chunks that changed or did not fit come as REJECTED."""
     tables = [table for load, run in groupby(parts, _way_of) for table in load(work, list(run))]
     fetched = Fetched(*np.concatenate(tables, axis=1))
     rows = _upload_rows(work, fetched.offset, fetched.size, np.minimum(fetched.status, REJECTED))
@@ -46,15 +46,17 @@ def load_stored(work: Workspace, parts: Sequence[Part]) -> DeviceBatch:
 
 
 def is_on_device(located: Located) -> bool:
+    """Whether the chunks come from a cache in device memory."""
     return isinstance(located.reader, SlabCache) and located.reader.gpu is not None
 
 
 def is_direct(located: Located) -> bool:
-    """The store itself fills device memory."""
+    """Whether the store itself fills device memory."""
     return located.job.context.store.takes_device_bytes and not isinstance(located.reader, SlabCache)
 
 
 def _way_of(part: Part) -> Callable[[Workspace, Sequence[Part]], list[Fetched]]:
+    """Choose the function that loads a part. Each gives device addresses as its offsets."""
     if is_on_device(part.located):
         return _from_cache
     return _directly if is_direct(part.located) else _through_pinned
@@ -65,7 +67,7 @@ def _from_cache(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
 
 
 def _in_cache(part: Part) -> Fetched:
-    """Offsets are device addresses."""
+    """Look up chunks that a cache holds on the device."""
     located = part.located
     assert isinstance(located.reader, SlabCache)
     assert isinstance(located.within, ChunkRanges)
@@ -75,7 +77,7 @@ def _in_cache(part: Part) -> Fetched:
 
 
 def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
-    """Offsets are device addresses."""
+    """Have the store fill device memory."""
     buffers = [DeviceBytes(work.gpu, work.allocate(room), room) for room in map(Part.room_bytes, parts)]
     work.wait()  # the store's transfers are not ordered with the stream
     answers = _fetch(parts, cast(list[Bytes], buffers))
@@ -83,7 +85,7 @@ def _directly(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
 
 
 def _through_pinned(work: Workspace, parts: Sequence[Part]) -> list[Fetched]:
-    """Offsets are device addresses."""
+    """Fetch into pinned memory, and queue the copies to the device."""
     bounds = [0, *accumulate(map(Part.room_bytes, parts))]
     address, pinned = work.allocate(bounds[-1]), work.pinned(bounds[-1])
     answers, tables = _fetch(parts, [pinned[start:stop] for start, stop in pairwise(bounds)]), []
@@ -99,7 +101,10 @@ def _fetches_hulls(part: Part) -> bool:
 
 
 def _at_address(part: Part, fetched: Fetched, address: int) -> Fetched:
-    """Of an uncompressed chunk only the hull may be there. The gather looks at no more, so it passes for the whole."""
+    """Turn offsets in a buffer into device addresses.
+
+    Of an uncompressed chunk only the hull may be there. The gather looks at no more, so it passes for the whole.
+    """
     status, offset, size = fetched
     if _fetches_hulls(part) and (spans := part.located.job.spans) is not None:
         offset, size = offset - spans.hulls(part.rows)[0], (size > 0) * part.located.job.largest_bytes()
@@ -107,7 +112,7 @@ def _at_address(part: Part, fetched: Fetched, address: int) -> Fetched:
 
 
 def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
-    """Only chunks that were found have a size."""
+    """Fetch each part into its buffer. Only chunks that were found have a size."""
     threads = max(1, core_count() // len(parts))
     in_flight = 1 if len(parts) == 1 else max(part.located.concurrency for part in parts)
 
@@ -120,6 +125,7 @@ def _fetch(parts: Sequence[Part], buffers: Sequence[Bytes]) -> list[Fetched]:
 
 
 def _chunks_of_shards(work: Workspace, part: Part, entries: ShardEntries, shards: DeviceBatch) -> DeviceBatch:
+    """Turn a row for each whole shard into a row for each chunk, by a kernel that reads the indexes."""
     located = part.located
     shard, opens = located.object[part.rows] - located.object[part.begin], located.opens_request[part.rows]
     level, entry_counts = located.job.context.layout.levels[0], entries.entry_count[part.rows][opens]
@@ -127,6 +133,8 @@ def _chunks_of_shards(work: Workspace, part: Part, entries: ShardEntries, shards
 
 
 class _PinnedSink(ChunkSink):
+    """Lays decoded chunks out in pinned memory, and notes their statuses."""
+
     def __init__(self, part: Part, pinned: Bytes, starts: Table, statuses: Values) -> None:
         self._chain, self._begin = part.located.job.context.layout.chain, part.begin
         self._pinned, self._starts, self._statuses = pinned, starts, statuses
@@ -146,7 +154,10 @@ class _PinnedSink(ChunkSink):
 
 
 def load_decoded(work: Workspace, parts: Sequence[Part], lock: AbstractContextManager[object]) -> DeviceBatch:
-    """Decodes within `lock`, which gives it all the cores. Chunks that changed come as REJECTED."""
+    """Decode the parts on the host, and bring the chunks to the device.
+
+    It decodes within `lock`, which gives it all the cores. Chunks that changed come as REJECTED.
+    """
     sizes = np.concatenate([part.located.job.decoded_bytes[part.rows] for part in parts])
     starts, statuses = offsets_of(-(-sizes // _ALIGNMENT) * _ALIGNMENT), np.full(len(sizes), REJECTED)
     total_bytes = int(starts[-1] + sizes[-1])
@@ -173,7 +184,7 @@ def _projection_bytes(plan: ChunkPlan) -> int:
 
 
 def _table_bytes(plan: ChunkPlan) -> Column:
-    """For each chunk."""
+    """The bytes that each chunk takes in a wave's tables."""
     projection_bytes: Column = _projection_bytes(plan)
     for dim, kind in enumerate(plan.dims):
         if isinstance(kind, Indexed):
@@ -184,7 +195,7 @@ def _table_bytes(plan: ChunkPlan) -> Column:
 
 
 def chunk_costs(job: ReadJob, decoder: DeviceDecoder | None, loaded_bytes: Table) -> Costs:
-    """`loaded_bytes` is what crosses the bus for each chunk."""
+    """The memory that each chunk takes of a wave. `loaded_bytes` is what crosses the bus for it."""
     if isinstance(job, SharedJob):
         pinned_bytes = loaded_bytes.copy()
         for output, rows in job.outputs:
@@ -197,7 +208,7 @@ def chunk_costs(job: ReadJob, decoder: DeviceDecoder | None, loaded_bytes: Table
 
 
 class DeviceRead:
-    """Jobs whose chunks decode alike, and so share waves. Without a decoder, the host decodes them."""
+    """Reads jobs whose chunks decode alike, and so share waves. Without a decoder, the host decodes them."""
 
     def __init__(self, gpu: Gpu, decoder: DeviceDecoder | None, jobs: Sequence[Located]) -> None:
         jobs = sorted(jobs, key=is_on_device, reverse=True)
@@ -228,12 +239,8 @@ class DeviceRead:
 
     def _parts(self, begin: int, end: int) -> list[Part]:
         low, high = self._first_rows.searchsorted([begin + 1, end]).tolist()
-        return [
-            Part(located, max(begin - first, 0), min(end - first, len(located.object)))
-            for located, first in zip(
-                self._jobs[low - 1 : high], self._first_rows[low - 1 : high].tolist(), strict=True
-            )
-        ]
+        jobs = zip(self._jobs[low - 1 : high], self._first_rows[low - 1 : high].tolist(), strict=True)
+        return [Part(located, max(begin - first, 0), min(end - first, len(located.object))) for located, first in jobs]
 
     def _run_wave(self, work: Workspace, begin: int, end: int) -> None:
         with nullcontext() if self._decoder is None else serialized():
@@ -259,7 +266,7 @@ class DeviceRead:
 
 
 def _block_hulls(parts: Sequence[Part]) -> Table | None:
-    """For a codec that can skip blocks: the start and stop of what is wanted of each chunk."""
+    """The start and stop of what is wanted of each chunk, if the codec can skip blocks."""
     jobs = [part.located.job for part in parts]
     if jobs[0].context.layout.chain.access is not Access.BLOCKS or all(job.spans is None for job in jobs):
         return None
@@ -282,7 +289,7 @@ def _prepare_gathers(work: Workspace, part: Part, first_row: int) -> Iterator[Ca
 
 
 def _plans_of(part: Part) -> Iterator[tuple[ChunkPlan, Target]]:
-    """Their rows count from the part's first."""
+    """Give the part's share of each plan and target. Their rows count from the part's first."""
     job = part.located.job
     if not isinstance(job, SharedJob):
         yield job.plan.part(part.begin, part.end), job.target
@@ -301,6 +308,7 @@ def _note_statuses(part: Part, statuses: Values) -> None:
 
 
 def pad_on_device(gpu: Gpu, jobs: Sequence[ReadJob]) -> None:
+    """Fill the parts of boxes that lie outside their arrays."""
     padded = [(job.padding, job.target) for job in jobs if job.padding is not None and len(job.padding.plan.chunks)]
     if not padded:
         return

@@ -43,16 +43,18 @@ class ChunkSink:
         return None
 
     def take(self, row: int, chunk: Values) -> None:
-        pass
+        """Take one decoded chunk."""
 
     def take_many(self, rows: Table, chunks: Values) -> None:
+        """Take decoded chunks that lie along a first axis."""
         for slot, row in enumerate(rows.tolist()):
             self.take(row, chunks[slot, ...])
 
     def absent(self, rows: Table) -> None:
-        pass
+        """Note that these chunks are not stored."""
 
     def tolerates(self, row: int, damage: CorruptChunkError) -> bool:
+        """Whether the read goes on past this damaged chunk."""
         return False
 
 
@@ -119,7 +121,7 @@ class Pace(NamedTuple):
 
 
 def cut_batches(parts: Sequence[Part]) -> tuple[Pace, list[list[Part]]]:
-    """The batches of each part."""
+    """Cut each part into batches, and say how many threads should run them."""
     weights = list(map(_weights, parts))
     part_bytes = [int(own.sum()) for own in weights]
     left_bytes = sum(part_bytes)
@@ -160,31 +162,25 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
         long_bytes = min(total_bytes // enough, tuning.host_batch_bytes * LONG_BATCH_FACTOR) if may_merge else 0
         least = most = max(min(tuning.host_batch_bytes, core_bytes), long_bytes)
         # Fewer long batches keep as many bytes in flight.
-        threads = max(
-            cores,
-            min(in_flight, max(in_flight * tuning.host_batch_bytes // max(most, tuning.host_batch_bytes), enough)),
-        )
+        as_many_bytes = in_flight * tuning.host_batch_bytes // max(most, tuning.host_batch_bytes)
+        threads = max(cores, min(in_flight, max(as_many_bytes, enough)))
     elif len(parts) == 1 and total_bytes <= _lone_batch_bytes(parts[0]):
         # Threads that each make a few short reads hand the interpreter to and fro, for longer than one takes for all.
         least, most, threads = total_bytes, total_bytes, 1
     else:
-        least, most, threads = (
-            min(tuning.host_batch_bytes // LAST_BATCH_SHARE, core_bytes),
-            tuning.host_batch_bytes,
-            cores,
-        )
+        most, threads = tuning.host_batch_bytes, cores
+        least = min(most // LAST_BATCH_SHARE, core_bytes)
     affordable = SCRATCH_BYTES // (max(largest_bytes, most) + largest_bytes)
     return Pace(least, most, max(1, min(threads, affordable)), max(1, min(cores, affordable)))
 
 
 def _lone_batch_bytes(part: Part) -> int:
-    """Up to this size a read is one batch, which one thread fetches and all decode."""
-    in_parts = part.located.job.spans and fetches_parts(part)
-    return tuning.host_batch_bytes if in_parts else tuning.host_batch_bytes // LAST_BATCH_SHARE
+    """The size up to which a read is one batch, which one thread fetches and all decode."""
+    return tuning.host_batch_bytes if fetches_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
 
 
 def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
-    """Never within a shard that is fetched whole."""
+    """Cut a part into batches by weight, never within a shard that is fetched whole."""
     bounds: Sequence[int] = range(part.begin, part.end + 1)
     if isinstance(part.located.within, ShardEntries):
         firsts = np.flatnonzero(part.located.opens_request[part.rows])
@@ -205,6 +201,7 @@ def read_on_host(jobs: Sequence[Located]) -> None:
 
 
 def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
+    """Fetch and decode each part in batches, on several threads, and hand its chunks to its sink."""
     pace, cuts = cut_batches([part for part, _ in parts])
     batches = [(batch, sink) for own, (_, sink) in zip(cuts, parts, strict=True) for batch in own]
     # A slow store's many threads take turns at the cores, or they would push each other out of the caches.
@@ -219,8 +216,7 @@ def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
             while cold[0][0] <= number + lead:
                 prefetch_part(cold.popleft()[1])
         part, sink = batches[number]
-        in_parts = part.located.job.spans and fetches_parts(part)
-        (_read_in_parts if in_parts else _read_whole)(part, sink, core_permits, cores)
+        (_read_in_parts if fetches_parts(part) else _read_whole)(part, sink, core_permits, cores)
 
     parallel_map(read, range(len(batches)), pace.threads)
 
@@ -325,7 +321,7 @@ def _group_size(job: ReadJob) -> int:
 
 
 def _decode(located: Located, chunks: _Chunks, sink: ChunkSink, scratch: Bytes) -> None:
-    """`scratch` has a row for each chunk of a group."""
+    """Decode chunks in groups, or else one by one. `scratch` has a row for each chunk of a group."""
     if min(len(chunks.rows), len(scratch)) < tuning.least_group_chunks:
         _decode_each(located, chunks, sink, scratch[0])
         return

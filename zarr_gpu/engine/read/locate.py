@@ -55,10 +55,10 @@ class ShardEntries(NamedTuple):
 
 @dataclass(eq=False)
 class Located:
-    """Tables have a row per chunk of the job, unless they say per key. Without `within`, a chunk is a whole object.
+    """A job's chunks, and where a reader finds their bytes.
 
-    `job` is the caller's with its chunks in stored order. Fetching and decoding report back in `changed` and
-    `rejected`.
+    Tables have a row per chunk of the job, unless they say per key. Without `within`, a chunk is a whole object. `job`
+    is the caller's with its chunks in stored order. Fetching and decoding report back in `changed` and `rejected`.
     """
 
     job: ReadJob
@@ -74,7 +74,7 @@ class Located:
 
     @cached_property
     def opens_request(self) -> Flags:
-        """False where a chunk can share the request of the one before it."""
+        """Whether each chunk starts a request, or can share that of the one before it."""
         opens = run_starts(self.object)
         if isinstance(self.within, ChunkRanges) and len(opens) > 1:
             opens |= (self._gaps < 0) | (self._gaps > self.within.gap_bytes)
@@ -97,14 +97,13 @@ class Located:
             return size + np.where(self.opens_request, 0, self._gaps) if len(size) > 1 else size
         room = self.job.likely_stored_bytes
         if self.within is not None:
-            room += np.where(
-                self.opens_request, self.job.context.layout.levels[0].index_bytes(self.within.entry_count), 0
-            )
+            index_bytes = self.job.context.layout.levels[0].index_bytes(self.within.entry_count)
+            room += np.where(self.opens_request, index_bytes, 0)
         return room
 
     @cached_property
     def limit_bytes(self) -> int:
-        """No valid stored chunk is larger."""
+        """The size past which a stored chunk is damaged."""
         layout = self.job.context.layout
         return layout.chain.stored_limit(layout.grid.largest_shape)
 
@@ -144,7 +143,7 @@ class Located:
 
 
 class Part(NamedTuple):
-    """A segment of located chunks."""
+    """A run of located chunks, such as a batch or one job's share of a wave."""
 
     located: Located
     begin: int
@@ -165,6 +164,10 @@ class Part(NamedTuple):
 
 
 def locate(job: ReadJob, reader: Reader, trust: Trust, whole_shards: bool = False) -> Located:
+    """Sort a job's chunks into stored order, and find their keys and ranges.
+
+    The shards' indexes are read for that, unless the shards are to be fetched whole.
+    """
     context, count = job.context, len(job.plan.chunks)
     if not context.layout.levels:
         return Located(job, reader, context.keys(job.plan.chunks), np.arange(count), np.zeros(count, bool))
@@ -190,7 +193,7 @@ def locate(job: ReadJob, reader: Reader, trust: Trust, whole_shards: bool = Fals
 
 
 def _walk_levels(walk: IndexWalk, job: ReadJob) -> Table:
-    """Returns the order of the chunks in the walk's tables."""
+    """Descend through the indexes of nested shards. Returns the order of the chunks in the walk's tables."""
     levels, placement = job.context.layout.levels, job.placement
     order, opens = placement.by_object
     if len(levels) > 1:
@@ -203,7 +206,7 @@ def _walk_levels(walk: IndexWalk, job: ReadJob) -> Table:
 
 
 class Fetched(NamedTuple):
-    """As a store's answers, with a row per chunk, or per shard where those are fetched whole."""
+    """What a fetch has found, with a row per chunk, or per shard where those are fetched whole."""
 
     status: Table
     offset: Table
@@ -211,7 +214,7 @@ class Fetched(NamedTuple):
 
 
 def fetch_part(part: Part, buffer: Bytes, threads: int = 1) -> Fetched:
-    """Objects that turn out to have changed are flagged in `part.located`."""
+    """Fetch the chunks' stored bytes into `buffer`, and flag in `part.located` the objects that have changed."""
     located = part.located
     with clocked("fetch"):
         if isinstance(located.within, ChunkRanges):
@@ -234,7 +237,7 @@ def _fetch_ranges(part: Part, ranges: ChunkRanges, buffer: Bytes, threads: int) 
 def _fetch_present(
     located: Located, ranges: ChunkRanges, rows: slice | Table, buffer: Bytes, threads: int
 ) -> tuple[Table, Table]:
-    """The status and the offset of each row."""
+    """Fetch rows that their index shows to be stored. Returns the status and the offset of each."""
     requests, object_of, request = _merged_requests(located, ranges, rows)
     answers = located.reader.fetch(requests, buffer, threads)
     # The index promised these bytes, so anything less means another object, even where no version says so.
@@ -244,7 +247,7 @@ def _fetch_present(
 
 
 def _merged_requests(located: Located, ranges: ChunkRanges, rows: slice | Table) -> tuple[ByteRanges, Table, Table]:
-    """For chunks that are present: requests in which neighbours are merged, their objects, and each row's request."""
+    """Merge the ranges of neighbouring stored chunks. Returns the requests, their objects, and each row's request."""
     start, opens = ranges.start[rows], located.opens_request[rows].copy()
     opens[0] = True
     first = rows_where(opens)
@@ -254,7 +257,10 @@ def _merged_requests(located: Located, ranges: ChunkRanges, rows: slice | Table)
 
 
 def requests_for(located: Located, object_of: Table, start: Table, size: Table, version: Table | None) -> ByteRanges:
-    """`object_of` is sorted. It and `version` go by the keys of `located`."""
+    """Make the requests for ranges of some objects.
+
+    `object_of` is sorted, and it and `version` go by `located.keys`.
+    """
     opens_key = run_starts(object_of)
     objects = object_of[opens_key]
     keys = [located.keys[number] for number in objects.tolist()]
@@ -279,7 +285,7 @@ def prefetch_part(part: Part) -> None:
 
 
 def covers_its_shard(job: ReadJob) -> Flags:
-    """For each chunk, with one level of shards: whether the job wants all that its shard has within the array."""
+    """Whether the job wants all that each chunk's shard has within the array. There is one level of shards."""
     (shards, grid), (order, opens) = job.context.layout.grids, job.placement.by_object
     shard_of, leaders = opens.cumsum() - 1, order[opens]
     first_chunks = grid.chunks_at(shards.starts_of(job.placement.objects[leaders]))
@@ -291,7 +297,7 @@ def covers_its_shard(job: ReadJob) -> Flags:
 
 
 def split_whole_shards(job: ReadJob) -> tuple[ReadJob | None, ReadJob | None]:
-    """For the host route: the chunks of shards that are best fetched whole, and the others."""
+    """Split a job of the host route into the chunks of shards that are best fetched whole, and the others."""
     layout, dtype = job.context.layout, job.context.metadata.dtype
     if not (job.context.store.concurrency and len(layout.levels) == 1 and layout.grids[0].is_regular):
         return None, job
@@ -303,7 +309,7 @@ def split_whole_shards(job: ReadJob) -> tuple[ReadJob | None, ReadJob | None]:
 
 
 def find_chunks(part: Part, entries: ShardEntries, shards: Fetched, buffer: Bytes) -> Fetched:
-    """From a row per shard to a row per chunk. A shard that is too large or damaged is left to the next try."""
+    """Find the chunks within whole shards. A shard that is too large or damaged is left to the next try."""
     located = part.located
     firsts = np.flatnonzero(located.opens_request[part.rows]).tolist()
     wanted, first_key = entries.entry[part.rows], int(located.object[part.begin])
@@ -332,7 +338,7 @@ def _index_in(part: Part, shard: Bytes) -> Table | None:
 
 
 def split_by_cache(job: ReadJob, decoding_gpu: Gpu | None) -> tuple[Located | None, ReadJob | None]:
-    """The chunks that the cache serves, and the job for the rest."""
+    """Split a job into the chunks that its cache serves, loading those that fit, and the rest."""
     context = job.context
     if context.cache is None:
         return None, job

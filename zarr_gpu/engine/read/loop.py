@@ -70,7 +70,10 @@ def _read_to_host(jobs: Sequence[ReadJob]) -> None:
 
 
 def _read_to_gpu(gpu: Gpu, jobs: Sequence[ReadJob]) -> None:
-    """When the GPU's memory runs out, the read starts again by a route that needs less. The last needs none."""
+    """Read jobs that decode alike into one GPU's memory.
+
+    When the GPU's memory runs out, the read starts again by a route that needs less. The last needs none.
+    """
     with gpu.activate(), take_route(gpu, [job for job in jobs if len(job.plan.chunks)]) as route:
         while route.gpu is not None:
             is_local = route.decoder is not None and not any(job.context.store.concurrency for job in jobs)
@@ -85,7 +88,7 @@ def _read_to_gpu(gpu: Gpu, jobs: Sequence[ReadJob]) -> None:
 
 
 def decode_rejected(jobs: Sequence[ReadJob], route: Route) -> None:
-    """The host's decoder has the last word on what the device rejected: it decodes it or names the damage."""
+    """Read on the host what the device rejected. The host's decoder decodes it or names the damage."""
     read_chunks([replace(job, context=replace(job.context, cache=None)) for job in jobs], route)
 
 
@@ -120,7 +123,10 @@ def _locate_all(
     partly_cached: list[tuple[ReadJob, int]],
     is_first_try: bool,
 ) -> list[Located]:
-    """Adds to `partly_cached` the jobs that take shards from a cache and the store, with the cache's generation."""
+    """Locate each job's chunks in its cache and in a snapshot of its store.
+
+    Adds to `partly_cached` the jobs that take shards from a cache and the store, with the cache's generation.
+    """
     stores = {id(job.context.store): job.context.store for job in jobs}
     readers = {name: snapshots.enter_context(store.snapshot()) for name, store in stores.items()}
     decoding_gpu = None if route.decoder is None else route.gpu
@@ -176,7 +182,7 @@ def _fill_their_result(jobs: Sequence[ReadJob]) -> bool:
 
 
 def _forget_cached(jobs: Sequence[ReadJob]) -> None:
-    """After a chunk has failed to decode. Otherwise its repair would go unseen."""
+    """Drop the jobs' chunks from all caches after one has failed to decode, or its repair would go unseen."""
     for job in jobs:
         context = job.context
         if context.cache is not None:

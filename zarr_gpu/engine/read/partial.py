@@ -58,7 +58,7 @@ def may_fetch_parts(located: Located) -> bool:
 def fetches_parts(part: Part) -> bool:
     """Whether these chunks are fetched in part: it is allowed, and saves enough to repay the further requests."""
     job, count = part.located.job, part.end - part.begin
-    if not may_fetch_parts(part.located):
+    if job.spans is None or not may_fetch_parts(part.located):
         return False
     needed_bytes = int(job.needed_bytes[part.rows].sum()) // count
     is_copied = job.context.layout.chain.access is Access.BYTES

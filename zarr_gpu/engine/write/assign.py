@@ -86,7 +86,7 @@ def _assign(context: ArrayContext, selection: Selection, values: Any, field: Fie
         return plan, partial(_write_fields, columns)
 
     def each_part() -> Iterator[tuple[ChunkPlan, WriteStep]]:
-        """Where nothing is stored, the fill value need not be written."""
+        """Plan each part, leaving out those that would only write the fill value where nothing is stored."""
         is_needed = occupancy(context) if field is None and _is_only_fill(context, values) else lambda _: True
         parts = split_selection(selection, context.layout.grids) or ()
         return (planned(box, part) for box, part in parts if is_needed(part))
@@ -143,7 +143,7 @@ def _write_fields(fields: dict[str, Values], job: WriteJob, sink: ObjectSink) ->
 
 
 def _write_values(values: Any, job: WriteJob, sink: ObjectSink) -> None:
-    """`values` is a NumPy or CuPy array of the plan's shape."""
+    """Encode and store the values by either route. They are a NumPy or CuPy array of the plan's shape."""
     with take_encoder(job, values) as chosen:
         if chosen is not None:
             gpu, encoder = chosen

@@ -119,7 +119,10 @@ class ChunkEditor:
         return stack
 
     def encode(self, stack: Values, inside: Table | None) -> ChunkBatch:
-        """Chunks that need not be stored come out absent. `inside` has each one's extent in the array, if known."""
+        """Encode a stack, in which chunks that need not be stored come out absent.
+
+        `inside` has their extents, if known.
+        """
         if self._keeps_empty or not (empty := self.is_fill(stack)).any():
             return self._encode_all(stack, inside)
         kept = rows_where(~empty)
@@ -206,7 +209,7 @@ class ArraySource(ScatterSource):
         return super().encode_covered(rows, editor) if stack is None else editor.encode(stack, self._job.inside[rows])
 
     def _encode_constant(self, rows: Table, editor: ChunkEditor) -> ChunkBatch:
-        """One value makes the same bytes of all chunks that are alike."""
+        """Encode one value once for each extent of chunk."""
         kinds = list(map(tuple, self._job.inside[rows].tolist()))
         for at, kind in enumerate(kinds):
             if kind not in self._constants:

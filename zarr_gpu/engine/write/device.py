@@ -60,7 +60,10 @@ class WaveResult:
 
 @dataclass(frozen=True, eq=False)
 class WaveMaker:
-    """The device encodes the covered chunks, if there is an encoder. The others come to the host to be merged."""
+    """Does the GPU's part of a write's waves.
+
+    The device encodes the covered chunks, if there is an encoder. The others come to the host to be merged.
+    """
 
     job: WriteJob
     values: Any  # of the plan's shape; NumPy only with an encoder
@@ -157,7 +160,10 @@ class WaveMaker:
         work.copy_in(addresses[0], staged)
 
     def _download_scattered(self, work: Workspace, rows: Table) -> ChunkSource:
-        """The chunks keep the values' type, so that the host can make casts that the device cannot."""
+        """Scatter the values into chunks, and bring those to the host.
+
+        The chunks keep the values' type, so that the host can make casts that the device cannot.
+        """
         if not len(rows):
             return ChunkSource(self.job, {})
         dtype, sizes = self.values.dtype, self.job.shapes[rows].prod(axis=1) * self.values.dtype.itemsize

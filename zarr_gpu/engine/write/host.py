@@ -89,7 +89,7 @@ def _segments(job: WriteJob, begin: int, end: int) -> Iterator[tuple[int, int]]:
 
 
 def _objects_per_segment(context: ArrayContext, objects: int) -> int:
-    """Few enough that every thread has some to wait for."""
+    """The most objects in a segment: few enough that every thread has some to wait for."""
     share = objects // thread_count(context)
     if context.store.concurrency:
         return share // _SEGMENTS_PER_THREAD

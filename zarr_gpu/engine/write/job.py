@@ -21,9 +21,10 @@ HOST_BYTES = 2 * GiB
 
 @dataclass(frozen=True, eq=False)
 class WriteJob(Job):
-    """A row is a chunk. Lists have an item per depth: stored objects first, then inner shards, chunks last.
+    """The chunks of one write, in stored order, and which of them it covers.
 
-    A chunk or shard is covered if the write gives every item of it that lies within `bounds`.
+    A row is a chunk. Lists have an item per depth: stored objects first, then inner shards, chunks last. A chunk or
+    shard is covered if the write gives every item of it that lies within `bounds`.
     """
 
     bounds: Shape

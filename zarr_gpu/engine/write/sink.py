@@ -119,7 +119,7 @@ class ObjectSink:
             update_object(job.context, self._writer, job.keys[number], job.object_shape(self._firsts[number]), guarded)
 
     def _guard(self, number: int) -> Guard | None:
-        """For an object that is covered only thanks to the array's edge: the check that nobody has appended."""
+        """The check that nobody has appended, if the object is covered only thanks to the array's edge."""
         if not self._is_guarded[number]:
             return None
         return partial(self._watch.check, self._job.bounds, self._overhangs[number])

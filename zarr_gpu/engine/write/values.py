@@ -56,7 +56,7 @@ def _equals_itself(item: Any) -> bool:
 
 
 def assign(out: Any, values: Any) -> None:
-    """`out[...] = values`, wherever each of them is. They have one shape."""
+    """Do `out[...] = values`, wherever each of them is. They have one shape."""
     if is_device_array(values) and is_device_array(out) and gpu_of(values) is gpu_of(out):
         return _assign_on_device(out, values)
     values = gpu_of(values).download(values) if is_device_array(values) else values
@@ -153,7 +153,10 @@ def _assigned(values: Any, shape: Shape, dtype: np.dtype[Any], key: Any = ...) -
 
 
 def _with_floats_saturated(result: Values, given: Any) -> Values:
-    """`result` is NumPy's cast of a scalar or a list. It refuses Python's floats out of range, but not all its own."""
+    """Saturate the floats in `result`, which is NumPy's cast of a scalar or a list.
+
+    NumPy refuses Python's floats out of range, but not all its own.
+    """
     if result.dtype.kind not in "iu" or type(given) is int:
         return result
     if "float" not in (given := np.asarray(given).real).dtype.name:

@@ -67,7 +67,7 @@ class OpenFile(NamedTuple):
 
 
 def facts_of(descriptor: int) -> tuple[int, int, int, int]:
-    """The other fields of its `OpenFile`."""
+    """Give the fields of a descriptor's `OpenFile`, but for the descriptor itself."""
     now = time.time_ns()
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
@@ -83,7 +83,7 @@ def _unsettled_ns(changed: int, now: int) -> int:
 
 
 def stamp(path: str) -> tuple[int, int, int] | None:
-    """None if the file cannot be seen, or could still change without a sign."""
+    """Give a value that changes with the file. None if it cannot be seen, or could still change without a sign."""
     now = time.time_ns()
     try:
         status = os.stat(path)
@@ -97,7 +97,10 @@ def describe(descriptor: int) -> OpenFile:
 
 
 def open_descriptor(path: str) -> int | None:
-    """None if nothing has the name, not even a link to nothing. `absent_folder_of` checks the way there."""
+    """Open a file for reading.
+
+    None if nothing has the name, not even a link to nothing. `absent_folder_of` checks the way there.
+    """
     try:
         return os.open(path, _OPEN_FLAGS | os.O_NOFOLLOW)
     except OSError as error:
@@ -125,9 +128,10 @@ def check_link(path: str) -> None:
 
 
 def absent_folder_of(path: str, root: str, known_folders: set[str]) -> str | None:
-    """The outermost one above a file that was not found, with its slash. Raises if a link to nothing is the cause.
+    """Find the outermost absent folder above a file that was not found, with its slash.
 
-    `root`, unless empty, has to exist. `known_folders` remembers the folders that do.
+    Raises if a link to nothing is the cause. `root`, unless empty, has to exist. `known_folders` remembers the folders
+    that do.
     """
     absent, folder = None, path.rpartition("/")[0]
     while folder and folder not in known_folders:
@@ -165,7 +169,7 @@ def read_whole(descriptor: int, key: str, limit_bytes: int) -> bytes:
 
 
 class TableReadError(Exception):
-    """`args` are the descriptor and its `OSError`."""
+    """One read of a table has failed. `args` are the descriptor and its `OSError`."""
 
 
 def read_table(descriptors: Table, starts: Table, sizes: Table, offsets: Table, buffer: Bytes, threads: int) -> None:

@@ -30,7 +30,7 @@ PREAD, PWRITE = 0, 1
 
 @functools.cache
 def _syscall(may_block: bool) -> Callable[..., int]:
-    """A call that cannot block keeps the GIL, which takes long to get back."""
+    """Bind libc's `syscall`. A call that cannot block keeps the GIL, which takes long to get back."""
     function = (ctypes.CDLL if may_block else ctypes.PyDLL)(None, use_errno=True).syscall
     function.argtypes = [ctypes.c_long] * 6
     function.restype = ctypes.c_long
@@ -105,7 +105,7 @@ def _can_name_files() -> bool:
 
 
 def open_unnamed(folder: str) -> int | None:
-    """A file that vanishes with its process unless it is given a name; None where there is no such thing."""
+    """Open a file that vanishes with its process unless it is given a name. None where there is no such thing."""
     if not _can_name_files():
         return None
     try:

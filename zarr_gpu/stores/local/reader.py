@@ -55,7 +55,7 @@ def _probe(path: str, start: int, size: int) -> tuple[int | None, Medium]:
 
 
 def fetch_whole_files(root: str, requests: ByteRanges, buffer: Bytes, known_folders: set[str]) -> Answers:
-    """For requests with one row a key, and no versions."""
+    """Fetch whole files one by one, for requests with one row a key and no versions."""
     room, used, rows = buffer.data, 0, []
     limit = len(room) if requests.limit_bytes is None else requests.limit_bytes
     # Keys mostly come in order, so those under an absent folder follow each other.
@@ -87,7 +87,10 @@ def fetch_whole_files(root: str, requests: ByteRanges, buffer: Bytes, known_fold
 
 
 class LocalReader(Reader):
-    """As a context, it holds open the files that are read by range, so that a rename does not change them."""
+    """Fetches from the files in a folder.
+
+    As a context, it holds open the files that are read by range, so that a rename does not change them.
+    """
 
     serves_parts = True
 
@@ -162,7 +165,7 @@ class LocalReader(Reader):
         return filling.answers()
 
     def _open(self, key: str, ranged: bool, expected: int) -> tuple[OpenFile | None, bool]:
-        """The file, and whether the caller has to close it."""
+        """Open a key's file, or take the one that is held. Returns it, and whether the caller has to close it."""
         if (file := self._held.get(key)) is not None:
             # Losing its name moves a file's ctime; only a tool that writes in place moves these.
             now = files.describe(file.descriptor)
@@ -186,12 +189,18 @@ class LocalReader(Reader):
             return self._held[key], False
 
     def _may_hold(self, changing: bool) -> bool:
-        """All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written."""
+        """Whether one more file may be held open.
+
+        All snapshots share a quarter of the descriptors. Half of that is kept for files that are being written.
+        """
         self._share = self._share or min(_MAX_HELD_FILES, files.descriptor_limit() // 4)
         return self._holding and len(_held_in_process()) < (self._share if changing else self._share // 2)
 
     def _close(self, passing: Sequence[OpenFile], ranged: bool) -> None:
-        """An inode is not reused while it is open. Once the clock has moved on, its next file gets another version."""
+        """Close files that are not held, first waiting until their versions have settled.
+
+        An inode is not reused while it is open. Once the clock has moved on, its next file gets another version.
+        """
         try:
             if ranged and self._holding and (wait_ns := max((file.unsettled_ns for file in passing), default=0)):
                 time.sleep(wait_ns / 1e9)
@@ -208,9 +217,8 @@ class LocalReader(Reader):
                 filling.missing(index)
                 return
             try:
-                self._copy(
-                    file.descriptor, filling.found(index, file.size, file.version, not file.unsettled_ns), threads
-                )
+                copies = filling.found(index, file.size, file.version, not file.unsettled_ns)
+                self._copy(file.descriptor, copies, threads)
             finally:
                 if passing:
                     self._close([file], ranged)
@@ -227,7 +235,7 @@ class LocalReader(Reader):
             files.read_into(descriptor, start, target)
 
     def _fetch_table(self, requests: ByteRanges, buffer: Bytes, threads: int) -> Answers:
-        """With no Python for each row. This thread opens the files, and others help to read them."""
+        """Fetch with no Python for each row. This thread opens the files, and others help to read them."""
         table = _RangeTable(requests, buffer)
         opened: list[OpenFile | None] = []
         passing: list[OpenFile] = []
@@ -259,7 +267,7 @@ class LocalReader(Reader):
 
 
 class _RangeTable:
-    """What `Filling` does, for the rows of many keys at once."""
+    """Does what `Filling` does, for the rows of many keys at once."""
 
     def __init__(self, requests: ByteRanges, buffer: Bytes) -> None:
         keys = len(requests.keys)
