@@ -304,3 +304,19 @@ def test_a_reader_waits_while_values_are_put_in_place(tmp_path, monkeypatch, cha
         else:
             xr.testing.assert_identical(ours(tmp_path), new)
         assert isinstance(writing.exception(), OSError) == fails
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("keywords", [{"group": "new"}, {"mode": "r+"}, {"region": {"x": slice(2)}}], ids=str)
+def test_delayed_values_do_not_reach_a_variable_that_has_been_packed_anew(tmp_path, keywords, version):
+    def packed(scale_factor):
+        dataset = pair(1).astype(float).chunk()
+        dataset.u.encoding = {"dtype": "int16", "scale_factor": scale_factor, "_FillValue": -1}
+        return dataset
+
+    write(packed(0.5), tmp_path, zarr_format=version)
+    writing = write(packed(0.5).isel(keywords.get("region")), tmp_path, compute=False, **keywords)
+    write(packed(0.25), tmp_path, "w", group=keywords.get("group"), zarr_format=version)
+    with pytest.raises(zg.MetadataError, match=r"had scale_factor 0\.5"):
+        writing.compute()
+    xr.testing.assert_identical(ours(tmp_path, group=keywords.get("group")), pair(1).astype(float))

@@ -171,6 +171,7 @@ class _Publication:
             Build(node.place, node.nodes, change.overwrite, change.durable, has_copy) for node in change.new_nodes
         ]
         self._updates = [Update(write.context, write.box) for write in change.updates]
+        self._updated = [write.context for write in change.updates]
         self._boxes = [(write.place, write.box) for write in change.updates if _lacks_boxes(write.context)]
         self._stages: list[Build | Update] = [*self.builds, *self._updates]
         built = (build for build, node in zip(self.builds, change.new_nodes, strict=True) for _ in node.writes)
@@ -241,6 +242,8 @@ class _Publication:
     def _publish_members(self, mark_value: Document) -> None:
         change = self._change
         place, zarr_format, durable = change.place, change.zarr_format, change.durable
+        for array in self._updated:  # before the mark, which would stay on whatever has replaced it
+            check_in_place(array)
         for build in self.builds:  # another writer may have taken the name since
             build.check()
         is_retry = change.mark in stored_marks(place)

@@ -15,7 +15,7 @@ from zarr_gpu.integrations.dask_compat import layer_names
 from zarr_gpu.integrations.xarray.changes import NewNode, Write
 from zarr_gpu.integrations.xarray.compat import FillValueCoder, encode_dataset_coordinates, was_chunked_by_opening
 from zarr_gpu.integrations.xarray.decoding import DIMENSIONS_KEY
-from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded
+from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, with_fixed_meaning
 from zarr_gpu.metadata.model import Format
 from zarr_gpu.options import Options
 
@@ -63,7 +63,7 @@ def new_array(place: Place, variable: xr.Variable, zarr_format: Format, options:
     values = encoded(place.path.rpartition("/")[2], variable, may_round=True)
     layout = _layout(values, zarr_format)
     node, context = plan_array(place, take_options(layout, options), zarr_format=zarr_format, **layout)
-    return NewNode(place, {"": node}, [Write(context, (), values)])
+    return NewNode(place, {"": node}, [Write(with_fixed_meaning(context), (), values)])
 
 
 def _layout(variable: xr.Variable, zarr_format: Format) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from zarr_gpu.hierarchy.unfinished import APPENDING_KEY, check_finished, marks_i
 from zarr_gpu.integrations.xarray.changes import VARIABLES_MARK
 from zarr_gpu.integrations.xarray.compat import AbstractDataStore, StoreBackendEntrypoint
 from zarr_gpu.integrations.xarray.decoding import dimensions_of, placed, stored_variable, without_netcdf
-from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS
+from zarr_gpu.integrations.xarray.encoding import with_fixed_meaning
 from zarr_gpu.stores.resolve import open_store
 from zarr_gpu.tables import Shape
 from zarr_gpu_plugins.for_xarray import KEYWORDS, OPTIONS
@@ -107,7 +106,7 @@ def decoded_dataset(
     **decoders: Any,
 ) -> xr.Dataset:
     """Decode a group's arrays, whether or not they are finished."""
-    arrays, variables = {name: _decodable(array) for name, array in arrays.items()}, {}
+    arrays, variables = {name: Array(with_fixed_meaning(array._opened)) for name, array in arrays.items()}, {}
     attributes = {name: value for name, value in group.metadata.attributes.items() if name != APPENDING_KEY}
     for name, array in arrays.items():
         # A dropped variable still counts, as its bounds take their units from it.
@@ -124,13 +123,6 @@ def decoded_dataset(
     data = {name: placed(arrays[str(name)], decoded.variables[name]) for name in decoded.data_vars}
     coords = xr.Coordinates({name: decoded.variables[name] for name in decoded.coords}, indexes={})
     return xr.Dataset(data, coords, decoded.attrs)
-
-
-def _decodable(array: Array) -> Array:
-    """Make its reads fail once the attributes that say what its numbers mean have changed."""
-    context = array._opened
-    last_check = replace(context.last_check, stamp=None, document=(None, ()))
-    return Array(replace(context, fixed_attributes=(*PACKING_KEYS, "units", "calendar"), last_check=last_check))
 
 
 def _choice(option: bool | Mapping[str, bool], name: str) -> bool:

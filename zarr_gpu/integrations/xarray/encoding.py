@@ -7,7 +7,7 @@ that a kernel applies with the same bits.
 import ctypes
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from zarr_gpu.cuda.arrays import address_of, export, gpu_of, is_device_array, on
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.numbers import number_code
 from zarr_gpu.cuda.program import Kernel, Program
+from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write.values import check_none_missing
 from zarr_gpu.integrations.dask_compat import meta_of
 from zarr_gpu.integrations.xarray.compat import TIME_UNITS, CFScaleOffsetCoder, encode_zarr_variable
@@ -127,6 +128,12 @@ def missing_values(encoding: Mapping[Any, Any]) -> list[Any]:
     """Return the values that are stored for missing ones, but for NaN."""
     given = (encoding.get(key) for key in ("_FillValue", "missing_value"))
     return [value for value in given if value is not None and not np.isnan(value).all()]
+
+
+def with_fixed_meaning(array: ArrayContext) -> ArrayContext:
+    """Make an array's reads and writes fail once the attributes that say what its numbers mean have changed."""
+    last_check = replace(array.last_check, stamp=None, document=(None, ()))
+    return replace(array, fixed_attributes=(*PACKING_KEYS, "units", "calendar"), last_check=last_check)
 
 
 def time_unit_of(units: str) -> str:

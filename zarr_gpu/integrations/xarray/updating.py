@@ -19,7 +19,7 @@ from zarr_gpu.integrations.xarray.changes import REGION_MARK, VARIABLES_MARK, Ch
 from zarr_gpu.integrations.xarray.creating import Source, new_array, new_group
 from zarr_gpu.integrations.xarray.datasets import decoded_dataset
 from zarr_gpu.integrations.xarray.decoding import dimensions_of
-from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time, time_unit_of
+from zarr_gpu.integrations.xarray.encoding import PACKING_KEYS, encoded, is_time, time_unit_of, with_fixed_meaning
 from zarr_gpu.metadata.fields import to_json
 
 Region: TypeAlias = Mapping[Any, slice | Literal["auto"]] | Literal["auto"]
@@ -32,7 +32,8 @@ class StoredDataset:
     """
 
     def __init__(self, group: Group, dataset: xr.Dataset) -> None:
-        self.group, self.arrays = group, dict(group.arrays())
+        self.group = group
+        self.arrays = {name: Array(with_fixed_meaning(array._opened)) for name, array in group.arrays()}
         self.given = {str(name): variable for name, variable in dataset.variables.items()}
         self.dims = {name: dimensions_of(array) for name, array in self.arrays.items()}
         self.sizes = {
