@@ -242,8 +242,8 @@ class _Publication:
     def _publish_members(self, mark_value: Document) -> None:
         change = self._change
         place, zarr_format, durable = change.place, change.zarr_format, change.durable
-        for array in self._updated:  # before the mark, which would stay on whatever has replaced it
-            check_in_place(array)
+        for context in self._updated:  # before the mark, which would stay on whatever has replaced it
+            check_in_place(context)
         for build in self.builds:  # another writer may have taken the name since
             build.check()
         is_retry = change.mark in stored_marks(place)
