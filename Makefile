@@ -96,11 +96,12 @@ fuzz: $(call for_tests,test) ## Fuzz the kernels under AddressSanitizer, then th
 	$(BIN)/python -m tests.fuzz --cases $(FUZZ_CASES) --seed $(FUZZ_SEED)
 	ZARR_GPU_FUZZ_CASES=$(FUZZ_CASES) $(PYTEST) -k fuzz $(ORDINARY_TESTS)
 
-lint: $(call with,test lint) ## Check formatting, types and the direction of imports
+lint: $(call with,test lint) ## Check formatting, types, docstrings and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.project.docstrings
 
 docs: $(call with,docs) ## Build the manual into site/; a broken link fails it
 	$(BIN)/python docs/build.py

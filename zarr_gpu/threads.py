@@ -28,10 +28,11 @@ class PerProcess(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        """Forget the value, so that it is made again."""
         self._lock = threading.Lock()
         self._value: T | None = None
 

@@ -56,6 +56,14 @@ def test_it_works_after_cupy_found_no_gpu_and_new_processes_do_not_inherit_it():
     assert (result.stdout.splitlines(), result.stderr) == (["False", "[0, 1, 2]", "True", "False"], "")
 
 
+def test_auto_takes_it_though_it_has_found_no_gpu_before():
+    ask = "import zarr_gpu; print(zarr_gpu.zeros(3).device, flush=True)\n"
+    result = run_python("-c", ask + SIMULATE + ask, env=os.environ | {"ZARR_GPU_DEVICE": "auto"})
+    if result.stdout.startswith("cuda"):
+        pytest.skip("this machine has a real GPU")
+    assert result.stdout.split() == ["cpu", "cuda:0"], result.stderr
+
+
 def test_a_process_ends_quietly_with_work_queued():
     result = run_python("-c", SIMULATE + "import cupy; kept = cupy.sort(cupy.arange(3)), cupy.cuda.Event()")
     assert (result.returncode, result.stderr) == (0, "")

@@ -101,3 +101,9 @@ def _gpu_is_usable() -> bool:
 
 _auto_uses_gpu = PerProcess(_gpu_is_usable)
 _has_driver = PerProcess(lambda: startup.driver_present())
+
+
+def look_for_gpu_again() -> None:
+    """Forget what "auto" has found, since a driver has been loaded."""
+    _auto_uses_gpu.reset()
+    _has_driver.reset()

@@ -6,6 +6,7 @@ import platform
 import threading
 from importlib.metadata import PackageNotFoundError, version
 
+from zarr_gpu.cuda.devices import look_for_gpu_again
 from zarr_gpu.cuda.startup import DRIVER
 from zarr_gpu.errors import DeviceError
 from zarr_gpu.testing.machine import Machine
@@ -27,7 +28,7 @@ _lock = threading.Lock()
 def simulate_gpu() -> Machine:
     """Give this process two simulated GPUs, on which the real CuPy runs.
 
-    Call it before anything uses a GPU or resolves `device="auto"`; CuPy may have been imported. It cannot be undone,
+    Call it before anything uses a GPU; CuPy may have been imported. It cannot be undone,
     and a second call returns the same machine. A new process, such as a spawned worker, must call it too.
 
     Returns
@@ -103,4 +104,5 @@ def _start() -> Machine:
     replace_libraries(runtime)
     replace_nvcomp(runtime)
     os.environ["KVIKIO_COMPAT_MODE"] = "ON"  # cuFile needs the real driver
+    look_for_gpu_again()
     return Machine(runtime)
