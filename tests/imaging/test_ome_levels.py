@@ -10,6 +10,8 @@ import zarr_gpu
 from tests.imaging.support import PLAIN, Interruption, count_writes, files, noise, stop_at, stored
 from tests.imaging.test_ome import ABOUT, FACTORS, VOLUME, assert_pyramid
 from zarr_gpu import ome
+from zarr_gpu.stores.base import Store
+from zarr_gpu.stores.memory import MemoryStore
 
 PLANE = noise((43, 50), "uint16")
 HALVES = [(2, 2)] * 3
@@ -105,6 +107,75 @@ def test_parts_from_an_earlier_first_level_are_not_used():
     first[...] = PLANE[::-1]
     assert_pyramid(ome.build_pyramid(first, resume=True, **SMALL).group, PLANE[::-1], HALVES)
     assert not [key for key in objects if "__lock" in key]
+
+
+@pytest.fixture
+def only_sizes(monkeypatch):
+    """As in a store whose listing has no times, tags or checksums."""
+    monkeypatch.setattr(MemoryStore, "list_versions", Store.list_versions)
+
+
+@pytest.mark.parametrize("shards", [None, 4])
+def test_a_change_that_no_listing_shows_is_found_in_a_finished_part(device, only_sizes, shards):
+    first, keywords = first_level({}, PLANE[:19, :14], device=device), SMALL | {"levels": 3, "shards": shards}
+    with pytest.raises(Interruption):
+        ome.build_pyramid(first, resume=True, progress=stop_at(0.6), **keywords)
+    first[...] = values = PLANE[18::-1, :14]
+    assert_pyramid(ome.build_pyramid(first, resume=True, **keywords).group, values, HALVES[:2])
+
+
+def test_ranks_do_not_mix_two_first_levels(only_sizes):
+    first = first_level({})
+    ome.build_pyramid(first, rank=0, world_size=2, **SMALL)
+    first[...] = PLANE[::-1]
+    with pytest.raises(ValueError, match="has changed since this job began"):
+        ome.build_pyramid(first, rank=1, world_size=2, **SMALL)
+    results = [ome.build_pyramid(first, rank=rank, world_size=2, resume="again", **SMALL) for rank in (1, 0)]
+    assert_pyramid(results[1].group, PLANE[::-1], HALVES)
+
+
+@pytest.mark.parametrize("other", [{"levels": 3}, {"chunks": 16}, {"resume": "a"}, {"scale": (2, 2)}, {"name": "b"}])
+@pytest.mark.parametrize("name", ["image", "image.ozx"])
+def test_a_rank_with_other_arguments_is_refused_and_harms_nothing(tmp_path, name, other):
+    first, keywords = first_level(tmp_path / name), {"levels": 4, "world_size": 2, "durable": False}
+    assert ome.build_pyramid(first, rank=0, **keywords) is None
+    with pytest.raises(ValueError, match=r"rank 0 has begun .* with other arguments than rank 1"):
+        ome.build_pyramid(first, rank=1, **keywords | other)
+    assert_pyramid(ome.build_pyramid(first, rank=1, **keywords).group, PLANE, HALVES)
+
+
+def test_a_rank_gives_up_its_own_job_for_one_with_other_arguments():
+    first = first_level(objects := {})
+    ome.build_pyramid(first, rank=1, world_size=2, levels=2)
+    results = [ome.build_pyramid(first, rank=rank, world_size=2, levels=4) for rank in (1, 0)]
+    assert_pyramid(results[1].group, PLANE, HALVES)
+    assert not [key for key in objects if "__lock" in key]
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.6"])
+def test_an_image_lists_the_old_pyramid_or_the_new_after_every_write(version):
+    class Watched(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value)
+            states.append(dict(self))
+
+    def pyramids(objects):
+        image = ome.open(objects, device="cpu")
+        return [[level.array[...].tolist() for level in each.levels] for each in (image, image.labels["ids"])]
+
+    states, values = [], PLANE[:8, :8]
+    image = ome.write(objects := Watched(), values, levels=4, version=version, device="cpu")
+    ome.write_labels(image, "ids", values % 3)
+    image[0][...] = values[::-1]
+    old = pyramids(objects)
+    states.clear()
+    ome.build_pyramid(objects, levels=3, overwrite=True, device="cpu")
+    new = pyramids(objects)
+    for state in states:
+        assert all(found in either for found, *either in zip(pyramids(state), old, new, strict=True))
+    interim = next(state for state in states if len(ome.open(state).labels["ids"]) == 3)
+    ome.build_pyramid(interim, levels=3, overwrite=True, device="cpu")
+    assert {key: bytes(value) for key, value in interim.items()} == {key: bytes(objects[key]) for key in objects}
 
 
 def test_a_first_level_that_changes_meanwhile_or_is_unfinished_is_refused():

@@ -41,12 +41,12 @@ CHANGES = {
 
 
 def listed(nodes, path=""):
-    """The values of each array that the attributes lead to."""
+    """The values of each array that the attributes lead to, by its image and its level."""
     fields = nodes.get(path, ({},))[0].get("ome", {})
     parts = [("plate", "wells"), ("well", "images")]
     groups = [each["path"] for part, key in parts for each in fields.get(part, {}).get(key, ())]
     levels = [each["path"] for image in fields.get("multiscales", ()) for each in image["datasets"]]
-    found = {name: nodes[name][1] for level in levels for name in [f"{path}/{level}".lstrip("/")]}
+    found = {(path, number): nodes[f"{path}/{level}".lstrip("/")][1] for number, level in enumerate(levels)}
     for group in groups:
         found |= listed(nodes, f"{path}/{group}".lstrip("/"))
     return found
@@ -55,8 +55,7 @@ def listed(nodes, path=""):
 class ListingSearch(Search):
     def _check(self, has_failed, could_clean_up):
         found = seen_by_zarr(self.subject, False)
-        first_only = [] if could_clean_up else [{"0": self.new.get("0", (None, None))[1]}]
-        assert listed(found) in (listed(self.old), listed(self.new), *first_only)
+        assert listed(found) in (listed(self.old), listed(self.new))
         if found == self.new:
             return
         assert has_failed

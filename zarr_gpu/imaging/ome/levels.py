@@ -4,8 +4,8 @@ Every new level is staged beside its path, so the image does not change while th
 or can be resumed splits the first few levels into independent parts, and keeps a journal on its stage. Whoever finishes
 the last part builds the small levels that remain, and publishes them all. Ranks never wait for each other.
 
-Publishing takes several steps, and after each the image is valid: it stops listing its old coarser levels, the new
-arrays take their paths, and it lists those.
+Publishing takes several steps, and after each the image lists a whole pyramid. If it has an old one, it first lists
+copies of the new levels under interim paths, so that the old paths are out of use while the new arrays take them.
 """
 
 import re
@@ -27,17 +27,17 @@ from zarr_gpu.hierarchy import staging
 from zarr_gpu.hierarchy.building import Build, delete_node
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.creation import create_parents
-from zarr_gpu.hierarchy.node import edit_attributes
+from zarr_gpu.hierarchy.node import change_attributes, edit_attributes
 from zarr_gpu.hierarchy.nodes import ZARR_FORMATS, find_node, from_top
 from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import MARK_PREFIX, check_finished, remove_marks, stored_marks, with_attributes
-from zarr_gpu.imaging.journal import Journal, digest, source_state
+from zarr_gpu.imaging.journal import Journal, OtherResultsError, Progress, compare_blocks, digest, is_done, source_state
 from zarr_gpu.imaging.ome import metadata as ome
 from zarr_gpu.imaging.ome.geometry import Geometry, chosen_geometry, label_geometry, level_like, stored_geometry
 from zarr_gpu.imaging.ome.metadata import Axis, Channel
 from zarr_gpu.imaging.ome.multiscales import Placement, dataset_document
 from zarr_gpu.imaging.ome.plates import field_at, format_at
-from zarr_gpu.imaging.ome.pyramid import PyramidJob, PyramidParts
+from zarr_gpu.imaging.ome.pyramid import FirstHalving, PyramidJob, PyramidParts
 from zarr_gpu.imaging.ome.reading import Image, Level, Plate, Series
 from zarr_gpu.imaging.ome.writing import (
     LabelEntry,
@@ -65,6 +65,9 @@ from zarr_gpu.threads import carry_through, cleaning_up, release_locks_on_interr
 _PUBLISHING_KEY = "zarr_gpu_publishing_levels"
 # Ranks share as many levels as leave this many parts. It cannot depend on their number, which a resumed job may change.
 _LEAST_PARTS = 32
+_JOB_NAME = re.compile("[0-9a-f]{32}")
+# With a world size and a rank after it, this mark on a job's stage says that the rank has taken part.
+_RANK_MARK = f"{MARK_PREFIX}rank/"
 
 
 def build_pyramid(
@@ -141,7 +144,8 @@ def build_pyramid(
     UnfinishedError
         If a job is still writing the first level, or was interrupted.
     ValueError
-        If a keyword contradicts what the image states.
+        If a keyword contradicts what the image states, or other ranks have begun with other arguments or other values
+        of the first level.
 
     Examples
     --------
@@ -286,52 +290,56 @@ class _Pyramid:
 
     def __post_init__(self) -> None:
         check_dtype(self.first.dtype, self.is_label, self.first._place)
-        first = self.first._place.relative_to(self.place)
-        self.paths = [_level_path(first, level) for level in range(1, len(self.geometry.shapes))]
+        self._first_path = self.first._place.relative_to(self.place)
+        self.paths = [_level_path(self._first_path, level) for level in range(1, len(self.geometry.shapes))]
+        self.multiscale(self.paths)  # to raise before any work is done
+
+    def multiscale(self, paths: list[str]) -> Document:
+        """Its entry in "multiscales", with the new levels at these paths."""
+        first = self._first_path
         if self.stored is None:
-            fields = image_fields(self.geometry, self.version, self.name, self.is_label, [first, *self.paths])
-            self._multiscale = fields["multiscales"][0]
-            return
+            fields = image_fields(self.geometry, self.version, self.name, self.is_label, [first, *paths])
+            return fields["multiscales"][0]
         old = self.stored._multiscale
         with naming(self.place.name):
             own, *placements = replace(self.geometry, placement=old.own_placement(0)).placements
-            new = [
-                dataset_document(path, at.steps(), old.system) for path, at in zip(self.paths, placements, strict=True)
-            ]
+            new = [dataset_document(path, at.steps(), old.system) for path, at in zip(paths, placements, strict=True)]
             kept = old.datasets[0] | ({} if old.own_steps(0) else dataset_document(first, own.steps(), old.system))
-        self._multiscale = old.document | {"datasets": [kept, *new]} | method_fields(self.is_label)
-        self._multiscale |= {} if self.name is None else {"name": ome.parse_text(self.name, "name")}
+        name = {} if self.name is None else {"name": ome.parse_text(self.name, "name")}
+        return old.document | {"datasets": [kept, *new]} | method_fields(self.is_label) | name
 
     @property
     def zarr_format(self) -> Format:
         return self.first.zarr_format
 
-    def old_paths(self, overwrite: bool) -> list[str]:
-        """The coarser levels that it has, or that an interrupted publication has left. Raises if they must stay."""
+    def _stored_paths(self) -> tuple[list[list[str]], list[str]]:
+        """The levels that each of its multiscales lists now, and the paths of an interrupted publication."""
         node = find_node(Place(self.place.store.uncached, self.place.path), [self.zarr_format])
         attributes = node.attributes if node else {}
         with naming(self.place.name):
             left = as_list(attributes.get(_PUBLISHING_KEY, []), _PUBLISHING_KEY)
             listed = [ome.parse_paths(each, "datasets") for each in self._multiscales(attributes)] or [[]]
-            paths = [*listed[0][1:], *(ome.parse_path(path, _PUBLISHING_KEY) for path in left)]
-        if listed[0][1:] and not overwrite:
+            return listed, [ome.parse_path(path, _PUBLISHING_KEY) for path in left]
+
+    def has_levels(self) -> bool:
+        return len(self._stored_paths()[0][0]) > 1
+
+    def old_paths(self, overwrite: bool) -> list[str]:
+        """The coarser levels that it has, or that an interrupted publication has left. Raises if they must stay."""
+        (own, *others), left = self._stored_paths()
+        if own[1:] and not overwrite:
             raise NodeExistsError(f"{self.place.name} already has coarser levels; overwrite=True builds them anew")
-        in_use = {self.first._place.relative_to(self.place), *(path for other in listed[1:] for path in other)}
-        arrays = (path for path in dict.fromkeys(paths) if path not in in_use)
+        in_use = {self._first_path, *(path for other in others for path in other)}
+        arrays = (path for path in dict.fromkeys([*own[1:], *left]) if path not in in_use)
         return [path for path in arrays if not _is_group(self.place.child(path), self.zarr_format)]
 
     def _multiscales(self, attributes: Document) -> list[Document]:
         return ome.parse_objects(ome.ome_part(attributes).get("multiscales", []), "multiscales")
 
-    def unlist_levels(self, old_paths: list[str], durable: bool) -> None:
-        def unlisted(attributes: Document) -> Document:
-            if multiscales := self._multiscales(attributes):
-                multiscales[0] = multiscales[0] | {"datasets": multiscales[0]["datasets"][:1]}
-                attributes = ome.with_fields(attributes, self.version, {"multiscales": multiscales})
-            return attributes | {_PUBLISHING_KEY: [*dict.fromkeys([*old_paths, *self.paths])]}
-
+    def note_paths(self, noted: list[str], durable: bool) -> None:
+        """Records the paths that a retry may replace or delete."""
         create_parents(self.first._place, self.zarr_format, durable)
-        edit_attributes(self.place, self.zarr_format, unlisted, durable)
+        edit_attributes(self.place, self.zarr_format, partial(_with_noted, noted), durable)
 
     def name_axes(self, durable: bool) -> None:
         """From 0.5 on, every level must have the axes' names as its dimension names."""
@@ -340,13 +348,18 @@ class _Pyramid:
             with refreshing_copies(self.first._place, durable):
                 self.first._place.update(V3_FILE, lambda old: old and old | {"dimension_names": names}, durable)
 
-    def list_levels(self, durable: bool) -> None:
+    def list_levels(self, paths: list[str], noted: list[str], durable: bool) -> None:
         def listed(attributes: Document) -> Document:
-            fields = {"multiscales": [self._multiscale, *self._multiscales(attributes)[1:]]} | (self.fields or {})
-            kept = {key: value for key, value in attributes.items() if key != _PUBLISHING_KEY}
-            return ome.with_fields(kept, self.version, fields)
+            multiscales = [self.multiscale(paths), *self._multiscales(attributes)[1:]]
+            fields = {"multiscales": multiscales} | (self.fields or {})
+            return ome.with_fields(_with_noted(noted, attributes), self.version, fields)
 
         edit_attributes(self.place, self.zarr_format, listed, durable)
+
+
+def _with_noted(paths: list[str], attributes: Document) -> Document:
+    kept = {key: value for key, value in attributes.items() if key != _PUBLISHING_KEY}
+    return kept | ({_PUBLISHING_KEY: [*dict.fromkeys(paths)]} if paths else {})
 
 
 def _level_path(first: str, level: int) -> str:
@@ -367,13 +380,15 @@ def _following_labels(pyramid: _Pyramid, overwrite: bool) -> Iterator[_Pyramid]:
         with suppress(ValueError, NodeNotFoundError):
             labels = listed[name]
             geometry = label_geometry(pyramid.geometry, labels[0], pyramid.place.name)
-            if (overwrite or len(labels) == 1) and geometry.shapes != [each.array.shape for each in labels.levels]:
+            differs = geometry.shapes != [each.array.shape for each in labels.levels]
+            if (overwrite or len(labels) == 1) and (differs or _PUBLISHING_KEY in labels.group.attrs):
                 yield _Pyramid(labels.group._place, labels[0], labels, geometry, pyramid.version, is_label=True)
 
 
 @dataclass(frozen=True)
 class _NewLevel:
     build: Build
+    node: NodeMetadata  # without the job's mark
     context: ArrayContext  # at its path in the image
 
     @property
@@ -396,11 +411,14 @@ class _PyramidRun:
         arrays = [[context for _, context in plan] for plan in plans]
         sources = [(block_source(each.first), each.geometry.factors, each.is_label) for each in pyramids]
         tilings = [(job.tiling.steps, job.parts.steps) for job in map(self._first_job, pyramids, arrays) if job]
-        name = digest((run.label, run.resume if isinstance(run.resume, str) else None, sources, arrays, tilings))
+        described = [(each.multiscale(each.paths), each.fields) for each in pyramids]
+        job_name = run.resume if isinstance(run.resume, str) else None
+        name = digest((run.label, job_name, sources, arrays, tilings, described))
         name = digest((name, self._state)) if self._run.is_recorded else uuid.uuid4().hex
         self._claim = MARK_PREFIX + name
         self._levels = [self._stages(each, plan, name) for each, plan in zip(pyramids, plans, strict=True)]
-        self._builds = [level.build for levels in self._levels for level in levels]
+        # The first holds the journal. It is the image's own, which any other job on this image stages too.
+        self._builds = [level.build for levels in reversed(self._levels) for level in levels]
 
     def _check(self, options: Options) -> None:
         run, place = self._run, self._place
@@ -435,7 +453,7 @@ class _PyramidRun:
             build = Build(pyramid.place.child(path), marked, replaces, self._durable, job=job)
             build.check()
             build.choose_stage()
-            levels.append(_NewLevel(build, context))
+            levels.append(_NewLevel(build, node, context))
         return levels
 
     def _first_job(self, pyramid: _Pyramid, arrays: Sequence[ArrayContext]) -> PyramidJob | None:
@@ -459,9 +477,9 @@ class _PyramidRun:
         """Returns whether the levels have been published."""
         journal = None
         try:
-            journal = self._begin()
             work = [(each, levels) for each, levels in zip(self._pyramids, self._levels, strict=True) if levels]
             jobs = [job for each, levels in work if (job := self._first_job(each, [level.staged for level in levels]))]
+            journal = self._begin(jobs)
             count = self._compute(jobs, journal)
             if journal and not journal.finish(count):
                 return False
@@ -476,7 +494,7 @@ class _PyramidRun:
         except BaseException:
             with cleaning_up():
                 if journal and self._is_staged():
-                    journal.record()
+                    journal.record(may_compute=False)
                 for build in self._builds:
                     build.abandon()
             raise
@@ -485,22 +503,64 @@ class _PyramidRun:
     def _is_staged(self) -> bool:
         return all(self._claim in stored_marks(build.site) for build in self._builds)
 
-    def _begin(self) -> Journal | None:
+    def _begin(self, jobs: list[PyramidJob]) -> Journal | None:
         """Makes the stages, or joins those of an earlier run or another rank."""
-        if not (self._run.is_recorded and self._builds):
+        run, zarr_format = self._run, self._pyramids[-1].zarr_format
+        if not (run.is_recorded and self._builds):
             for build in self._builds:
                 build.begin()
             return None
+        site = self._builds[0].site
         with leased(self._place.store, self._place.prefix):
             self._pyramids[-1].old_paths(self._overwrite)  # another rank may just have finished
             if not self._is_staged():
-                self._builds[0].remove_stage()  # its journal must not outlive what any other stage held
-                for build in reversed(self._builds):
-                    build.begin()
-        run, zarr_format = self._run, self._pyramids[-1].zarr_format
-        journal = Journal(self._builds[0].site, zarr_format, self._claim, run.rank, run.world_size, None)
-        journal.join(continues=bool(run.resume))
+                self._drop_other_jobs()
+                self._stage_anew()
+            if run.world_size > 1:
+                change_attributes(site, zarr_format, {f"{_RANK_MARK}{run.world_size}/{run.rank}": True}, (), True)
+            journal = Journal(site, zarr_format, self._claim, run.rank, run.world_size, partial(self._compare, jobs))
+            try:
+                journal.join(continues=bool(run.resume))
+            except OtherResultsError:
+                if run.world_size > 1:  # others may be building on those parts
+                    raise
+                self._stage_anew()
         return journal
+
+    def _stage_anew(self) -> None:
+        self._builds[0].remove_stage()  # its journal must not outlive what any other stage held
+        for build in reversed(self._builds):
+            build.begin()
+
+    def _drop_other_jobs(self) -> None:
+        """A rank may give up a job in which it has taken part. Any other job of as many ranks is waiting for it."""
+        run, place, prefix = self._run, self._builds[0].place, f"{_RANK_MARK}{self._run.world_size}/"
+        if run.world_size == 1:
+            return
+        names = {name for area in staging.staging_areas(place) for name in area.store.list_dir(area.prefix)[1]}
+        for name in filter(_JOB_NAME.fullmatch, names):
+            (other := Build(place, {}, True, True, job=name)).choose_stage()
+            ranks = [mark.removeprefix(prefix) for mark in stored_marks(other.site) if mark.startswith(prefix)]
+            if ranks and str(run.rank) not in ranks:
+                raise ValueError(
+                    f"rank {ranks[0]} has begun the levels of {self._place.name} with other arguments than rank "
+                    f"{run.rank}, or before the first level changed. All ranks must make the same call. To give up "
+                    f"that job, start this one with rank {ranks[0]}"
+                )
+            other.remove_stage()
+
+    def _compare(self, jobs: list[PyramidJob], progress: Progress) -> bool | None:
+        """Computes a chunk of a finished part again, since a listing need not show that the first level has changed."""
+        halvings, was_done = list(map(FirstHalving, jobs)), is_done(progress)
+        parts = (part for part in blocks_of([PyramidParts(job, None) for job in jobs]) if was_done(part.number))
+        done = [part._replace(box=halvings[part.job].chunk_under(part.box)) for part in parts]
+        try:
+            return compare_blocks(halvings, done, lambda checks, blocks: self._run.stream(checks, lambda: blocks))
+        except OtherResultsError:
+            raise OtherResultsError(
+                f"the first level of {self._place.name} has changed since this job began. To begin again, give all its "
+                'ranks a new name for it, as in resume="pyramid-2"'
+            ) from None
 
     def _compute(self, whole_jobs: list[PyramidJob], journal: Journal | None) -> int:
         """Does this rank's blocks, but for those that the journal has. Returns the number of all ranks' blocks."""
@@ -522,16 +582,7 @@ class _PyramidRun:
         """Each step can be repeated, so after an exception the rest gets one more try."""
         if self._source_state() != self._state:
             raise StoreError(f"the first level of {self._place.name} changed while the others were being built")
-        steps: list[Callable[[bool], object]] = []
-        for pyramid, levels in zip(self._pyramids, self._levels, strict=True):
-            old_paths = pyramid.old_paths(self._overwrite)
-            steps += [partial(pyramid.unlist_levels, old_paths), pyramid.name_axes]
-            for level in levels:
-                steps += [partial(self._publish_level, level.build), partial(_unmark, level.build, pyramid.zarr_format)]
-            steps += [
-                partial(delete_node, pyramid.place.child(path)) for path in old_paths if path not in pyramid.paths
-            ]
-            steps += [pyramid.list_levels, *filter(None, [pyramid.enter])]
+        steps = [step for each in zip(self._pyramids, self._levels, strict=True) for step in self._steps(*each)]
 
         def take_steps() -> None:
             while steps:
@@ -540,12 +591,40 @@ class _PyramidRun:
 
         carry_through(take_steps)
 
+    def _steps(self, pyramid: _Pyramid, levels: list[_NewLevel]) -> Iterator[Callable[[bool], object]]:
+        place, paths, old_paths = pyramid.place, pyramid.paths, pyramid.old_paths(self._overwrite)
+        has_levels, suffix = pyramid.has_levels(), uuid.uuid4().hex[:8]
+        interim = [f"{path}_{suffix}" for path in paths] if has_levels else []
+        noted = [*old_paths, *paths, *interim]
+        yield from (partial(pyramid.note_paths, noted), pyramid.name_axes)
+        if has_levels:
+            yield from (partial(_copy_level, *each) for each in zip(levels, map(place.child, interim), strict=True))
+            yield partial(pyramid.list_levels, interim, noted)
+        for level in levels:
+            yield from (partial(self._publish_level, level.build), partial(_unmark, level.build, pyramid.zarr_format))
+        yield from (partial(delete_node, place.child(path)) for path in old_paths if path not in paths)
+        yield partial(pyramid.list_levels, paths, interim)
+        if interim:
+            yield from (partial(delete_node, place.child(path)) for path in interim)
+            yield partial(pyramid.note_paths, [])
+        yield from filter(None, [pyramid.enter])
+
     def _publish_level(self, build: Build, durable: bool) -> None:
         staging.settle(build.place, durable)
         with suppress(MetadataError):  # a damaged level can be replaced
             if self._claim in stored_marks(build.place):
                 return build.remove_stage()
         return build.publish()
+
+
+def _copy_level(level: _NewLevel, place: Place, durable: bool) -> None:
+    """Copies a staged level. A folder takes hard links, and a bucket copies within the server."""
+
+    def fill() -> None:
+        with build.site.store.writing(durable) as writer:
+            staging.copy_objects(level.build.site, staging.copy_steps(level.build.site)[0], build.site, writer)
+
+    (build := Build(place, {"": level.node}, True, durable)).run(fill)
 
 
 def _unmark(build: Build, zarr_format: Format, durable: bool) -> None:

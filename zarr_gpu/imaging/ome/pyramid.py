@@ -251,6 +251,37 @@ class PyramidJob(BlockJob):
         return tuple(slice(a.start // n * n, min((a.start // n + 1) * n, size)) for a, n, size in axes)
 
 
+class FirstHalving(BlockJob):
+    """Makes any chunk of the level after a `PyramidJob`'s source by itself, to check what that job has written."""
+
+    def __init__(self, job: PyramidJob) -> None:
+        self._job, self.targets, self.device, self.item_bytes = job, job.targets[:1], job.device, job.item_bytes
+        (target,) = self.targets
+        self.tiling = Tiling(target.metadata.shape, target.layout.grid, (1,) * len(target.metadata.shape))
+
+    def chunk_under(self, part: Box) -> Box:
+        """The chunk in the middle of what one of the job's `parts` is made from."""
+        for level in range(len(self._job._factors), 1, -1):
+            part = self._job._covered(level, part)
+        middle = [(each.start + each.stop) // 2 for each in part]
+        axes = zip(middle, self.targets[0].layout.grid.largest_shape, self.tiling.shape, strict=True)
+        return tuple(slice(at - at % length, min(at - at % length + length, size)) for at, length, size in axes)
+
+    def held_bytes(self, depth: int) -> int:
+        chunk_bytes = math.prod(self.tiling.largest_shape) * self.item_bytes
+        return (2 * depth + 1) * chunk_bytes * (math.prod(self._job._factors[0]) + 1)
+
+    def inputs(self, box: Box) -> list[tuple[Source, Box]]:
+        return self._job.inputs(self._job._covered(1, box))
+
+    def compute(self, box: Box, values: list[Any], gpu: Gpu | None) -> list[Write]:
+        factors, (target,) = self._job._factors[0], self.targets
+        covered = values[0][tuple(slice(length * f) for length, f in zip(shape_of(box), factors, strict=True))]
+        halved = new_block(shape_of(box), target.metadata.dtype, gpu)
+        downsample(covered.astype(halved.dtype, copy=False), halved, factors, self._job._labels)
+        return [Write(target, box, halved)]
+
+
 class PyramidParts(BlockJob):
     """A job whose blocks are the parts of a `PyramidJob`, so they may run anywhere and in any order.
 
