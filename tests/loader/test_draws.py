@@ -183,3 +183,8 @@ def test_another_mask_refuses_a_state():
 def test_a_bad_foreground_is_refused_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         zg.Patches({"m": np.ones(4), "empty": np.zeros(4), "text": np.array(list("abcd"), "T")}, (2,), **options)
+
+
+def test_a_masked_weight_is_never_drawn():
+    rows = zg.Rows({"x": np.arange(4)}, weights=np.ma.array([1, 1e9, 1, 1], mask=[0, 1, 0, 0]), count=30)
+    assert set(joined(zg.Loader(rows, 30))["x"].tolist()) == {0, 2, 3}

@@ -166,3 +166,8 @@ def test_each_patch_has_its_origins_values_and_number(device, options):
     assert np.array_equal(found["x"][:, :1], origins[found["origin"]])
     assert np.array_equal(found["class"], classes[found["origin"]])
     assert found["id"].tolist() == ["abcd"[number] for number in found["origin"]]
+
+
+def test_an_unknown_pad_mode_is_not_taken_for_true():
+    with pytest.raises(ValueError, match='the modes are "reflect" and "edge"'):
+        zg.Patches({"mask": np.zeros((4, 4), bool)}, (2, 2), pad="wrap")

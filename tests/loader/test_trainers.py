@@ -1,5 +1,6 @@
 """What trainers rely on: ranks, the remainder, the epoch's number, seeds and saved states."""
 
+import functools
 import json
 import pickle
 import sys
@@ -183,3 +184,15 @@ def test_states_of_the_first_release_resume_with_the_same_batches():
         assert first_items(loader) == first_items(again) == rest, name
         if not name.endswith("in order"):  # that now serves the remainder too
             assert first_items(loader) == next_epoch, name
+
+
+def test_a_decorated_transform_gets_a_seed_only_if_its_wrapper_takes_one():
+    def augment(batch, seed):
+        return seed
+
+    def results(transform):
+        return list(zg.Loader(zg.Rows({"x": np.arange(4)}), 2, transform=transform))
+
+    assert results(functools.wraps(augment)(lambda batch: augment(batch, 7))) == [7, 7]
+    assert results(functools.wraps(augment)(lambda *arguments: augment(*arguments))) == results(augment)
+    assert results(lambda batch, scale=1, seed=None: seed) == results(augment)

@@ -62,7 +62,8 @@ def test_a_selection_is_unpacked_before_its_cast(paths, device, choose):
     (ours, again), (theirs, _) = opened(paths[:1] * 2, device)
     values = choose(theirs.t).values
     scale = np.arange(1, 1 + values.shape[-1]) / 8
-    arrays = {"t": zg.Cast(choose(ours.t), "float32", scale=scale, offset=-1), "stored": again.t[: len(values)]}
+    beside = again.t[: len(values)].rename(time="row", y="down", x="across")
+    arrays = {"t": zg.Cast(choose(ours.t), "float32", scale=scale, offset=-1), "stored": beside}
     (batch,) = zg.Loader(zg.Windows(arrays, {"t": [0, 1]}), 9, shuffle=False)
     assert_same(batch["t"], (np.stack([values[:-1], values[1:]], 1) * scale - 1).astype("float32"), device)
 
@@ -113,3 +114,19 @@ def test_values_that_were_changed_in_memory_are_the_ones_served(paths):
 def test_a_variable_that_would_be_read_whole_is_refused_at_once(paths, options):
     with pytest.raises(TypeError, match="variable 't' is not a selection"):
         zg.Rows({"t": xr.open_dataset(paths[0], **options).t})
+
+
+def test_variables_whose_dimensions_lie_in_another_order_are_refused():
+    values = np.arange(64).reshape(4, 4, 4)
+    field, turned = xr.DataArray(values, dims=("time", "y", "x")), xr.DataArray(values, dims=("time", "x", "y"))
+    still = field.isel(time=0)
+    for make in (
+        lambda: zg.Rows(xr.Dataset({"field": field, "still": still})),
+        lambda: zg.Windows({"field": [field, zg.Cast(turned)]}, [0, 1]),
+        lambda: zg.Patches({"field": field, "turned": turned}, (2, 2)),
+        lambda: zg.Patches({"field": field.transpose("y", "x", "time"), "still": still}, (2, 2)),
+    ):
+        with pytest.raises(ValueError, match="axes count by position"):
+            make()
+    assert len(zg.Rows({"field": field, "turned": turned})) == 4
+    assert len(zg.Patches({"field": field, "still": still, "name": "a"}, (2, 2))) == 4

@@ -5,6 +5,7 @@ import operator
 import sys
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeAlias
@@ -56,7 +57,8 @@ class Transform:
     """A user's function of a batch or a sample, which gets a seed too if it takes one."""
 
     function: Callable[..., Any]
-    seed_parameter: inspect.Parameter | None
+    takes_seed: bool
+    is_by_name: bool  # since the seed is not its second positional parameter
 
     @classmethod
     def of(cls, function: Callable[..., Any] | None) -> "Transform | None":
@@ -64,35 +66,47 @@ class Transform:
             return None
         if not callable(function):
             raise TypeError(f"transform must be a function, not {type(function).__name__}")
-        return cls(function, _seed_parameter(function))
+        return cls(function, *_seed_passing(function))
 
     def __call__(self, values: Any, seed: int) -> Any:
-        if (parameter := self.seed_parameter) is None:
+        if not self.takes_seed:
             return self.function(values)
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            return self.function(values, seed)
-        return self.function(values, **{parameter.name: seed})
+        return self.function(values, seed=seed) if self.is_by_name else self.function(values, seed)
 
 
-def _seed_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
-    """Find the parameter named `seed`, or else a second one without a default."""
+def _seed_passing(function: Callable[..., Any]) -> tuple[bool, bool]:
+    """Return whether it has a parameter `seed` or a second one without a default, and whether that must be named."""
     called: Any = function
     module = getattr(sys.modules.get("torch.nn"), "Module", None)
     if module is not None and type(function).__call__ is module.__call__:  # which takes anything
         called = called.forward
     try:
-        parameters = list(inspect.signature(called).parameters.values())
+        signature = _signature(called)
     except (TypeError, ValueError):  # some compiled functions have no signature
-        return None
-    named = [each for each in parameters[1:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        return False, False
+    parameters = list(signature.parameters.values())
+    named = [each for each in parameters[1:] if not _is_variadic(each)]
     if isinstance(function, partial):
         named = [each for each in named if each.name not in function.keywords]
     required = [each for each in named if each.default is each.empty]
     second = [each for each in required[:1] if each.kind is not each.KEYWORD_ONLY]
     seed = next((each for each in named if each.name == "seed"), second[0] if second else None)
     if not parameters or any(each is not seed for each in required):
-        raise TypeError(f"transform must take the values and at most a seed, not {inspect.signature(called)}")
-    return seed
+        raise TypeError(f"transform must take the values and at most a seed, not {signature}")
+    return seed is not None, seed is not None and (seed.kind is seed.KEYWORD_ONLY or seed is not parameters[1])
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A decorator's wrapper has the parameters of what it wraps only if it passes on any arguments."""
+    with suppress(TypeError, ValueError):
+        own = inspect.signature(function, follow_wrapped=False)
+        if not any(map(_is_variadic, own.parameters.values())):
+            return own
+    return inspect.signature(function)
+
+
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
 
 
 def checksum(*tables: Indices | Values) -> int:

@@ -5,6 +5,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.loader.arguments import on_host
 from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
+from zarr_gpu.loader.compat import is_xarray_variable
 from zarr_gpu.loader.order import Blocks
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
 from zarr_gpu.loader.sources import Filling, Source, Sources, locate_rows, runs_of
@@ -107,6 +109,7 @@ class Columns:
 
     def __init__(self, arrays: Any, positions: bool) -> None:
         named = parts_by_name(arrays, positions, lambda items: any(map(_is_array, items)))
+        check_dimensions(named, range(1))
         device = device_among(named)
         self.by_name = {name: _column(name, [unwrap(part) for part in parts], device) for name, parts in named.items()}
         leader, most = max(self.by_name.items(), key=lambda item: len(item[1].lengths))
@@ -158,6 +161,24 @@ def parts_by_name(arrays: Any, positions: bool, are_parts: Callable[[Sequence[An
         raise ValueError('positions=True takes the names "source" and "position"')
     check_finished(unwrap(part)[0] for parts in named.values() for part in parts)
     return named
+
+
+def check_dimensions(named: Mapping[str, list[Any]], axes: range) -> None:
+    """Raise if xarray variables disagree on where a dimension lies. Equal lengths would hide that.
+
+    The variables of a name must agree on all axes, and others on `axes`, along which samples are taken.
+    """
+    arrays = ((name, part.array if isinstance(part, Cast) else part) for name in named for part in named[name])
+    kinds = dict.fromkeys((name, array.dims) for name, array in arrays if is_xarray_variable(array))
+    for (name, dims), (other_name, other) in permutations(kinds, 2):
+        for axis in range(len(dims)) if name == other_name else axes:
+            if not -len(dims) <= axis < len(dims) or dims[axis] not in other:
+                continue
+            if other.index(dims[axis]) != (axis if axis >= 0 else len(other) + axis):
+                raise ValueError(
+                    f"{name!r} has the dimensions {dims} and {other_name!r} {other}, and axes count by position: "
+                    "transpose them into one order, and leave out any variable that lacks an axis of the samples"
+                )
 
 
 def _parts(value: Any, are_parts: Callable[[Sequence[Any]], bool]) -> list[Any]:

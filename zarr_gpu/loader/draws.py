@@ -80,8 +80,8 @@ class Weights:
 
 
 def _as_weights(weights: Any, count: int) -> Values:
-    """Return a checked copy."""
-    table = on_host(weights)
+    """Return a checked copy, in which a masked weight is 0."""
+    table = np.ma.filled(on_host(weights), 0)
     if table.shape != (count,):
         raise ValueError(f"weights must have the shape ({count},), not {table.shape}")
     if table.dtype.kind != "O" and not np.can_cast(table.dtype, np.float64, "same_kind"):

@@ -27,7 +27,14 @@ from zarr_gpu.loader.arguments import (
     on_host,
 )
 from zarr_gpu.loader.cast import unwrap
-from zarr_gpu.loader.columns import Columns, device_among, parts_by_name, position_requests, values_in_memory
+from zarr_gpu.loader.columns import (
+    Columns,
+    check_dimensions,
+    device_among,
+    parts_by_name,
+    position_requests,
+    values_in_memory,
+)
 from zarr_gpu.loader.draws import Foreground, Weights
 from zarr_gpu.loader.order import key_of, random_fractions, random_integers
 from zarr_gpu.loader.requests import Request, check_alike, from_sources, in_memory
@@ -400,6 +407,7 @@ class Patches:
         if not stored:
             raise ValueError("a volume needs at least one array")
         layers = layers_of(stored, shape, downsample, shift, pad)
+        check_dimensions(named, range(-len(layers[0].shape), 0))
         self._layers, self._positions = [(layer, Sources(layer.volumes)) for layer in layers], positions
         mask, share = _as_foreground(foreground, foreground_share, layers)
         if values is not None and origins is None:

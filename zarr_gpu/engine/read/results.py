@@ -144,6 +144,8 @@ def pad_value(pad: Any, dtype: np.dtype[Any]) -> Any:
     # NumPy checks Python's numbers against the type's range, and lets its own wrap around.
     is_numpy_number = isinstance(pad, np.ndarray | np.generic) and pad.dtype.kind in "iufc"
     try:
+        if isinstance(pad, str) and dtype.kind == "b":  # NumPy would take any word for True
+            raise ValueError
         value = np.array(pad.item() if is_numpy_number else pad, dtype).reshape(())
     except (ValueError, OverflowError, TypeError) as error:
         cause = 'the modes are "reflect" and "edge"' if isinstance(pad, str) else error
