@@ -258,6 +258,12 @@ def test_labels_get_the_levels_of_their_image_and_arrays_are_listed_where_they_l
         assert_pyramid(each.group, ids, HALVES, labels=True)
 
 
+def test_labels_get_the_levels_that_their_image_has_now():
+    image, ids = ome.write(None, PLANE, levels=1, device="cpu"), noise(PLANE.shape, "uint8") % 3
+    ome.build_pyramid(image, levels=4)
+    assert_pyramid(ome.write_labels(image, "ids", ids).group, ids, HALVES, labels=True)
+
+
 @pytest.mark.parametrize("path", ["A/1/0/labels/cells", "A/1/1", "A/2/0/0", "A/1/0/other"])
 def test_a_group_that_is_something_else_does_not_become_an_image(path):
     ome.write(ome.create_plate(objects := {}, ["A/1"]), PLANE, path="A/1/0")

@@ -15,6 +15,7 @@ import numpy as np
 from zarr_gpu.array import Array
 from zarr_gpu.engine.blocks.sources import block_source
 from zarr_gpu.engine.context import ArrayContext
+from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.creation import group_node
 from zarr_gpu.hierarchy.new_array import empty_like, plan_array
 from zarr_gpu.hierarchy.new_layout import DEFAULT, SHARD_BYTES, choose_grids, is_auto
@@ -231,8 +232,11 @@ def write_labels(
     image.group._check_writable()
     run, values = Run("ome.write_labels", progress, memory_bytes), one_array(labels)
     options, keywords = split_layout(layout, run.label, values, image[0])
+    place = image.group._place
+    if node := find_node(Place(place.store.uncached, place.path), [image.group.zarr_format]):
+        image = Image(Group(place, node, options))  # it may have got other levels since it was opened
     entry = LabelEntry(image, ome.parse_path(name, "name"))
-    geometry = label_geometry(stored_geometry(image), values, image.group._place.name)
+    geometry = label_geometry(stored_geometry(image), values, place.name)
     fields = image_fields(geometry, entry.version, entry.path, True) | entry.fields(colors)
     entry.check()
     root = group_node(image.group.zarr_format, ome.as_attributes(entry.version, fields))
