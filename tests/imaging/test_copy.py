@@ -313,6 +313,11 @@ def test_a_compressed_tiff_stays_compressed(tmp_path, opening, zarr_format):
     with tifffile.imread(tmp_path / "a.tif", aszarr=True) as store:
         copy(opening(store), tmp_path / "a", zarr_format=zarr_format)
         assert copy(opening(store), None, compressors=None).compressors == ()
+        for array in zarr.open_array(store, mode="r"), zarr_gpu.open_array(store):
+            for made in zarr_gpu.from_array(None, data=array), zarr_gpu.create_array(None, data=array):
+                assert "zstd" in repr(made.compressors)
+                np.testing.assert_array_equal(np.asarray(made), values, strict=True)
+            assert "zstd" in repr(zarr_gpu.zeros_like(array).compressors)
     found = zarr.open_array(tmp_path / "a")
     np.testing.assert_array_equal(found[...], values, strict=True)
     assert "zstd" in repr(found.compressors).lower()

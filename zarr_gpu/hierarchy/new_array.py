@@ -49,6 +49,8 @@ from zarr_gpu.tables import Shape
 
 #: All the keywords of `create_array` below.
 KEYWORDS = {*LayoutKeywords.__annotations__, *ContentKeywords.__annotations__, "overwrite"}
+# The packages whose stores for zarr-python hold chunks just as they were written.
+_ZARR_STORES = ("zarr", "icechunk")
 
 
 def as_source(data: Any, dtype: Any) -> Any:
@@ -134,12 +136,20 @@ def _grids_like(model: Any, with_shards: bool) -> dict[str, Any]:
 
 def _codecs_like(model: Any, document: dict[str, Any], keeps_type: bool) -> dict[str, Any]:
     """Return the model's codec keywords. Its filters and serializer suit only its own data type."""
-    kept = {"compressors": model.compressors}
+    kept = {"compressors": "auto" if _is_decoded_by_store(model) else model.compressors}
     if keeps_type:
         kept |= {"filters": model.filters, "serializer": model.serializer}
     if document["zarr_format"] == 2:
         return kept | {"order": document["order"], "dimension_separator": document.get("dimension_separator")}
     return kept | {"chunk_key_encoding": document["chunk_key_encoding"]}
+
+
+def _is_decoded_by_store(model: Any) -> bool:
+    """Return whether it only looks uncompressed, since its store shows another format as Zarr, as tifffile's does."""
+    if model.compressors or (origin := place_of(model)) is None:
+        return False
+    store = getattr(origin.store.uncached, "_store", None)
+    return hasattr(store, "supports_writes") and type(store).__module__.partition(".")[0] not in _ZARR_STORES
 
 
 @dataclass(frozen=True)

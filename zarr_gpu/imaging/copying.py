@@ -44,8 +44,6 @@ from zarr_gpu.options import Options
 
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 _FOR_ONE_ARRAY = ("attributes", "dimension_names", "dtype", "fill_value", "shape")
-# The packages whose stores for zarr-python hold chunks just as they were written.
-_ZARR_STORES = ("zarr", "icechunk")
 
 
 def xarray_in_v3(attributes: Document, source: Any, keywords: Mapping[str, Any]) -> Document:
@@ -288,8 +286,6 @@ def _planned(
     source: Any, place: Place, zarr_format: Format, options: Options, layout: dict[str, Any]
 ) -> tuple[NodeMetadata, ArrayContext]:
     keywords = empty_like(source, layout | {"zarr_format": zarr_format})
-    if _is_decoded_by_store(source) and not layout.keys() & {"compressors", "compressor"}:
-        keywords["compressors"] = "auto"
     if hasattr(source, "metadata") and hasattr(source, "attrs"):
         attributes = without_marks(source.metadata.attributes)
         if (source.metadata.zarr_format, zarr_format) == (2, 3):
@@ -300,13 +296,6 @@ def _planned(
                 attributes, keywords = xarray_in_v2(attributes, keywords)
         keywords.setdefault("attributes", attributes)
     return plan_array(place, options, **keywords)
-
-
-def _is_decoded_by_store(source: Any) -> bool:
-    """Whether it only looks uncompressed, since its store shows another format as Zarr, as tifffile's does."""
-    store = (origin := place_of(source)) and getattr(origin.store.uncached, "_store", None)
-    is_other_format = hasattr(store, "supports_writes") and type(store).__module__.partition(".")[0] not in _ZARR_STORES
-    return is_other_format and not getattr(source, "compressors", True)
 
 
 def _check_has_v3_type(source: Any, place: Place) -> None:
