@@ -8,6 +8,8 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+import xarray as xr
+import zarr
 
 import zarr_gpu
 from tests.imaging.support import CountingDict, Interruption, noise, smear, sparse, stop_at, stored
@@ -211,3 +213,49 @@ def test_unfinished_stale_and_incomplete_sources_are_refused(tmp_path, reduce):
     zarr_gpu.create_array(tmp_path, shape=8, chunks=2, dtype="int8", fill_value=5, overwrite=True)
     with pytest.raises(zarr_gpu.ZarrError):
         reduce(old)
+
+
+def test_the_mean_of_a_nearly_empty_array_keeps_its_digits():
+    array = zarr_gpu.create_array(None, shape=(10**7, 10**7), chunks=2, shards=None, dtype="int32")
+    array[:2, :2] = 1000
+    assert zarr_gpu.statistics(array).mean == pytest.approx(4000 / 10**14, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-39])
+def test_float32_gets_the_histogram_of_its_float64(scale):
+    values = (np.random.default_rng(0).normal(size=100_000) * scale).astype("float32")
+    values[::7], values[1::7] = 0.0, -0.0
+    narrow, wide = (
+        zarr_gpu.statistics(each, percentiles=range(101), memory_bytes=1 << 22, device="cpu")
+        for each in (values, values.astype(float))
+    )
+    np.testing.assert_array_equal(
+        [narrow.percentiles, narrow.percentile_errors], [wide.percentiles, wide.percentile_errors]
+    )
+    assert narrow.percentile_errors.any()
+
+
+def test_masked_items_are_skipped_or_refused():
+    masked = np.ma.masked_equal([1, -9999, 3], -9999)
+    found = zarr_gpu.statistics(masked.astype(float))
+    assert (found.count, found.min, found.mean) == (2, 1, 2)
+    with pytest.raises(TypeError, match="masked items"):
+        zarr_gpu.statistics(masked)
+    assert zarr_gpu.statistics(masked[::2]).mean == 2
+
+
+def test_unpacked_values_are_not_cut_to_the_packed_type():
+    class Packed:
+        shape, dtype = (4,), np.dtype("int16")
+
+        def __getitem__(self, box):
+            return (np.arange(4) * 0.1)[box]
+
+    with pytest.raises(TypeError, match="gives float64"):
+        zarr_gpu.statistics(Packed())
+
+
+def test_the_axes_of_other_libraries_arrays_go_by_name():
+    values = np.arange(6).reshape(2, 3)
+    for array in zarr.create_array({}, data=values, dimension_names=["y", "x"]), xr.DataArray(values, dims=["y", "x"]):
+        assert zarr_gpu.statistics(array, "x").mean.tolist() == [1, 4]

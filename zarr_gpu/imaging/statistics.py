@@ -6,7 +6,7 @@ last, so the blocks of a line follow each other, and only a few lines need a his
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.blocks.occupancy import SparseSource, blocks_near, listed
 from zarr_gpu.engine.blocks.pipeline import DEFAULT_ROOM_BYTES, ReductionJob, usual_block_bytes
-from zarr_gpu.engine.blocks.sources import Source, block_source
+from zarr_gpu.engine.blocks.sources import SlicedSource, Source, block_source
 from zarr_gpu.engine.blocks.tiling import Box, Tiling, shape_of, whole_box
 from zarr_gpu.errors import UnfinishedError
 from zarr_gpu.hierarchy.unfinished import check_finished
@@ -230,7 +230,7 @@ class Statistics:
 
     @cached_property
     def min(self) -> Any:
-        """The least value. It has the source's type if that is an integer, and is otherwise float64."""
+        """The least value. It has the source's type if that is an integer or bool, and is otherwise float64."""
         return self._result(self._whole.low)
 
     @cached_property
@@ -349,7 +349,8 @@ def statistics(
     room = run.room_bytes(device)
     _check_size(array, axes, percents.size, max(room, DEFAULT_ROOM_BYTES))
     check_finished([array])
-    job = _StatisticsJob(values := listed(values), axes, percents.ravel(), device, room)
+    values = replace(values, unmask=_with_nan) if isinstance(values, SlicedSource) else listed(values)
+    job = _StatisticsJob(values, axes, percents.ravel(), device, room)
     boxes, shape = job.stored_boxes(), job.shape[: job.kept]
     kept_shape = tuple(1 if index in axes else size for index, size in enumerate(values.shape))
     first_kept = next((index for index in range(len(kept_shape)) if index not in axes), len(kept_shape))
@@ -375,6 +376,12 @@ def statistics(
     return Statistics(plan, summary, rank) if world_size > 1 else Statistics(plan, plan.finished([summary]), None)
 
 
+def _with_nan(masked: Any) -> Values:
+    if masked.dtype.kind != "f" and np.ma.is_masked(masked):
+        raise TypeError(f"the source has masked items, which can be skipped only among floats, not {masked.dtype}")
+    return np.asarray(masked.filled(np.nan) if masked.dtype.kind == "f" else masked)
+
+
 def _percents(given: Any) -> Values:
     percents = np.array(list(given) if np.iterable(given) else given, float)
     if percents.ndim > 1 or not ((percents >= 0) & (percents <= 100)).all():
@@ -382,8 +389,16 @@ def _percents(given: Any) -> Values:
     return percents
 
 
+def _axis_names(array: Any) -> list[Any]:
+    """Of our arrays, zarr-python's and xarray's. The `dims` of HDF5 are no names."""
+    for owner in array, getattr(array, "metadata", None):
+        if names := getattr(owner, "dimension_names", None):
+            return list(names)
+    return list(dims) if isinstance(dims := getattr(array, "dims", None), tuple) else []
+
+
 def _axes(axis: Any, array: Any) -> Shape:
-    rank, names = len(array.shape), list(getattr(array, "dimension_names", None) or ())
+    rank, names = len(array.shape), _axis_names(array)
     given = range(rank) if axis is None else list(axis) if np.iterable(axis) and not isinstance(axis, str) else [axis]
     if unknown := [each for each in given if isinstance(each, str) and each not in names]:
         raise ValueError(f"{name_of(array)} has no axis {unknown[0]!r}; its dimension names are {names}")

@@ -20,6 +20,7 @@ from zarr_gpu.tables import Shape, Table, Values
 BIN_BYTES = 24
 # Without these a float64 has only its sign and exponent left, which makes at most 4,096 bins.
 _FRACTION_BITS = 52
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 # NumPy adds rows to each other quickly only if they have at least this many items.
 _LEAST_ROW_ITEMS = 16
 
@@ -39,10 +40,15 @@ class Histogram:
 
     @classmethod
     def of_sorted(cls, values: Any, most_bins: int) -> Self:
-        """`values` are float64, at least one, with no NaN and no negative zero."""
-        shift, starts = _bin_starts(values, 0, most_bins)
-        stops = _xp(values).concatenate([starts[1:], starts[:1] + len(values)])
-        return cls(_on_host(values[starts]), _on_host(values[stops - 1]), _on_host(stops - starts), shift)
+        """`values` are at least one, with no NaN. They are float64, or on the host float32, and may be changed."""
+        if values.itemsize == 4:
+            first, end = values.searchsorted(np.array([-_SMALLEST_NORMAL, _SMALLEST_NORMAL]))
+            if values[first:end].any():  # the bits of a subnormal number do not line up with those of its float64
+                values = values.astype(float)
+        values += 0  # makes a negative zero positive
+        shift, starts, stops = _bins(values, 0, most_bins)
+        lows, highs = (_on_host(values[each]).astype(float, copy=False) for each in (starts, stops - 1))
+        return cls(lows, highs, _on_host(stops - starts), shift)
 
     @classmethod
     def of_small_integers(cls, values: Values) -> Self:
@@ -54,10 +60,10 @@ class Histogram:
     def merged(self, other: "Histogram", most_bins: int) -> "Histogram":
         order = (lows := np.concatenate([self.lows, other.lows])).argsort(kind="stable")
         highs, counts = np.concatenate([self.highs, other.highs]), np.concatenate([self.counts, other.counts])
-        shift, starts = _bin_starts(lows := lows[order], max(self.shift, other.shift), most_bins)
-        return Histogram(
-            lows[starts], np.maximum.reduceat(highs[order], starts), np.add.reduceat(counts[order], starts), shift
-        )
+        shift, starts, stops = _bins(lows := lows[order], max(self.shift, other.shift), most_bins)
+        # Bins rise, so running totals serve, and are quicker than a reduction of each bin.
+        highs, through = np.maximum.accumulate(highs[order])[stops - 1], counts[order].cumsum()[stops - 1]
+        return Histogram(lows[starts], highs, np.diff(through, prepend=0), shift)
 
     def percentiles(self, percents: Values) -> tuple[Values, Values]:
         """Their estimates, and the most by which each can be wrong."""
@@ -72,15 +78,22 @@ class Histogram:
         return _between(values[0], values[1], shares), errors.max(axis=0)
 
 
-def _bin_starts(values: Any, least_shift: int, most_bins: int) -> tuple[int, Any]:
-    xp, bits = _xp(values), values.view(np.uint64)
-    changes = bits[1:] ^ bits[:-1]
+def _bins(values: Any, least_shift: int, most_bins: int) -> tuple[int, Any, Any]:
+    """The least shift that leaves few enough bins of the sorted values, and where each of them starts and stops."""
+    xp, bits = _xp(values), values.view(f"u{values.itemsize}")
+    changes, lacking = bits[1:] ^ bits[:-1], _FRACTION_BITS - np.finfo(values.dtype).nmant
+
+    def is_edge(shift: int) -> Any:
+        return changes >= bits.dtype.type(1 << max(shift - lacking, 0))
 
     def fits(shift: int) -> bool:
-        return int(xp.count_nonzero(changes >= np.uint64(1 << shift))) < most_bins
+        return int(xp.count_nonzero(is_edge(shift))) < most_bins
 
-    shift = bisect_left(range(_FRACTION_BITS), True, least_shift, key=fits)
-    return shift, xp.concatenate([xp.zeros(1, np.int64), xp.flatnonzero(changes >= np.uint64(1 << shift)) + 1])
+    shifts = [least_shift, *range(max(least_shift, lacking) + 1, _FRACTION_BITS + 1)]
+    shift = shifts[bisect_left(shifts[:-1], True, key=fits)]
+    ends = xp.zeros(1, np.int64), xp.flatnonzero(is_edge(shift)) + 1, xp.full(1, len(values), np.int64)
+    edges = xp.concatenate(ends)
+    return shift, edges[:-1], edges[1:]
 
 
 def _ranks(counts: Any, percents: Values) -> tuple[Table, Values]:
@@ -160,9 +173,11 @@ class Summary:
         at: Any = (*box, ...)
         count, mean = self.count[at], self.mean[at]
         with np.errstate(all="ignore"):
-            share, step = other.count / np.maximum(count + other.count, 1), other.mean - mean
+            total, step = np.maximum(count + other.count, 1), other.mean - mean
+            share, rest = other.count / total, count / total  # in a sparse array, `1 - share` would keep few digits
             self.squares[at] += other.squares + np.where((count > 0) & (share > 0), step * step * count * share, 0)
-            mean[...] = np.where(np.isfinite(step), mean + step * share, mean * (1 - share) + other.mean * share)
+            near = np.where(share < 0.5, mean + step * share, other.mean - step * rest)
+            mean[...] = np.where(np.isfinite(step), near, mean * rest + other.mean * share)
         count += other.count
         self.seen[at] += other.seen
         np.minimum(self.low[at], other.low, out=self.low[at])
@@ -234,5 +249,5 @@ def _add_percentiles(summary: Summary, tile: Any, rows: Any, request: Request) -
         summary.percentiles[...] = _between(below, above, shares).reshape(summary.percentiles.shape)
         return
     for cell, row, count in zip(cells, ordered, counts.ravel().tolist(), strict=True):
-        if count:  # adding zero makes a negative zero positive
-            summary.histograms[cell] = Histogram.of_sorted(xp.add(row[:count], 0, dtype=np.float64), request.most_bins)
+        if count:
+            summary.histograms[cell] = Histogram.of_sorted(row[:count], request.most_bins)

@@ -216,7 +216,7 @@ def occupied_boxes(source: ArrayContext, tiling: Tiling, cells: ChunkGrid) -> li
 
     Unlike an `Occupancy`, this keeps nothing for each stored object. It is None if there is no telling.
     """
-    ranges: dict[Shape, tuple[Shape, Shape]] = {}
+    bounds: dict[Shape, tuple[Shape, Shape]] = {}
     shape, steps = np.array(tiling.shape), np.array(tiling.steps)
     try:
         for origins, lengths in _stored_extents(source):
@@ -231,11 +231,11 @@ def occupied_boxes(source: ArrayContext, tiling: Tiling, cells: ChunkGrid) -> li
             )
             for first, end, start, stop in zip(*(table.tolist() for table in tables), strict=True):
                 for block in itertools.product(*map(range, first, end)):
-                    known_start, known_stop = ranges.get(block, (start, stop))
-                    ranges[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
+                    known_start, known_stop = bounds.get(block, (start, stop))
+                    bounds[block] = tuple(map(min, start, known_start)), tuple(map(max, stop, known_stop))
     except _LISTING_ERRORS:
         return None
-    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *ranges[block])) for block in sorted(ranges)]
+    return [(tiling.number_of(block), _clipped(tiling.box_of(block), *bounds[block])) for block in sorted(bounds)]
 
 
 def _clipped(box: Box, starts: Shape, stops: Shape) -> Box:

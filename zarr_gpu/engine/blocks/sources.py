@@ -1,7 +1,7 @@
 """What blocks are read from: an array or view of ours, or anything else that can be sliced."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -96,6 +96,8 @@ class SlicedSource:
     """A NumPy, CuPy, HDF5, dask or zarr-python array."""
 
     data: Any
+    #: What stands for the items that a masked array hides. By default they keep the values that lie under the mask.
+    unmask: Callable[[Any], Any] = np.asarray
 
     @property
     def shape(self) -> Shape:
@@ -117,7 +119,12 @@ class SlicedSource:
             values = self.data[box or ...]
         if (values := as_array(values)).shape != out.shape:
             raise ValueError(f"{box_text(box)} of the {type(self.data).__name__} has the shape {values.shape}")
-        assign(out, values)
+        if out.dtype.kind in "iu" and values.dtype.kind == "f":
+            raise TypeError(
+                f"the {type(self.data).__name__} has the type {out.dtype}, and gives {values.dtype}, which would be "
+                "cut to integers; for a packed variable of netCDF4, call its set_auto_scale(False)"
+            )
+        assign(out, self.unmask(values) if isinstance(values, np.ma.MaskedArray) else values)
 
 
 Source: TypeAlias = StoredSource | SlicedSource
