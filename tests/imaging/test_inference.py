@@ -11,6 +11,8 @@ import zarr
 import zarr_gpu
 from tests.imaging.support import PLAIN, Interruption, count_writes, files, noise, smear, sparse, stop_at, stored, xp_of
 from zarr_gpu import map_blocks
+from zarr_gpu.hierarchy.building import Build
+from zarr_gpu.imaging import running
 
 VALUES = noise((29, 34))
 
@@ -196,6 +198,70 @@ def test_a_failure_leaves_all_old_outputs(tmp_path):
     assert files(tmp_path) == before
 
 
+def fail_once(monkeypatch, owner, name, call):
+    calls, original = itertools.count(), getattr(owner, name)
+
+    def failing(*arguments):
+        if next(calls) == call:
+            raise Interruption
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+def test_a_new_output_beside_an_old_one_is_unfinished(tmp_path, monkeypatch):
+    targets = [tmp_path / name for name in "ab"]
+    for target in targets:
+        stored(target, VALUES)
+    fail_once(monkeypatch, Build, "publish", 1)
+    with pytest.raises(Interruption):
+        map_blocks(heads, VALUES, targets, overwrite=True, **HEADS)
+    assert_holds(zarr_gpu.copy(targets[0], None), VALUES)
+    with pytest.raises(zarr_gpu.UnfinishedError):
+        zarr_gpu.copy(targets[1], None)
+    map_blocks(heads, VALUES, targets, overwrite=True, **HEADS)
+    assert_heads(tmp_path)
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_retry_knows_an_output_that_it_has_finished(tmp_path, monkeypatch, resume, is_rewritten):
+    run = partial(map_blocks, heads, VALUES, [tmp_path / "a", tmp_path / "b"], resume=resume, **HEADS)
+    fail_once(monkeypatch, running, "remove_marks", 1)
+    with pytest.raises(Interruption):
+        run()
+    if is_rewritten:
+        stored(tmp_path / "b", VALUES, overwrite=True)
+        with pytest.raises(zarr_gpu.NodeExistsError):
+            run()
+        assert_holds(zarr_gpu.copy(tmp_path / "b", None), VALUES)
+    else:
+        run()
+        assert_heads(tmp_path)
+
+
+def test_an_output_that_is_the_source_is_published_last(tmp_path, monkeypatch):
+    source = stored(tmp_path / "a", VALUES)
+    other = stored(tmp_path / "b", VALUES)
+    run = partial(map_blocks, lambda block: (block + 1, block + 2), source, [other, source])
+    fail_once(monkeypatch, Build, "publish", 0)
+    with pytest.raises(Interruption):
+        run()
+    with pytest.raises(zarr_gpu.UnfinishedError):
+        zarr_gpu.copy(other, None)
+    for found, step in zip(run(), (1, 2), strict=True):
+        assert_holds(zarr_gpu.copy(found, None), VALUES + step)
+
+
+@pytest.mark.parametrize("days", [30, 32])
+def test_an_axis_is_not_cut_by_a_factor_that_may_be_wrong(days):
+    def monthly(block):
+        return np.add.reduceat(block, np.arange(0, len(block), days))[: len(block) // days if days == 30 else None]
+
+    values = noise((365, 4), "int64")
+    assert_holds(map_blocks(monthly, values, None, shape=(12, 4), chunks=2, memory_bytes=1), monthly(values))
+
+
 def test_several_outputs_resume_and_never_mix_jobs(tmp_path, monkeypatch):
     run = partial(map_blocks, source=VALUES, target=[tmp_path / "a", tmp_path / "b"], resume=True, **HEADS)
     with pytest.raises(Interruption):
@@ -275,3 +341,11 @@ def test_the_function_reads_none_of_its_open_targets():
     for read in targets:
         with pytest.raises(ValueError, match="reads its own target"):
             map_blocks(lambda block, read=read: (block, block + read[0, 0]), VALUES, targets)
+
+
+def test_what_is_skipped_stays_nan():
+    source, values = sparse(None, (16,), [np.s_[:4]], "float32", chunks=4, fill_value=np.nan)
+    run = partial(map_blocks, lambda block: 2 * block, source, None, skip_empty=True)
+    assert_holds(run(), 2 * values)
+    assert_holds(run(fill_value=0), np.nan_to_num(2 * values))
+    assert_holds(run(dtype="int16"), np.nan_to_num(2 * values).astype("int16"))

@@ -72,13 +72,19 @@ class OnDisk(Subject):
         self.store = str(self.path)
 
     def save(self):
-        return {path: path.read_bytes() if path.is_file() else None for path in sorted(self.folder.rglob("*"))}
+        """With the files' times, by which a job tells that nobody has written them."""
+        paths = sorted(self.folder.rglob("*"))
+        return {path: (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None for path in paths}
 
     def restore(self, state):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
-        for path, data in state.items():
-            path.mkdir() if data is None else path.write_bytes(data)
+        for path, file in state.items():
+            if file is None:
+                path.mkdir()
+            else:
+                path.write_bytes(file[0])
+                os.utime(path, ns=(file[1], file[1]))
 
     def names(self):
         return {str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()}

@@ -79,6 +79,20 @@ def reversed_lazily(store):
     return dask.array.from_delayed(dask.delayed(zg.load)(store), OLD.shape, OLD.dtype)[::-1]
 
 
+def label(store, **keywords):
+    zg.label(NEW % 3, store, memory_bytes=1024, **LAYOUT, **keywords)
+
+
+def both(store, paths, **keywords):
+    zg.map_blocks(lambda block: (block, abs(block)), NEW, [store] * 2, path=paths, **LAYOUT, **BLOCKS, **keywords)
+
+
+def into_both(store):
+    """The dask array may read them, so they are staged."""
+    targets = [opened(store, "g/a"), opened(store, "b")]
+    zg.map_blocks(lambda block: (block, 2 * block), dask.array.from_array(NEW), targets, **BLOCKS)
+
+
 hierarchy(SOURCE := {})
 
 
@@ -110,6 +124,13 @@ CHANGES = {
     "resumable overwrite": Change(
         one_array, lambda s: zg.map_blocks(abs, NEW, s, resume=True, overwrite=True, **LAYOUT, **BLOCKS), True
     ),
+    "label": Change(one_array, lambda s: label(s, overwrite=True)),
+    "resumable label": Change(nothing, lambda s: label(s, resume=True), may_be_marked=True),
+    "resumable label over": Change(one_array, lambda s: label(s, resume=True, overwrite=True), may_be_marked=True),
+    "two new targets": Change(v2_hierarchy, lambda s: both(s, ["p", "q"]), may_be_marked=True),
+    "two old targets": Change(hierarchy, lambda s: both(s, ["g/a", "b"], overwrite=True), may_be_marked=True),
+    "two resumable targets": Change(hierarchy, lambda s: both(s, ["p", "q"], resume=True), may_be_marked=True),
+    "two open targets": Change(hierarchy, into_both, may_be_marked=True),
     "from_dask": Change(one_array, lambda s: zg.from_dask(dask.array.from_array(NEW), s, overwrite=True, **LAYOUT)),
     "from_dask region": Change(
         one_array, lambda s: zg.from_dask(dask.array.from_array(NEW[:5]), opened(s), region=np.s_[:5]), True

@@ -99,15 +99,20 @@ class Update:
 
     The values are first written to a staged array with the same metadata. When all are there, it replaces the array,
     or for a smaller box its objects replace the array's own. The box is by default the whole array. The staged array
-    of a `job` has `attributes`, and is kept after a failure.
+    of a `job` has `attributes`, and is kept after a failure. With `next_mark`, the array is published with that mark.
     """
 
     def __init__(
-        self, context: ArrayContext, box: Box | None = None, job: str | None = None, attributes: Document | None = None
+        self,
+        context: ArrayContext,
+        box: Box | None = None,
+        job: str | None = None,
+        attributes: Document | None = None,
+        next_mark: str | None = None,
     ) -> None:
         metadata, whole = context.metadata, tuple(slice(0, size) for size in context.metadata.shape)
         self._context, self._place = context, Place(context.store, context.path)
-        self._box = whole if box is None else box
+        self._box, self._next_mark = whole if box is None else box, next_mark
         self._mark = WHOLE_MARK if self._box == whole else f"{MARK_PREFIX}region-{zlib.crc32(repr(box).encode()):08x}"
         staged = with_attributes(NodeMetadata(metadata.format, "array", metadata.document, {}), attributes or {})
         self._build = Build(self._place, {"": staged}, True, context.options.durable, job=job)
@@ -164,7 +169,8 @@ class Update:
             node = find_node(place, [zarr_format])
             if node is None or not own.issuperset(survey(place).documents):
                 return False
-            if (attributes := without_marks(node.attributes)) or stored_marks(self.site):
+            attributes = without_marks(node.attributes) | ({self._next_mark: True} if self._next_mark else {})
+            if attributes or stored_marks(self.site):
                 edit_attributes(self.site, zarr_format, lambda _: attributes, durable)
             self._build.publish()
         return True
@@ -184,6 +190,8 @@ class Update:
             for part in _around(inner, self._box):
                 copy_box(staged, context, part)
             check_in_place(staged)  # whoever removes a stage deletes its metadata first
+            if self._next_mark:
+                set_mark(place, zarr_format, self._next_mark, durable)
             remove_marks(place, zarr_format, [self._mark], durable)
 
     def _whole_objects(self, shape: Shape) -> Box:

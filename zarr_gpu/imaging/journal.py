@@ -99,7 +99,7 @@ def source_state(source: Any) -> int:
 
 def _own_state(source: Any) -> int:
     if place := place_of(source):
-        return _stored_state(place)
+        return stored_state(place)
     if isinstance(source, TileDbArray):
         return int(digest(source.state), 16)
     with suppress(AttributeError, OSError, TypeError, ValueError):
@@ -109,7 +109,7 @@ def _own_state(source: Any) -> int:
     return 0
 
 
-def _stored_state(place: Place) -> int:
+def stored_state(place: Place) -> int:
     """A number that changes with any chunk of the array there, as far as a listing tells."""
     total = 0
     with suppress(UnsupportedError, DeniedError):

@@ -82,6 +82,7 @@ class Output:
 
     context: ArrayContext
     factors: Shape  # items of the sources for one of its own, along each axis
+    units: Shape  # blocks are cut at multiples of these: the factor, or the whole axis where that is in doubt
     may_cast: bool  # False: the user has not chosen its type, so the results must fit it
     is_blank: bool  # what is not written reads as the fill value
 
@@ -185,7 +186,7 @@ class MapJob(BlockJob):
         self.device, self.framework, channels = device, call.framework, call.channels
         self.identity = channels, call.halo, call.block_shape, call.pad, call.blend, stored is not None
         self.shape = channels.without(sources[0].shape)
-        self.units = tuple(map(math.lcm, *(output.factors for output in outputs)))
+        self.units = tuple(map(math.lcm, *(output.units for output in outputs)))
         self._input_bytes = channels.item_bytes(sources)
         self.item_bytes = self._output_bytes(blends=False)
         self._reach = call.halo if call.block_shape is None else tuple(map(int.__sub__, call.block_shape, call.halo))
@@ -224,7 +225,9 @@ class MapJob(BlockJob):
         if not all(grid.is_regular for grid in grids):
             raise UnsupportedError(f"{self.targets[0].name}: several or smaller targets need chunks of one shape")
         lengths = (map(int.__mul__, a.largest_shape, b.factors) for a, b in zip(grids, self.outputs, strict=True))
-        return ChunkGrid.regular(tuple(map(min, map(math.lcm, *lengths), (max(size, 1) for size in self.shape))))
+        return ChunkGrid.regular(
+            tuple(map(min, map(math.lcm, self.units, *lengths), (max(size, 1) for size in self.shape)))
+        )
 
     def _choose_tiling(self, room: int, aligns: bool, is_shared: bool) -> Tiling:
         call, grid = self.call, self._grid()

@@ -93,7 +93,8 @@ def map_blocks(
     pad : scalar or str
         What fills a window outside the array: a value, or "edge", "reflect", "symmetric" or "wrap" of `numpy.pad`.
     skip_empty : bool
-        Does not call the function where no source has a stored chunk. The target holds its fill value there.
+        Does not call the function where no source has a stored chunk. The target holds its fill value there,
+        which for floats is by default NaN if the first source's is.
     pass_region : bool
         Gives the function the keyword `region`: the slices of the source that its block holds, without the channels.
         With `batch_size` it is a list of those.
@@ -184,12 +185,13 @@ def map_blocks(
         weights,
         is_list,
     )
-    factors = [_factors(call, sources[0].shape, shape) for shape in shapes]
+    factors, units = zip(*(_factors(call, sources[0].shape, shape) for shape in shapes), strict=True)
+    keeps_nan = skip_empty and _fills_with_nan(sources[0])
     targets = [
-        array_target(each, arrays, own, bool(resume), partial(_new_layout, call, arrays[0], scale, run))
+        array_target(each, arrays, own, bool(resume), partial(_new_layout, call, arrays[0], scale, run, keeps_nan))
         for each, own, scale in zip(given, own_keywords, factors, strict=True)
     ]
-    outputs = list(map(_output, targets, own_keywords, factors))
+    outputs = list(map(_output, targets, own_keywords, factors, units))
     _check_targets(targets, call)
     if skip_empty:
         check_finished(arrays)  # or the listing might be of an earlier state
@@ -250,8 +252,11 @@ def _checked_pad(pad: Any) -> Any:
     return pad
 
 
-def _factors(call: Call, source: Shape, target: Shape) -> Shape:
-    """By how much the target's resolution is lower than the source's, along each axis other than the channels."""
+def _factors(call: Call, source: Shape, target: Shape) -> tuple[Shape, Shape]:
+    """By how much the target's resolution is lower than the source's along each axis, and where that may be cut.
+
+    Twelve items may be the months of 365 days, or their runs of 32. Such an axis is left whole, so either is right.
+    """
     sizes, lengths = call.channels.without(source), call.channels.without(target)
     multiples = list(map(math.gcd, call.halo, call.block_shape or call.halo))
     factors = tuple(map(_factor, sizes, lengths, multiples))
@@ -260,7 +265,19 @@ def _factors(call: Call, source: Shape, target: Shape) -> Shape:
             f"the target has shape {target}, and a source has {source}{call.channels.hint}. A smaller target must have "
             "the source's lengths divided by whole numbers, of which halo and block_shape are multiples"
         )
-    return factors
+    units = [
+        -(-size // f) * f if f * length != size and not multiple and _has_rival(size, length, f) else f
+        for size, length, f, multiple in zip(sizes, lengths, factors, multiples, strict=True)
+    ]
+    return factors, tuple(units)
+
+
+def _has_rival(size: int, length: int, factor: int) -> bool:
+    return any(_reduces(size, length, other) for other in (factor - 1, factor + 1))
+
+
+def _reduces(size: int, length: int, factor: int) -> bool:
+    return factor > 1 and length in (size // factor, -(-size // factor))
 
 
 def _factor(size: int, length: int, multiple: int) -> int:
@@ -273,7 +290,7 @@ def _factor(size: int, length: int, multiple: int) -> int:
     exact = [] if size % length else [size // length]
     nearest = round(size / length)
     candidates = [*exact, *(1 << bits for bits in range(1, 63)), nearest, nearest - 1, nearest + 1]
-    return next((f for f in candidates if f > 1 and not multiple % f and length in (size // f, -(-size // f))), 0)
+    return next((f for f in candidates if _reduces(size, length, f) and not multiple % f), 0)
 
 
 def _continues_earlier_version(run: Run, place: Place) -> bool:
@@ -283,11 +300,22 @@ def _continues_earlier_version(run: Run, place: Place) -> bool:
     return False
 
 
+def _fills_with_nan(source: Source) -> bool:
+    if not isinstance(source, StoredSource):
+        return False
+    return kind_of((fill := source.context.metadata.fill).dtype) == "f" and math.isnan(float(fill))
+
+
 def _new_layout(
-    call: Call, source: Any, factors: Shape, run: Run, place: Place, given: dict[str, Any]
+    call: Call, source: Any, factors: Shape, run: Run, keeps_nan: bool, place: Place, given: dict[str, Any]
 ) -> dict[str, Any]:
-    """Automatic shards, or without them automatic chunks, end where the cores of the windows do."""
+    """Automatic shards, or without them automatic chunks, end where the cores of the windows do.
+
+    If it `keeps_nan`, that is the fill value of floats, so that what is skipped does not turn into plausible zeros.
+    """
     layout = like_source(source, dtype_of(source), given)
+    if keeps_nan and kind_of(as_dtype(layout["dtype"])) == "f":
+        layout.setdefault("fill_value", math.nan)
     chunks, shards = layout.get("chunks", "auto"), layout.get("shards", DEFAULT)
     is_free = is_auto(shards) or (is_auto(chunks) and (shards is None or shards is DEFAULT))
     if not (call.block_shape and is_free) or "serializer" in layout or _continues_earlier_version(run, place):
@@ -314,9 +342,10 @@ def _new_layout(
     return layout | {"shards": lengths}
 
 
-def _output(target: ArrayTarget, keywords: Mapping[str, Any], factors: Shape) -> Output:
+def _output(target: ArrayTarget, keywords: Mapping[str, Any], factors: Shape, units: Shape) -> Output:
     may_cast = target.new is None or keywords.get("dtype") is not None
-    return Output(target.context, factors, may_cast, target.new is not None and not keeps_empty_chunks(target.context))
+    is_blank = target.new is not None and not keeps_empty_chunks(target.context)
+    return Output(target.context, factors, units, may_cast, is_blank)
 
 
 def _check_targets(targets: Sequence[ArrayTarget], call: Call) -> None:

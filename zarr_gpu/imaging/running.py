@@ -10,7 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -29,10 +29,12 @@ from zarr_gpu.hierarchy.deletion import survey
 from zarr_gpu.hierarchy.node import change_attributes
 from zarr_gpu.hierarchy.nodes import find_nodes
 from zarr_gpu.hierarchy.overlap import are_apart, is_opaque, is_same_node, place_of
+from zarr_gpu.hierarchy.place import Place
 from zarr_gpu.hierarchy.unfinished import (
     MARK_PREFIX,
     WHOLE_MARK,
     check_finished,
+    marks_in,
     remove_marks,
     set_mark,
     stored_marks,
@@ -47,10 +49,11 @@ from zarr_gpu.imaging.journal import (
     earlier_claim,
     is_done,
     source_state,
+    stored_state,
 )
 from zarr_gpu.imaging.progress import Report, reporting
 from zarr_gpu.imaging.targets import NewTarget, OpenTarget
-from zarr_gpu.metadata.model import NodeMetadata
+from zarr_gpu.metadata.fields import Document
 from zarr_gpu.stores.lease import leased
 from zarr_gpu.threads import cleaning_up, release_locks_on_interrupt
 
@@ -187,39 +190,44 @@ class Run:
     def start(self, jobs: Sequence[BlockJob], target: Target | list[Target], sources: Sequence[Any]) -> None:
         """Does this rank's part of the jobs. `sources` are the arrays that they read, as the user gave them.
 
-        With a list, each job has one array for each target. Those are published in turn, once all are written.
+        With a list, each job has one array for each target. None of those is finished before all are in place.
         """
         targets, tally = target if isinstance(target, list) else [target], Tally(jobs)
         for each in targets:
             self._check(jobs, each, sources)
         check_finished(sources)
-
-        def open_targets(index: int, moved: Sequence[BlockJob], journals: list[Journal]) -> None:
-            if index == len(targets):
-                return self.write(moved, tally, journals)
+        if len(targets) == 1:
 
             def fill(stage: Stage | None, journal: Journal | None) -> None:
-                staged = _staged(moved, stage, index if len(targets) > 1 else None)
-                open_targets(index + 1, staged, [*journals, journal] if journal else journals)
+                self.write(_staged(jobs, stage), tally, [journal] if journal else [])
 
-            own = [job.for_target(index) for job in jobs] if len(targets) > 1 else jobs
-            return self._open_target(own, targets[index], sources, tally, fill)
+            self.fill_target(jobs, targets[0], sources, tally, fill)
+        else:
+            _SeveralTargets(self, jobs, targets, sources, tally).run()
 
-        open_targets(0, jobs, [])
-
-    def _open_target(
-        self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any], tally: "Tally", fill: Fill
-    ) -> None:
+    def fill_target(
+        self,
+        jobs: Sequence[BlockJob],
+        target: Target,
+        sources: Sequence[Any],
+        tally: "Tally",
+        fill: Fill,
+        next_mark: str | None = None,
+    ) -> bool:
+        """Has `fill` write a target, and publishes it, with `next_mark` if given. False if that is left to a rank."""
         stage: Stage
         if self.is_recorded:
-            return _RecordedRun(self, jobs, target, sources).run(tally, fill)
+            return _RecordedRun(self, jobs, target, sources, next_mark).run(tally, fill)
         if isinstance(target, NewTarget):
-            stage = Build(target.place, target.nodes, target.overwrite, target.durable, target.is_consolidated)
+            nodes = target.marked_nodes(next_mark) if next_mark else target.nodes
+            stage = Build(target.place, nodes, target.overwrite, target.durable, target.is_consolidated)
         elif _may_be_read(target, sources):
-            stage = Update(target.context)
+            stage = Update(target.context, next_mark=next_mark)
         else:
-            return _run_in_sight(target, sources, tally, fill)
-        return stage.run(lambda: fill(stage, None))
+            _run_in_sight(target, sources, tally, fill, next_mark)
+            return True
+        stage.run(lambda: fill(stage, None))
+        return True
 
     def _check(self, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any]) -> None:
         name = target.place.name
@@ -292,9 +300,82 @@ def _staged(jobs: Sequence[BlockJob], stage: Stage | None, index: int | None = N
     return [job.writing_to(partial(moved, job)) for job in jobs] if stage else jobs
 
 
+class _SeveralTargets:
+    """One job's targets, which cannot change in one step, and yet never show as finished with some of them old.
+
+    Each is published with a mark that names them all, and the marks are removed once all have it. A retry replaces a
+    target with that mark. The last to lose it first takes a note of the others, by which a retry knows those too.
+    """
+
+    def __init__(
+        self, run: Run, jobs: Sequence[BlockJob], targets: Sequence[Target], sources: Sequence[Any], tally: "Tally"
+    ) -> None:
+        self._run, self._jobs, self._sources, self._tally = run, jobs, sources, tally
+        self._mark = f"{MARK_PREFIX}with-{digest([target.place.name for target in targets])}"
+        # By index, in the order of opening. The first is published last, which suits one that a retry must read.
+        self._targets = dict(sorted(enumerate(targets), key=lambda each: not _is_source(each[1], sources)))
+        self._last, *self._others = self._targets.values()
+
+    def run(self) -> None:
+        self._restore_marks()
+        if self._fill(list(self._targets), self._jobs, []):
+            self._remove_marks()
+
+    def _fill(self, indexes: list[int], moved: Sequence[BlockJob], journals: list[Journal]) -> bool:
+        """Opens these targets one within the other. Returns whether this rank has published the first."""
+        index, *later = indexes
+
+        def fill(stage: Stage | None, journal: Journal | None) -> None:
+            staged, kept = _staged(moved, stage, index), [*journals, journal] if journal else journals
+            if later:
+                self._fill(later, staged, kept)
+            else:
+                self._run.write(staged, self._tally, kept)
+
+        target, own = self._targets[index], [job.for_target(index) for job in self._jobs]
+        if _must_be_new(target) and not self._run.is_recorded and self._mark in _marks_if_any(target.place):
+            assert isinstance(target, NewTarget)
+            target = replace(target, overwrite=True)
+        return self._run.fill_target(own, target, self._sources, self._tally, fill, self._mark)
+
+    def _remove_marks(self) -> None:
+        marks = {target.place.name: stored_marks(target.place) for target in self._targets.values()}
+        if not all(self._mark in each for each in marks.values()):  # the other ranks have yet to write one again
+            return
+        last, new = self._last, filter(_must_be_new, self._others)
+        if note := {_fingerprint(target.place): marks[target.place.name] for target in new}:
+            change_attributes(last.place, last.zarr_format, {self._mark: note}, (), last.durable)
+        for target in *self._others, last:
+            remove_marks(target.place, target.zarr_format, marks[target.place.name], target.durable)
+
+    def _restore_marks(self) -> None:
+        """Undoes a removal that was cut short, for the targets that have not been written since."""
+        if isinstance(note := _marks_if_any(self._last.place).get(self._mark), dict):
+            for target in filter(_must_be_new, self._others):
+                marks = note.get(_fingerprint(target.place))
+                if isinstance(marks, dict) and find_nodes([target.place], [target.zarr_format])[0]:
+                    change_attributes(target.place, target.zarr_format, marks_in(marks), (), target.durable)
+
+
+def _must_be_new(target: Target) -> bool:
+    return isinstance(target, NewTarget) and not target.overwrite
+
+
+def _fingerprint(place: Place) -> str:
+    return digest((place.name, stored_state(place)))
+
+
+def _marks_if_any(place: Place) -> Document:
+    with suppress(MetadataError):  # a damaged node is no run of any job
+        return stored_marks(place)
+    return {}
+
+
 @release_locks_on_interrupt()
-def _run_in_sight(target: OpenTarget, sources: Sequence[Any], tally: "Tally", fill: Fill) -> None:
-    place, zarr_format, durable = target.place, target.context.metadata.format, target.context.options.durable
+def _run_in_sight(
+    target: OpenTarget, sources: Sequence[Any], tally: "Tally", fill: Fill, next_mark: str | None
+) -> None:
+    place, zarr_format, durable = target.place, target.zarr_format, target.durable
     was_whole = not stored_marks(place)
     try:
         set_mark(place, zarr_format, WHOLE_MARK, durable)
@@ -305,13 +386,18 @@ def _run_in_sight(target: OpenTarget, sources: Sequence[Any], tally: "Tally", fi
             with cleaning_up():
                 remove_marks(place, zarr_format, [WHOLE_MARK], durable)
         raise
+    if next_mark:
+        set_mark(place, zarr_format, next_mark, durable)
     remove_marks(place, zarr_format, [WHOLE_MARK], durable)
+
+
+def _is_source(target: Target, sources: Sequence[Any]) -> bool:
+    return any(is_same_node(place, target.place) for place in filter(None, map(place_of, sources)))
 
 
 def _may_be_read(target: OpenTarget, sources: Sequence[Any]) -> bool:
     """Then the results are staged. Raises if a source is known to be the target, and that is a hazard."""
-    is_read = any(is_same_node(place, target.place) for place in filter(None, map(place_of, sources)))
-    if is_read and target.hazard:
+    if (is_read := _is_source(target, sources)) and target.hazard:
         raise _own_source(target)
     return is_read or any(map(is_opaque, sources))
 
@@ -333,10 +419,12 @@ class _RecordedRun:
     It writes in sight, under its mark, unless it replaces a node or may read its own target. Then it is staged.
     """
 
-    def __init__(self, run: Run, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any]) -> None:
+    def __init__(
+        self, run: Run, jobs: Sequence[BlockJob], target: Target, sources: Sequence[Any], next_mark: str | None
+    ) -> None:
         self._run, self._jobs, self._target, self._sources, self._place = run, jobs, target, sources, target.place
         self._nodes = dict(target.nodes) if isinstance(target, NewTarget) else {}
-        self._format = self._nodes[""].zarr_format if self._nodes else jobs[0].targets[0].metadata.format
+        self._format, self._next_mark = target.zarr_format, next_mark
         self._is_named = isinstance(run.resume, str)
         self._name = digest(
             (
@@ -349,7 +437,8 @@ class _RecordedRun:
         self._is_own = False  # this call has begun the job, and no other rank takes part
 
     @release_locks_on_interrupt()
-    def run(self, tally: "Tally", fill: Fill) -> None:
+    def run(self, tally: "Tally", fill: Fill) -> bool:
+        """Returns whether all ranks are done, so that this one has published the target."""
         stage, journal = self._continue_or_begin()
         try:
             if stage is None and isinstance(self._target, OpenTarget):
@@ -362,8 +451,12 @@ class _RecordedRun:
                 else:
                     journal.record(may_compute=False)
             raise
-        if journal.finish(sum(job.tiling.count for job in self._jobs)):
-            self._complete(stage)
+        if not journal.finish(sum(job.tiling.count for job in self._jobs)):
+            return False
+        if self._next_mark:
+            journal.record()  # the claim outlives this call if another target fails
+        self._complete(stage)
+        return True
 
     def _journal(self, stage: Stage | None, claim: str | None = None) -> Journal:
         run, claim = self._run, claim or self._claim
@@ -377,17 +470,13 @@ class _RecordedRun:
             self._run.prepare()
         return compare_blocks(jobs, done, lambda checks, blocks: self._run.stream(checks, lambda: blocks))
 
-    def _marked_nodes(self) -> dict[str, NodeMetadata]:
-        root = self._nodes[""]
-        return self._nodes | {"": with_attributes(root, root.attributes | {self._claim: True})}
-
     def _stage(self) -> Stage | None:
         """Where the job goes unless it writes in sight. Nothing is made yet."""
         target = self._target
         if isinstance(target, OpenTarget):
             is_read = _may_be_read(target, self._sources)
-            return Update(target.context, None, self._name, {self._claim: True}) if is_read else None
-        build = Build(self._place, self._marked_nodes(), True, True, job=self._name)
+            return Update(target.context, None, self._name, {self._claim: True}, self._next_mark) if is_read else None
+        build = Build(self._place, target.marked_nodes(self._claim), True, True, job=self._name)
         build.choose_stage()
         return build
 
@@ -408,10 +497,7 @@ class _RecordedRun:
             raise NodeExistsError(f"{error}; it is no unfinished run of this job: {cause}") from None
 
     def _continue(self, stage: Stage | None) -> tuple[Stage | None, Journal] | None:
-        try:
-            marks = stored_marks(self._place)
-        except MetadataError:  # a damaged node is no run of any job
-            marks = {}
+        marks = _marks_if_any(self._place)
         if self._claim in marks:
             stage, claim = None, self._claim
         elif stage and self._claim in stored_marks(stage.site):
@@ -456,7 +542,7 @@ class _RecordedRun:
         target, is_alone = self._target, self._run.world_size == 1
         self._is_own = is_alone
         if isinstance(target, NewTarget):
-            creation = Build(self._place, self._marked_nodes(), target.overwrite, True)
+            creation = Build(self._place, target.marked_nodes(self._claim), target.overwrite, True)
             if not creation.check():
                 creation.run()
                 return None, self._journal(None)
@@ -491,7 +577,9 @@ class _RecordedRun:
                 raise
         if isinstance(self._target, NewTarget) and self._target.is_consolidated:
             consolidate(self._place, self._format, True)
-        if not isinstance(stage, Update):
+        if self._next_mark:
+            set_mark(self._place, self._format, self._next_mark, True)
+        elif not isinstance(stage, Update):
             remove_marks(self._place, self._format, stored_marks(self._place), True)
         if stage is None and self._nodes:
             staging.settle(self._place, True)

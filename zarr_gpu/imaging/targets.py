@@ -17,6 +17,7 @@ from zarr_gpu.hierarchy.new_layout import as_lengths
 from zarr_gpu.hierarchy.node import take_options
 from zarr_gpu.hierarchy.overlap import holds, place_of
 from zarr_gpu.hierarchy.place import Place, normal_path
+from zarr_gpu.hierarchy.unfinished import with_attributes
 from zarr_gpu.metadata.model import Format, NodeMetadata
 from zarr_gpu.options import LayoutKeywords, OptionKeywords, Options
 
@@ -40,6 +41,15 @@ class NewTarget:
     durable: bool
     is_consolidated: bool = False
 
+    @property
+    def zarr_format(self) -> Format:
+        return self.nodes[""].zarr_format
+
+    def marked_nodes(self, mark: str) -> dict[str, NodeMetadata]:
+        """The nodes, with their root marked as unfinished."""
+        root = self.nodes[""]
+        return {**self.nodes, "": with_attributes(root, root.attributes | {mark: True})}
+
 
 @dataclass(frozen=True)
 class OpenTarget:
@@ -48,6 +58,14 @@ class OpenTarget:
     context: ArrayContext
     #: Why the job would go wrong if a source were this array, if it would.
     hazard: str | None = None
+
+    @property
+    def zarr_format(self) -> Format:
+        return self.context.metadata.format
+
+    @property
+    def durable(self) -> bool:
+        return self.context.options.durable
 
     @property
     def place(self) -> Place:
