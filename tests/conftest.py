@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 
@@ -21,6 +22,9 @@ SHARED_BYTES = 64 * KiB
 
 # A test that is not about devices gives the same result on every machine.
 os.environ["ZARR_GPU_DEVICE"] = "cpu"
+# A shell starts a background job with Ctrl-C ignored, and the tests that send it would then wait for ever.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PROBE = """
 from zarr_gpu.cuda import devices, startup
