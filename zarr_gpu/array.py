@@ -39,8 +39,7 @@ from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.metadata.model import ArrayMetadata, NodeMetadata
 from zarr_gpu.metadata.v3 import parse_codecs
 from zarr_gpu.options import Options
-from zarr_gpu.plan.indexing import Indexer, block_index, numpy_index, outer_index, points_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Indexer, Selection, block_index, numpy_index, outer_index, points_index
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import release_locks_on_interrupt
 from zarr_gpu.tuning import tuning

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 import numpy as np
 
 from zarr_gpu.array import Array
-from zarr_gpu.engine.deletions import LastCheck
+from zarr_gpu.engine.context import LastCheck
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, UnsupportedError
 from zarr_gpu.hierarchy import reports
 from zarr_gpu.hierarchy.building import create_node, delete_node

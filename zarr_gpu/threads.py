@@ -1,13 +1,14 @@
-"""The process's worker threads, and state that must not outlive a fork."""
+"""The process's worker threads: their pools, how their work is cancelled and timed, and state that ends at a fork."""
 
 import os
 import sys
 import threading
+import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -21,6 +22,9 @@ Task: TypeAlias = Callable[[], None]
 _SERIALIZED_SECONDS = 0.02
 # How long a waiter takes to notice that it has been cancelled.
 _POLL_SECONDS = 0.05
+
+_laps: ContextVar[list[tuple[str, float]] | None] = ContextVar("laps", default=None)
+_UNCLOCKED = nullcontext()
 
 
 class PerProcess(Generic[T]):
@@ -387,3 +391,28 @@ def _run_together(work: Callable[[], None], threads: int, pool: _IoPool | _CpuPo
             raise next((error for error in errors if isinstance(error, KeyboardInterrupt)), errors[0])
         finally:
             errors.clear()  # or a cycle through the traceback would keep the read's buffers
+
+
+def clocked(stage: str) -> AbstractContextManager[None]:
+    """Count the time within the context for a stage, if anybody asks."""
+    return _UNCLOCKED if (laps := _laps.get()) is None else _lap(stage, laps)
+
+
+@contextmanager
+def _lap(stage: str, laps: list[tuple[str, float]]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    laps.append((stage, time.perf_counter() - start))
+
+
+@contextmanager
+def stage_seconds() -> Iterator[dict[str, float]]:
+    """Filled when the context ends."""
+    laps: list[tuple[str, float]] = []
+    totals, token = defaultdict[str, float](float), _laps.set(laps)
+    try:
+        yield totals
+    finally:
+        _laps.reset(token)
+        for stage, seconds in laps:
+            totals[stage] += seconds

@@ -30,8 +30,7 @@ from zarr_gpu.hierarchy.unfinished import check_finished
 from zarr_gpu.limits import MiB
 from zarr_gpu.options import Options
 from zarr_gpu.plan.boxes import Boxes
-from zarr_gpu.plan.indexing import Indexer, numpy_index, outer_index, points_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Indexer, Selection, numpy_index, outer_index, points_index
 from zarr_gpu.tables import Shape
 from zarr_gpu.tuning import tuning
 

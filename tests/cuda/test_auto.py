@@ -13,8 +13,8 @@ from zarr_gpu.engine import route, timings
 from zarr_gpu.engine.job import ReadJob, Target
 from zarr_gpu.engine.timings import Forecast, History, Seconds
 from zarr_gpu.limits import KiB, MiB
-from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import numpy_index
 
 VALUES = np.arange(4096, dtype="u2").reshape(4, -1) // 9
 

@@ -8,7 +8,7 @@ import zarr
 
 import zarr_gpu as zg
 from tests.layouts import random_layout, random_values
-from zarr_gpu.engine import deletions
+from zarr_gpu.engine.context import note_deletion
 
 FIRST = {"shape": (8,), "chunks": (4,), "dtype": "int32", "durable": False}
 OTHERS = [
@@ -93,7 +93,7 @@ def test_a_replacement_is_noticed_after_many_other_deletions():
     stale = zg.create_array(objects := {}, **FIRST)
     zg.create_array(objects, overwrite=True, **FIRST | OTHERS[0])
     for number in range(2000):
-        deletions.note_deletion(f"elsewhere/{number}")
+        note_deletion(f"elsewhere/{number}")
     with pytest.raises(zg.MetadataError, match="replaced"):
         stale[0]
 

@@ -7,9 +7,8 @@ from tests.keys import basic_key, numpy_key, outer_key, outer_oracle
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.metadata.grid import ChunkGrid, RegularAxis, VaryingAxis
 from zarr_gpu.plan.boxes import Boxes, plan_boxes, plan_padding
-from zarr_gpu.plan.indexing import block_index, numpy_index, outer_index
 from zarr_gpu.plan.planner import plan_selection
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Selection, block_index, numpy_index, outer_index
 from zarr_gpu.tuning import tuning
 
 

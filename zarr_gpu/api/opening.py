@@ -18,7 +18,7 @@ from zarr_gpu.api.creating import (
     refuse_unknown,
 )
 from zarr_gpu.array import Array
-from zarr_gpu.engine.deletions import LastCheck
+from zarr_gpu.engine.context import LastCheck
 from zarr_gpu.errors import NodeExistsError, NodeNotFoundError, ReadOnlyError, UnsupportedError, ZarrError
 from zarr_gpu.group import Group
 from zarr_gpu.hierarchy.consolidation import consolidate

@@ -13,8 +13,8 @@ from zarr_gpu.engine.job import ReadJob, Target
 from zarr_gpu.engine.route import Route, choose_route
 from zarr_gpu.hierarchy.new_layout import CHUNK_BYTES
 from zarr_gpu.limits import GiB, KiB
-from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.planner import plan_selection
+from zarr_gpu.plan.selection import numpy_index
 from zarr_gpu.tables import Shape
 
 # The read whose route stands for an array's: enough to fill a GPU, and quick to plan.

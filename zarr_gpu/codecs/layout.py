@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from zarr_gpu.codecs.base import Form, Source
 from zarr_gpu.codecs.chain import MAX_CODECS, CodecChain, bind_chain
@@ -25,7 +26,7 @@ class Layout:
     levels: tuple[ShardLevel, ...]
     chain: CodecChain
 
-    @property
+    @cached_property
     def grid(self) -> ChunkGrid:
         """The grid of the innermost chunks that can be fetched alone."""
         return self.grids[-1]

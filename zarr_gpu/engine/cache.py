@@ -16,7 +16,6 @@ from zarr_gpu.codecs.shard_index import ABSENT
 from zarr_gpu.cuda.arrays import address_of
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.workspace import PADDING_BYTES
-from zarr_gpu.engine.deletions import names_of
 from zarr_gpu.limits import MiB, byte_count
 from zarr_gpu.stores.base import ANY_VERSION, Answers, ByteRanges, Reader
 from zarr_gpu.stores.filling import Filling, copy_from_memory
@@ -187,6 +186,11 @@ class _Filled:
 
 
 _filled = PerProcess(_Filled)
+
+
+def names_of(node_name: str) -> tuple[str, str]:
+    """A node's names as prefixes: its own, and where it leads if a folder within its store is a link."""
+    return f"{node_name}/", f"{os.path.realpath(node_name) if os.path.isabs(node_name) else node_name}/"
 
 
 class ChunkCache:

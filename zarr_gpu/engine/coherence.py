@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 
 from zarr_gpu.codecs.layout import Layout, bind_layout
-from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.deletions import deletion_count, may_be_deleted
+from zarr_gpu.engine.context import ArrayContext, deletion_count, may_be_deleted
 from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.errors import MetadataError, NodeNotFoundError, StoreError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES

@@ -1,19 +1,66 @@
-"""What the engine knows of an array."""
+"""What the engine knows of an open array, and when it last saw the array in its place.
 
+This process's own deletions are logged, so that its open arrays notice them at once, also in a remote store.
+"""
+
+import itertools
 import math
+import time
+from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from zarr_gpu.codecs.layout import Layout, bind_layout
-from zarr_gpu.engine.cache import ChunkCache
-from zarr_gpu.engine.deletions import LastCheck
+from zarr_gpu.engine.cache import ChunkCache, names_of
 from zarr_gpu.errors import OutOfMemoryError
 from zarr_gpu.metadata.model import ArrayMetadata
 from zarr_gpu.metadata.parse import file_of
 from zarr_gpu.options import Options
 from zarr_gpu.stores.base import Store
-from zarr_gpu.tables import Table
+from zarr_gpu.tables import Shape, Table
+
+# An array that has not been read for longer than this asks its store.
+_KEPT_DELETIONS = 1024
+
+_numbers = itertools.count(1)
+_recent = deque[tuple[tuple[str, ...], int]]([((), 0)], _KEPT_DELETIONS)
+
+
+def note_deletion(node_name: str) -> None:
+    _recent.extend(zip([names_of(node_name)], _numbers, strict=False))  # one step, so that the numbers stay in order
+
+
+def deletion_count() -> int:
+    return _recent[-1][1]
+
+
+def may_be_deleted(node_name: str, known_count: int) -> bool:
+    """Whether the node, or a group above it, may be among those after the first `known_count`."""
+    later = [names for names, number in _recent.copy() if number > known_count]
+    return len(later) == _KEPT_DELETIONS or any(own.startswith(names) for own in names_of(node_name) for names in later)
+
+
+@dataclass
+class LastCheck:
+    """When an array was last known to be in its place, and the document that showed it."""
+
+    deletions: int = field(default_factory=deletion_count)
+    #: On the monotonic clock. Never, for metadata from a consolidated copy or a pickle.
+    time: float = -math.inf
+    is_from_own_document: bool = False
+    #: Counts the reads that `cached` did not serve alone.
+    fetches: int = 0
+    stamp: Hashable | None = None
+    document: tuple[int | None, Shape] = (None, ())  # the hash of its text, and its shape
+    #: It has been found without the mark of an unfinished job.
+    was_finished: bool = False
+
+    @classmethod
+    def now(cls) -> "LastCheck":
+        """To be made before the array's own document is read."""
+        return cls(time=time.monotonic(), is_from_own_document=True)
 
 
 @dataclass(frozen=True, eq=False)

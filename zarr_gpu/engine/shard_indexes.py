@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.shard_index import ABSENT, ShardLevel, check_entries
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import MiB
 from zarr_gpu.stores.base import ANY_VERSION, COLD_CONCURRENCY, WHOLE, ByteRanges, Reader
 from zarr_gpu.tables import MISSING, VALID, Bytes, Flags, Shape, Table, cut_by_weight, rows_where, run_starts
-from zarr_gpu.threads import PerProcess
+from zarr_gpu.threads import PerProcess, clocked
 from zarr_gpu.tuning import tuning
 
 # At 16 bytes an entry, the indexes of 2 TiB in chunks of 256 KiB.

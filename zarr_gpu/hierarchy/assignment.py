@@ -37,8 +37,7 @@ from zarr_gpu.metadata.dtypes import native
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.model import NodeMetadata
 from zarr_gpu.metadata.parse import V2_ATTRIBUTES_FILE, file_of
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Selection, numpy_index
 from zarr_gpu.stores.lease import leased
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import carry_through, cleaning_up, release_locks_on_interrupt

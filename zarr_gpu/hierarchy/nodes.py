@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from zarr_gpu.engine.coherence import with_groups_around
-from zarr_gpu.engine.deletions import deletion_count
+from zarr_gpu.engine.context import deletion_count
 from zarr_gpu.errors import MetadataError
 from zarr_gpu.hierarchy.place import Place, join, read_documents
 from zarr_gpu.limits import MAX_HIERARCHY_DEPTH

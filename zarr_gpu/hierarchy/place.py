@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from zarr_gpu.engine.context import ArrayContext
-from zarr_gpu.engine.deletions import LastCheck
+from zarr_gpu.engine.context import ArrayContext, LastCheck
 from zarr_gpu.errors import MetadataError, UnsupportedError
 from zarr_gpu.limits import MAX_METADATA_BYTES
 from zarr_gpu.metadata.fields import Document, as_document, dump_document, load_document, parse_json, too_large

@@ -18,8 +18,7 @@ from zarr_gpu.metadata import nczarr
 from zarr_gpu.metadata.fields import Document, as_shape, naming
 from zarr_gpu.metadata.grid import extend_grid, write_grid
 from zarr_gpu.metadata.parse import file_of
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Selection, numpy_index
 from zarr_gpu.stores.lease import Lease, leased
 from zarr_gpu.tables import Shape
 from zarr_gpu.threads import cleaning_up

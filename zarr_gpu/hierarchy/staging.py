@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from zarr_gpu.engine.cache import changing
-from zarr_gpu.engine.deletions import note_deletion
+from zarr_gpu.engine.context import note_deletion
 from zarr_gpu.hierarchy.consolidation import refreshing_copies
 from zarr_gpu.hierarchy.deletion import NODE_FILES, ZARR_FILES, delete_leftovers, node_files_at
 from zarr_gpu.hierarchy.place import Place, join

@@ -35,7 +35,7 @@ from zarr_gpu.limits import MiB
 from zarr_gpu.metadata.fields import Document
 from zarr_gpu.metadata.grid import ChunkGrid
 from zarr_gpu.metadata.model import Format
-from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.selection import numpy_index
 from zarr_gpu.stores.base import DeniedError, is_hidden
 from zarr_gpu.stores.memory import MemoryStore
 from zarr_gpu.tables import Values

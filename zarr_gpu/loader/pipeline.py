@@ -22,12 +22,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from zarr_gpu.cuda.handover import Loan, Producer
-from zarr_gpu.engine.clock import clocked, stage_seconds
 from zarr_gpu.limits import MiB
 from zarr_gpu.loader.arguments import Transform
 from zarr_gpu.loader.requests import Destination, Sampler, read_requests, requests_of
 from zarr_gpu.tables import Bytes, Shape, Table, Values
-from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, sharing_cores, submit
+from zarr_gpu.threads import Cancelled, cancellable, check_cancelled, clocked, sharing_cores, stage_seconds, submit
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from zarr_gpu.cuda.arrays import export, gpu_of, import_framework
 from zarr_gpu.cuda.devices import Gpu, numbered, resolve
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import ReadJob
 from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.hierarchy.unfinished import check_finished_once
@@ -17,6 +16,7 @@ from zarr_gpu.loader.cast import UNCHANGED, Cast, Conversion, unwrap
 from zarr_gpu.loader.moving import SparseRows, take_rows
 from zarr_gpu.loader.sources import Filling, Source
 from zarr_gpu.tables import Shape, Table, Values
+from zarr_gpu.threads import clocked
 from zarr_gpu.views import Indexable
 
 

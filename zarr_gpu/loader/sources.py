@@ -31,9 +31,8 @@ from zarr_gpu.plan.boxes import (
     plan_runs,
     split_stacked,
 )
-from zarr_gpu.plan.indexing import numpy_index
 from zarr_gpu.plan.planner import ChunkPlan, empty_plan, plan_selection, strand_coordinates, strands_of
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Line, Selection, numpy_index
 from zarr_gpu.tables import Shape, Table, Values, offsets_of, run_starts
 from zarr_gpu.views import Indexable, parts_of
 

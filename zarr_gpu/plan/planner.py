@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.metadata.grid import ChunkGrid, GridAxis
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Line, Selection, numpy_index
 from zarr_gpu.tables import Shape, Table, expand, sort_rows
 from zarr_gpu.tuning import tuning
 

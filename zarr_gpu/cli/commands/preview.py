@@ -25,8 +25,7 @@ from zarr_gpu.cli.survey import one_array
 from zarr_gpu.engine.inventory import all_objects
 from zarr_gpu.errors import StoreError, UnsupportedError
 from zarr_gpu.imaging.progress import Report
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Line
+from zarr_gpu.plan.selection import Line, numpy_index
 from zarr_gpu.tables import Bytes, Table, Values, run_starts
 
 # A float64 plane of this side takes 512 MiB.

@@ -13,8 +13,7 @@ from zarr_gpu.engine.read.results import gpu_for, prepare_selection
 from zarr_gpu.engine.write.assign import naming_target, write_selection
 from zarr_gpu.engine.write.values import assignable, broadcast, whole_on_host
 from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Selection
+from zarr_gpu.plan.selection import Selection, numpy_index
 from zarr_gpu.tables import Flags, Table
 from zarr_gpu.tuning import tuning
 

@@ -18,8 +18,7 @@ from zarr_gpu.engine.read.loop import read_jobs
 from zarr_gpu.engine.read.results import prepare_selection
 from zarr_gpu.errors import CorruptChunkError, StoreError, UnsupportedError
 from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Line
+from zarr_gpu.plan.selection import Line, numpy_index
 from zarr_gpu.tables import Flags, Shape, Table, run_starts
 from zarr_gpu.tuning import tuning
 

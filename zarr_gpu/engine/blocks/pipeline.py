@@ -21,7 +21,7 @@ from zarr_gpu.engine.blocks.tiling import Box, Tiling, shape_of
 from zarr_gpu.engine.context import ArrayContext
 from zarr_gpu.engine.write import write_selection
 from zarr_gpu.limits import GiB
-from zarr_gpu.plan.indexing import numpy_index
+from zarr_gpu.plan.selection import numpy_index
 from zarr_gpu.threads import cancellable, check_cancelled, submit
 from zarr_gpu.tuning import tuning
 

@@ -16,8 +16,7 @@ from zarr_gpu.engine.read.results import prepare_selection
 from zarr_gpu.engine.write.values import assign
 from zarr_gpu.metadata.dtypes import DType, native
 from zarr_gpu.metadata.grid import ChunkGrid
-from zarr_gpu.plan.indexing import numpy_index
-from zarr_gpu.plan.selection import Line, Selection
+from zarr_gpu.plan.selection import Line, Selection, numpy_index
 from zarr_gpu.stores.writers import key_lock
 from zarr_gpu.tables import Shape
 

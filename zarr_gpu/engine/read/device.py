@@ -19,7 +19,6 @@ from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.cuda.storage import DeviceBytes
 from zarr_gpu.cuda.workspace import DeviceBatch, Workspace
 from zarr_gpu.engine.cache import SlabCache
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.device_gather import Column, fill_projections, prepare_gather
 from zarr_gpu.engine.job import ReadJob, SharedJob, Target
 from zarr_gpu.engine.read.host import ChunkSink, decode_on_host
@@ -28,7 +27,7 @@ from zarr_gpu.engine.read.partial import fetch_hulls, fetches_parts
 from zarr_gpu.engine.waves import Costs, WaveScheduler
 from zarr_gpu.plan.planner import ChunkPlan, Indexed
 from zarr_gpu.tables import MISSING, REJECTED, VALID, Bytes, Flags, Shape, Table, Values, offsets_of
-from zarr_gpu.threads import blocking, core_count, parallel_map, run_in_order, serialized
+from zarr_gpu.threads import blocking, clocked, core_count, parallel_map, run_in_order, serialized
 
 # The gather kernel moves 16 bytes at a time where it can.
 _ALIGNMENT = 16

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from zarr_gpu.codecs.partial import Access, StoredPart, Wanted
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.host_gather import ProjectionCopier
 from zarr_gpu.engine.job import ReadJob, SharedJob
 from zarr_gpu.engine.read.locate import ChunkRanges, Located, Part, ShardEntries, fetch_part, find_chunks, prefetch_part
@@ -20,7 +19,7 @@ from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.limits import GiB
 from zarr_gpu.stores.base import Medium
 from zarr_gpu.tables import MISSING, NO_ROOM, VALID, Bytes, Shape, Table, Values, cut_by_weight, rows_where
-from zarr_gpu.threads import Semaphore, core_count, core_share, parallel_map
+from zarr_gpu.threads import Semaphore, clocked, core_count, core_share, parallel_map
 from zarr_gpu.tuning import tuning
 
 # Batches shrink to this share of their usual size as the work runs out, so that the cores finish together.
@@ -176,7 +175,7 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
 
 def _lone_batch_bytes(part: Part) -> int:
     """The size up to which a read is one batch, which one thread fetches and all decode."""
-    return tuning.host_batch_bytes if fetches_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
+    return tuning.host_batch_bytes if _is_read_in_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
 
 
 def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
@@ -216,9 +215,13 @@ def decode_on_host(parts: Sequence[tuple[Part, ChunkSink]]) -> None:
             while cold[0][0] <= number + lead:
                 prefetch_part(cold.popleft()[1])
         part, sink = batches[number]
-        (_read_in_parts if fetches_parts(part) else _read_whole)(part, sink, core_permits, cores)
+        (_read_in_parts if _is_read_in_parts(part) else _read_whole)(part, sink, core_permits, cores)
 
     parallel_map(read, range(len(batches)), pace.threads)
+
+
+def _is_read_in_parts(part: Part) -> bool:
+    return part.located.job.spans is not None and fetches_parts(part)
 
 
 def _is_prefetched(part: Part) -> bool:

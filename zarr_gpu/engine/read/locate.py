@@ -10,7 +10,6 @@ import numpy as np
 from zarr_gpu.codecs.shard_index import ABSENT, check_entries
 from zarr_gpu.cuda.devices import Gpu
 from zarr_gpu.engine.cache import SIZE, SLAB, START, SlabCache
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.job import ReadJob, describe_chunk
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.engine.shard_indexes import IndexWalk, Trust
@@ -30,7 +29,7 @@ from zarr_gpu.tables import (
     run_starts,
     sort_rows,
 )
-from zarr_gpu.threads import check_cancelled, core_count
+from zarr_gpu.threads import check_cancelled, clocked, core_count
 from zarr_gpu.tuning import tuning
 
 # Decoded. Past this, one connection and one core take longer than the round trip for the index that is saved.

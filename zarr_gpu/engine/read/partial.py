@@ -11,12 +11,12 @@ import numpy as np
 
 from zarr_gpu.codecs.partial import HEAD_BYTES, Access, StoredPart, Wanted
 from zarr_gpu.codecs.shard_index import ABSENT
-from zarr_gpu.engine.clock import clocked
 from zarr_gpu.engine.read.locate import ChunkRanges, Fetched, Located, Part, ShardEntries, requests_for
 from zarr_gpu.engine.scratch import host_scratch
 from zarr_gpu.errors import CorruptChunkError
 from zarr_gpu.stores.base import ANY_VERSION
 from zarr_gpu.tables import MISSING, REJECTED, VALID, Bytes, Table, rows_where
+from zarr_gpu.threads import clocked
 from zarr_gpu.tuning import tuning
 
 # The parts of a batch are fetched and decoded in groups of at most this many usual batches of stored bytes, and this
