@@ -1,6 +1,7 @@
 """Reads and writes Zarr v2 and v3 in GPU memory, with a NumPy fallback."""
 
 from importlib import import_module
+from threading import RLock as _RLock
 from typing import TYPE_CHECKING, Any
 
 from zarr_gpu import storage as storage
@@ -50,6 +51,7 @@ from zarr_gpu.errors import (
 )
 from zarr_gpu.group import Group
 from zarr_gpu.stores import DiskCache, GpuDirectStore, LocalStore, MemoryStore, Store, ZipStore
+from zarr_gpu.threads import PerProcess as _PerProcess
 from zarr_gpu.views import View, read_many
 
 if TYPE_CHECKING:
@@ -96,13 +98,16 @@ _LAZY = {
     "to_device": "integrations.xarray.device",
     "to_zarr": "integrations.xarray.writing",
 }
+_lazy_import_lock = _PerProcess(_RLock)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         hint = "; options such as device= are keywords of the call that opens or creates" if name == "config" else ""
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
-    module = import_module(f"{__name__}.{_LAZY[name]}")
+    # Two threads that enter these modules at different ends could each be given one that is half loaded.
+    with _lazy_import_lock():
+        module = import_module(f"{__name__}.{_LAZY[name]}")
     return module if name == "ome" else getattr(module, name)
 
 

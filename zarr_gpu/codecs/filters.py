@@ -85,8 +85,11 @@ class Filter(ElementCodec):
         return values.ravel().astype(self.dtype) if self.dtype.hasobject else as_bytes(values).view(self.dtype)
 
     def encode(self, values: Values) -> Values:
-        with np.errstate(all="ignore"):
-            return self._encode(self._items(values))
+        try:
+            with np.errstate(all="ignore"):
+                return self._encode(self._items(values))
+        except OverflowError as error:  # recent versions of NumPy check conversions between units of time
+            raise ValueError(f"{self.name} cannot store these values: {error}") from error
 
     def _encode(self, values: Values) -> Values:
         return self._codec.encode(values)
