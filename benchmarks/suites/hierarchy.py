@@ -29,7 +29,8 @@ def _row(bench: Bench, consolidated: bool) -> Row:
     _write_hierarchy(root, shapes, consolidated)
 
     def ours() -> dict[str, Any]:
-        members = zarr_gpu.open_group(root, mode="r", device=bench.memory.device).members(max_depth=None)
+        group = zarr_gpu.open_group(root, mode="r", use_consolidated=consolidated, device=bench.memory.device)
+        members = group.members(max_depth=None)
         return {path: member for path, member in members if isinstance(member, zarr_gpu.Array)}
 
     def is_right(arrays: dict[str, Any]) -> bool:

@@ -175,7 +175,9 @@ def _pace(parts: Sequence[Part], total_bytes: int) -> Pace:
 
 def _lone_batch_bytes(part: Part) -> int:
     """The size up to which a read is one batch, which one thread fetches and all decode."""
-    return tuning.host_batch_bytes if _is_read_in_parts(part) else tuning.host_batch_bytes // LAST_BATCH_SHARE
+    if not _is_read_in_parts(part):
+        return tuning.host_batch_bytes // LAST_BATCH_SHARE
+    return tuning.host_batch_bytes * (LONG_BATCH_FACTOR if part.located.medium is Medium.MEMORY else 1)
 
 
 def _cut(part: Part, weights: Table, limit: Callable[[float], float]) -> list[Part]:
