@@ -84,11 +84,21 @@ def mutated(documents, rng):
     return store
 
 
+def first_element(array):
+    try:
+        return array[(slice(1),) * array.ndim]
+    except IndexError as error:
+        # An array's own document may give a smaller shape than its consolidated copy does.
+        if "has shrunk" not in str(error):
+            raise
+        return None
+
+
 def look_at(node):
     shown = [repr(node), node.info, dict(node.attrs)]
     if isinstance(node, zarr_gpu.Group):
         return [*shown, node.tree(), *(look_at(member) for _, member in node.members())]
-    return [*shown, node.nchunks, node[(slice(1),) * node.ndim]]
+    return [*shown, node.nchunks, first_element(node)]
 
 
 @pytest.mark.parametrize("name", SEEDS)
