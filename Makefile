@@ -19,8 +19,10 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest $(PYTEST_ARGS)
 # These need a server, large packages or minutes, and have targets of their own.
 ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain integrations/cluster integrations/ome simulator/long)
-# `make test` skips the pages whose examples need large packages.
+# Pages whose examples need large packages are skipped, except by the targets that install those.
 DOCS_TESTS = tests/project/test_docs.py
+# These run whole programs, which would take `make test` past five minutes on two cores.
+EXAMPLE_TESTS = $(DOCS_TESTS) tests/imaging/test_examples.py tests/project/test_benchmarks.py
 WEED = .tools/seaweedfs/bin/weed
 AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 REPORT = -m benchmarks.gpu_report --pytest-args='$(PYTEST_ARGS)' $(REPORT_ARGS)
@@ -35,7 +37,7 @@ with = $(VENV)/has-library $(addprefix $(VENV)/extra-,$(sort $(CUDA_EXTRA) $(1))
 SIMULATOR = $(if $(CUDA_EXTRA),,$(VENV)/has-simulator)
 for_tests = compiler $(call with,$(1)) $(SIMULATOR)
 
-.PHONY: help demo test test-gpu gpu-report test-simulator test-remote test-frameworks test-toolchain \
+.PHONY: help demo test test-examples test-gpu gpu-report test-simulator test-remote test-frameworks test-toolchain \
 	test-integrations test-install test-oldest test-faults fuzz lint docs bench clean compiler
 # Installs into one environment must not run side by side.
 .NOTPARALLEL:
@@ -47,7 +49,10 @@ demo: $(call with) ## Write a small volume, read it back, and print the device, 
 	@$(BIN)/zarr-gpu demo
 
 test: $(call for_tests,test) ## Run the tests, with the GPU code on a simulated GPU
-	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS) $(addprefix --ignore=,$(EXAMPLE_TESTS))
+
+test-examples: $(call for_tests,test) ## Run the manual's code, the imaging examples and tiny benchmarks
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(EXAMPLE_TESTS)
 
 test-gpu: ## Run the tests on a real GPU, as the first half of gpu-report
 	@$(MAKE) --no-print-directory gpu-report REPORT_ARGS="--only tests $(REPORT_ARGS)"
