@@ -17,6 +17,7 @@ CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest $(PYTEST_ARGS)
+IN_PARALLEL = -n auto --maxprocesses 8 --dist worksteal
 # These need a server, large packages or minutes, and have targets of their own.
 ORDINARY_TESTS = tests $(addprefix --ignore=tests/,remote frameworks toolchain integrations/cluster integrations/ome simulator/long)
 # Pages whose examples need large packages are skipped, except by the targets that install those.
@@ -49,10 +50,10 @@ demo: $(call with) ## Write a small volume, read it back, and print the device, 
 	@$(BIN)/zarr-gpu demo
 
 test: $(call for_tests,test) ## Run the tests, with the GPU code on a simulated GPU
-	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS) $(addprefix --ignore=,$(EXAMPLE_TESTS))
+	$(PYTEST) $(IN_PARALLEL) $(ORDINARY_TESTS) $(addprefix --ignore=,$(EXAMPLE_TESTS))
 
 test-examples: $(call for_tests,test) ## Run the manual's code, the imaging examples and tiny benchmarks
-	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(EXAMPLE_TESTS)
+	$(PYTEST) $(IN_PARALLEL) $(EXAMPLE_TESTS)
 
 test-gpu: ## Run the tests on a real GPU, as the first half of gpu-report
 	@$(MAKE) --no-print-directory gpu-report REPORT_ARGS="--only tests $(REPORT_ARGS)"
@@ -91,11 +92,11 @@ test-oldest: compiler ## Run the tests with the oldest versions that pyproject.t
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install -q -e '.[test]' $$($(PYTHON) .ci/oldest.py)
 	$(if $(CUDA_EXTRA),,$(call install_simulator,$(OLDEST)) || true)
-	$(OLDEST)/bin/python -m pytest $(PYTEST_ARGS) -n auto --maxprocesses 8 --dist worksteal $(ORDINARY_TESTS)
+	$(OLDEST)/bin/python -m pytest $(PYTEST_ARGS) $(IN_PARALLEL) $(ORDINARY_TESTS)
 
 test-faults: $(call for_tests,test) ## Inject errors, full disks, Ctrl-C and kills into every change, on every kind of store
 	ZARR_GPU_FAULT_POINTS=$(FAULT_POINTS) ZARR_GPU_FAULT_SEED=$(FAULT_SEED) \
-		$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/safety/test_fault_search.py tests/safety/test_ome_faults.py
+		$(PYTEST) $(IN_PARALLEL) tests/safety/test_fault_search.py tests/safety/test_ome_faults.py
 
 fuzz: $(call for_tests,test) ## Fuzz the kernels under AddressSanitizer, then the host's parsers
 	$(BIN)/python -m tests.fuzz --cases $(FUZZ_CASES) --seed $(FUZZ_SEED)
